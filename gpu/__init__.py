@@ -1,0 +1,1 @@
+"""ONNX in, runnable program out. Nothing here knows HTTP."""
