@@ -1,0 +1,37 @@
+"""Failures whose message is written for the user, and shown without a traceback."""
+
+from typing import Literal
+
+
+class UserError(Exception):
+    """The message says what was wrong and what to do about it."""
+
+
+class ModelError(UserError):
+    """The model cannot be run anywhere."""
+
+
+class UnsupportedModelError(UserError):
+    """The model may be valid, but the GPU path does not cover it."""
+
+    def __init__(
+        self, detail: str, reason: Literal["unsupported_operator", "dynamic_shape"] = "unsupported_operator"
+    ) -> None:
+        super().__init__(detail)
+        self.reason = reason
+
+
+class NoDeviceError(UserError):
+    """There is no GPU that can be used."""
+
+    def __init__(self, detail: str, reason: Literal["no_gpu", "missing_libraries"] = "no_gpu") -> None:
+        super().__init__(detail)
+        self.reason = reason
+
+
+class DeviceError(UserError):
+    """A call to the driver or to cuDNN failed."""
+
+
+class InputError(UserError):
+    """The model cannot take these tensors."""

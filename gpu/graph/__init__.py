@@ -1,0 +1,1 @@
+"""The typed, immutable graph, its importer and its passes."""
