@@ -1,0 +1,1 @@
+"""Launch descriptions of the kernels in `jit`. They import without Triton."""

@@ -1,0 +1,1 @@
+"""Kernel sources. Only the compiler and the interpreter import them."""

@@ -1,0 +1,1 @@
+"""Decisions: which kernel, which address, which L2 policy. Facts are passed in."""

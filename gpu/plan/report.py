@@ -1,0 +1,69 @@
+"""A plan as the JSON document that the plan route and `convserve plan --json` give."""
+
+from dataclasses import asdict
+from statistics import median
+from typing import Any
+
+from gpu.plan.program import ModelPlan, Program, Step
+
+SCHEMA_VERSION = 1
+
+
+def plan_document(plan: ModelPlan) -> dict[str, Any]:
+    l2 = plan.l2
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "device": plan.device,
+        "precision": plan.precision,
+        "workspace_bytes": plan.workspace_bytes,
+        "activation_bytes": plan.activation_bytes,
+        "weight_bytes": plan.weight_bytes,
+        "l2": {
+            "mode": l2.mode,
+            "active": l2.active,
+            "reason": l2.reason,
+            "detail": l2.detail,
+            "requested_bytes": l2.requested_bytes,
+            "set_aside_bytes": l2.set_aside_bytes,
+            "max_set_aside_bytes": l2.max_set_aside_bytes,
+            "window_bytes": plan.l2_window.nbytes,
+            "persisting_ratio": plan.l2_window.ratio,
+            "trials": [
+                asdict(trial)
+                | {"off_us": round(median(trial.off_us), 2), "on_us": round(median(trial.on_us), 2)}
+                for trial in l2.trials
+            ],
+        },
+        "programs": [_program(program) for program in plan.programs],
+    }
+
+
+def _program(program: Program) -> dict[str, Any]:
+    return {
+        "shape": program.shape,
+        "batch": program.batch,
+        "activation_bytes": program.activation_bytes,
+        "workspace_bytes": program.workspace_bytes,
+        "steps": [_step(step) for step in program.steps],
+    }
+
+
+def _step(step: Step) -> dict[str, Any]:
+    choice, operands = step.choice, step.problem.operands()
+    return {
+        "name": step.name,
+        "op": step.op_type,
+        "provider": choice.provider,
+        "algorithm": choice.algorithm,
+        "math": choice.math,
+        "workspace_bytes": choice.workspace_bytes,
+        "buffers": {
+            role: {"arena": place.arena, "offset": place.offset, "bytes": place.nbytes}
+            | asdict(operands[role])
+            for role, place in step.buffers.items()
+        },
+        "ranking": [
+            {key: value for key, value in vars(ranked).items() if value is not None}
+            for ranked in choice.ranking
+        ],
+    }
