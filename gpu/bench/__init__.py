@@ -1,0 +1,1 @@
+"""Device time of a model, and of the same model in PyTorch."""

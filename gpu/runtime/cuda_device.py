@@ -1,0 +1,128 @@
+"""One GPU: its context, its stream, its memory and its kernels."""
+
+import uuid
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+from gpu.errors import DeviceError
+from gpu.graph.ir import Array
+from gpu.kernels.launch import Kernel
+from gpu.kernels.problems import ConvProblem, Problem
+from gpu.plan.l2 import L2Facts
+from gpu.plan.program import Choice
+from gpu.plan.ranking import Engine
+from gpu.progress import Progress
+from gpu.runtime.compiler import compile_kernels
+from gpu.runtime.cuda_graph import CudaGraph
+from gpu.runtime.cuda_kernel import LoadedKernel
+from gpu.runtime.cudnn_engines import Cudnn
+from gpu.runtime.device import Call, Device
+from gpu.runtime.driver import check, cu, release
+from gpu.runtime.l2_limit import set_aside_bytes
+from gpu.runtime.timing import time_calls
+
+
+class CudaDevice(Device):
+    """Open it with `discovery.open_gpu`. Another thread must call `make_current` before it uses it."""
+
+    def __init__(self, index: int, cache_dir: Path) -> None:
+        self.name = f"cuda:{index}"
+        self._cache_dir = cache_dir
+        self._handle = check(cu.cuDeviceGet(index))
+        self.description = check(cu.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()
+        self.uuid = str(uuid.UUID(bytes=bytes(check(cu.cuDeviceGetUuid(self._handle)).bytes)))
+        major, minor = self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR")
+        if major < 8:
+            raise DeviceError(f"{self.description} has compute capability {major}.{minor}; 8.0 is the oldest")
+        self._arch = 10 * major + minor
+        self._context = check(cu.cuDevicePrimaryCtxRetain(self._handle))
+        self.make_current()
+        self.stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.l2: L2Facts = L2Facts(
+            capability=(major, minor),
+            cache_bytes=self.attribute("L2_CACHE_SIZE"),
+            max_set_aside_bytes=self.attribute("MAX_PERSISTING_L2_CACHE_SIZE"),
+            default_set_aside_bytes=set_aside_bytes(),
+            max_window_bytes=self.attribute("MAX_ACCESS_POLICY_WINDOW_SIZE"),
+            mig=" MIG " in self.description,
+            mps=bool(self.attribute("MPS_ENABLED")),
+        )
+        self._kernels: dict[Kernel, LoadedKernel] = {}
+        self._cudnn = Cudnn(self, int(self.stream))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cudnn.close()
+        for kernel in self._kernels.values():
+            kernel.close()
+        release(cu.cuStreamDestroy(self.stream))
+        release(cu.cuDevicePrimaryCtxRelease(self._handle))
+
+    def make_current(self) -> None:
+        check(cu.cuCtxSetCurrent(self._context))
+
+    def attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cu.cuDeviceGetAttribute(attribute, self._handle)))
+
+    def free_bytes(self) -> int:
+        return int(check(cu.cuMemGetInfo())[0])
+
+    @contextmanager
+    def pinned(self, host: Array) -> Iterator[None]:
+        """Page-locks host memory, so that copies to and from it need no staging."""
+        check(cu.cuMemHostRegister(host.ctypes.data, host.nbytes, 0))
+        try:
+            yield
+        finally:
+            release(cu.cuMemHostUnregister(host.ctypes.data))
+
+    def _allocate(self, nbytes: int) -> int:
+        result = cu.cuMemAlloc(nbytes)
+        if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise DeviceError(
+                f"{self.name} has {self.free_bytes() >> 20} MiB free, and {nbytes >> 20} MiB are needed; "
+                "lower --max-batch-size or --workspace-limit"
+            )
+        return int(check(result))
+
+    def _free(self, address: int) -> None:
+        release(cu.cuStreamSynchronize(self.stream))
+        release(cu.cuMemFree(address))
+
+    def write(self, address: int, array: Array) -> None:
+        check(cu.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, self.stream))
+
+    def read(self, address: int, array: Array) -> None:
+        check(cu.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, self.stream))
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        check(cu.cuMemsetD8Async(address, byte, nbytes, self.stream))
+
+    def synchronize(self) -> None:
+        check(cu.cuStreamSynchronize(self.stream))
+
+    def rank(self, problem: ConvProblem) -> Sequence[Engine]:
+        return self._cudnn.rank(problem)
+
+    def prepare(self, kernels: Collection[Kernel], progress: Progress) -> None:
+        missing = [kernel for kernel in kernels if kernel not in self._kernels]
+        for kernel, binary in compile_kernels(missing, self._arch, self._cache_dir, progress).items():
+            self._kernels[kernel] = LoadedKernel(binary)
+
+    def bind(self, problem: Problem, choice: Choice, addresses: Mapping[str, int]) -> Call:
+        if choice.launch:
+            return self._kernels[choice.launch.kernel].bind(choice.launch, addresses, self.stream)
+        if not isinstance(problem, ConvProblem):
+            raise ValueError("cuDNN runs convolutions only")
+        return self._cudnn.build(problem, choice.algorithm).bind(addresses)
+
+    def record(self, calls: Sequence[Call]) -> CudaGraph:
+        return CudaGraph(self.stream, calls)
+
+    def time(self, call: Call, repeats: int, before: Call | None = None) -> list[float]:
+        return time_calls(self.stream, call, repeats, before)

@@ -1,0 +1,43 @@
+"""Launching a compiled Triton kernel through the driver."""
+
+import ctypes
+from collections.abc import Mapping
+from typing import Any
+
+from gpu.kernels.launch import Launch
+from gpu.runtime.compiler import Binary
+from gpu.runtime.device import Call
+from gpu.runtime.driver import check, cu, release
+
+_DEFAULT_SHARED_BYTES = 48 * 1024
+
+
+class LoadedKernel:
+    def __init__(self, binary: Binary) -> None:
+        self._binary = binary
+        self._module = check(cu.cuModuleLoadData(binary.cubin))
+        self._function = check(cu.cuModuleGetFunction(self._module, binary.entry.encode()))
+        if binary.shared_bytes > _DEFAULT_SHARED_BYTES:
+            attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(cu.cuFuncSetAttribute(self._function, attribute, binary.shared_bytes))
+
+    def close(self) -> None:
+        release(cu.cuModuleUnload(self._module))
+
+    def bind(self, launch: Launch, addresses: Mapping[str, int], stream: Any) -> Call:
+        sizes, names = dict(launch.sizes), self._binary.parameters
+        # Triton appends two scratch pointers to every kernel's parameters; these kernels use neither.
+        values = (*(sizes[name] if name in sizes else addresses[name] for name in names), 0, 0)
+        types = (
+            *(ctypes.c_int32 if name in sizes else ctypes.c_void_p for name in names),
+            *[ctypes.c_void_p] * 2,
+        )
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = 32 * launch.kernel.warps, 1, 1
+        config.sharedMemBytes, config.hStream = self._binary.shared_bytes, stream
+
+        def call() -> None:
+            check(cu.cuLaunchKernelEx(config, self._function, (values, types), 0))
+
+        return call

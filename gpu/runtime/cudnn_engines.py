@@ -1,0 +1,177 @@
+"""Convolutions through cuDNN's graph API. Import it only after `discovery.load_libraries`."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import cudnn
+import numpy as np
+
+from gpu.errors import DeviceError
+from gpu.kernels.precision import DTYPES
+from gpu.kernels.problems import ConvProblem, Operand
+from gpu.runtime.device import NAN_BYTE, Call, Device
+
+_UIDS = {"x": 1, "w": 2, "bias": 3, "residual": 4, "y": 5}
+_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16"}
+_PROBED_ELEMENTS = 1 << 16
+
+
+class Cudnn:
+    """An algorithm is named by its engine and knobs ("eng41,tile_size=5"), which rebuild it exactly."""
+
+    def __init__(self, device: Device, stream: int) -> None:
+        self.device = device
+        with _errors():
+            self.handle = cudnn.create_handle()
+            cudnn.set_stream(self.handle, stream)
+
+    def close(self) -> None:
+        with suppress(RuntimeError):
+            cudnn.destroy_handle(self.handle)
+
+    def rank(self, problem: ConvProblem) -> list["_Engine"]:
+        try:
+            ranking = _Ranking(self, problem)
+        except DeviceError:
+            return []
+        return [_Engine(ranking, index, algorithm) for algorithm, index in ranking.indices.items()]
+
+    def build(self, problem: ConvProblem, algorithm: str) -> "_Plan":
+        engine, *settings = algorithm.removeprefix("eng").split(",")
+        pairs = (setting.split("=") for setting in settings)
+        knobs = {getattr(cudnn.knob_type, name.upper()): int(value) for name, value in pairs}
+        with _errors():
+            graph = _operation_graph(problem, self.handle)
+            graph.create_execution_plan(int(engine), knobs)
+            graph.build_plan_at_index(0)
+            return _Plan(graph, self.handle, graph.get_workspace_size_plan_at_index(0))
+
+
+@dataclass(frozen=True)
+class _Plan:
+    graph: Any
+    handle: Any
+    workspace_bytes: int
+
+    def bind(self, addresses: Mapping[str, int]) -> Call:
+        pointers = {uid: addresses[role] for role, uid in _UIDS.items() if role in addresses}
+
+        def call() -> None:
+            with _errors():
+                self.graph.execute_plan_at_index(pointers, addresses["workspace"], 0, self.handle)
+
+        return call
+
+
+class _Ranking:
+    """The front end does not tell an engine's notes. It can only bar the engines that have one, for good,
+    so each set of notes is asked of a graph of its own."""
+
+    def __init__(self, library: Cudnn, problem: ConvProblem) -> None:
+        self.library, self.problem = library, problem
+        self._unfiltered = [self._query()]
+        self._filtered: dict[frozenset[str], Any] = {}
+        self.indices: dict[str, int] = {}
+        for index in range(self._unfiltered[0].get_execution_plan_count()):
+            engine, knobs = self._unfiltered[0].get_engine_and_knobs_at_index(index)
+            settings = sorted(f"{knob.name.lower()}={value}" for knob, value in knobs.items())
+            self.indices.setdefault(",".join([f"eng{engine}", *settings]), index)
+
+    def has_any_note(self, index: int, notes: frozenset[str]) -> bool:
+        if notes not in self._filtered:
+            self._filtered[notes] = graph = self._unfiltered.pop() if self._unfiltered else self._query()
+            graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in notes])
+        try:
+            with _errors():
+                self._filtered[notes].build_plan_at_index(index)
+        except DeviceError as error:
+            return "Deselecting" in str(error)
+        return False
+
+    def _query(self) -> Any:
+        with _errors():
+            graph = _operation_graph(self.problem, self.library.handle)
+            graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+            return graph
+
+
+@dataclass(frozen=True)
+class _Engine:
+    ranking: _Ranking
+    index: int
+    algorithm: str
+
+    @cached_property
+    def _plan(self) -> _Plan:
+        return self.ranking.library.build(self.ranking.problem, self.algorithm)
+
+    def has_any_note(self, notes: Collection[str]) -> bool:
+        return self.ranking.has_any_note(self.index, frozenset(notes))
+
+    def workspace_bytes(self) -> int:
+        return self._plan.workspace_bytes
+
+    def keeps_nan(self) -> bool:
+        """Runs the engine on operands that are all NaN, into zeros, and looks at both ends of the output."""
+        device, operands = self.ranking.library.device, self.ranking.problem.operands()
+        y = operands.pop("y")
+        read_bytes = max(operand.nbytes for operand in operands.values())
+        ends = np.zeros((2, min(y.size, _PROBED_ELEMENTS)), DTYPES[y.dtype])
+        with ExitStack() as stack:
+            sizes = (read_bytes, y.nbytes, self._plan.workspace_bytes)
+            nans, output, workspace = (stack.enter_context(device.memory(nbytes)) for nbytes in sizes)
+            device.fill(nans, NAN_BYTE, read_bytes)
+            device.fill(output, 0, y.nbytes)
+            self._plan.bind(dict.fromkeys(operands, nans) | {"y": output, "workspace": workspace})()
+            device.read(output, ends[0])
+            device.read(output + y.nbytes - ends[1].nbytes, ends[1])
+            device.synchronize()
+        return bool(np.isnan(ends.astype(np.float32)).all())
+
+
+def _operation_graph(problem: ConvProblem, handle: Any) -> Any:
+    operands, window, wide = problem.operands(), problem.window, cudnn.data_type.FLOAT
+    stored = getattr(cudnn.data_type, _TYPES[problem.precision.dtype])
+    graph = cudnn.pygraph(
+        io_data_type=stored, intermediate_data_type=wide, compute_data_type=wide, handle=handle
+    )
+
+    def tensor(role: str) -> Any:
+        return graph.tensor(*_dims_and_strides(operands[role]), uid=_UIDS[role])
+
+    y = graph.conv_fprop(
+        image=tensor("x"),
+        weight=tensor("w"),
+        pre_padding=list(window.pad_before),
+        post_padding=list(window.pad_after),
+        stride=list(window.stride),
+        dilation=list(window.dilation),
+    )
+    # The precompiled engines match this order: residual, bias, activation.
+    if problem.residual:
+        y = graph.add(a=y, b=tensor("residual"))
+    y = graph.bias(input=y, bias=tensor("bias"))
+    if problem.activation == "relu":
+        y = graph.relu(input=y)
+    dims, strides = _dims_and_strides(operands["y"])
+    y.set_output(True).set_uid(_UIDS["y"]).set_dim(dims).set_stride(strides)
+    graph.validate()
+    graph.build_operation_graph()
+    return graph
+
+
+def _dims_and_strides(operand: Operand) -> tuple[list[int], list[int]]:
+    """cuDNN lists axes as NCHW, whatever their order in memory."""
+    n, h, w, c = (1, 1, 1, *operand.dims)[-4:]
+    return [n, c, h, w], [h * w * c, 1, w * c, c]
+
+
+@contextmanager
+def _errors() -> Iterator[None]:
+    try:
+        yield
+    except (cudnn.cudnnGraphNotSupportedError, RuntimeError) as error:
+        raise DeviceError("cuDNN: " + " ".join(str(error).split())[:200]) from error

@@ -1,0 +1,112 @@
+"""The same plans and kernels on host memory, in Triton's interpreter. It is for tests, and slow.
+
+It needs TRITON_INTERPRET=1 before Triton is first imported, and has no bfloat16.
+"""
+
+import ctypes
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpu.graph.ir import Array
+from gpu.kernels.launch import Kernel
+from gpu.kernels.problems import ConvProblem, Problem
+from gpu.plan.l2 import L2Window
+from gpu.plan.program import Choice
+from gpu.plan.ranking import Engine
+from gpu.progress import Progress
+from gpu.runtime.compiler import TRITON_TYPES, jit_function
+from gpu.runtime.device import NAN_BYTE, Call, Device, Recording
+
+
+class InterpreterDevice(Device):
+    name = "interpreter"
+    description = "Triton's interpreter"
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, Array] = {}
+
+    def _allocate(self, nbytes: int) -> int:
+        """Filled with NaN, so that reading what nothing wrote shows in the result."""
+        block = np.full(nbytes, NAN_BYTE, np.uint8)
+        self._blocks[block.ctypes.data] = block
+        return block.ctypes.data
+
+    def _free(self, address: int) -> None:
+        del self._blocks[address]
+
+    def write(self, address: int, array: Array) -> None:
+        ctypes.memmove(address, array.ctypes.data, array.nbytes)
+
+    def read(self, address: int, array: Array) -> None:
+        ctypes.memmove(array.ctypes.data, address, array.nbytes)
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        ctypes.memset(address, byte, nbytes)
+
+    def synchronize(self) -> None:
+        """Calls are finished when they return."""
+
+    def rank(self, problem: ConvProblem) -> Sequence[Engine]:
+        return ()
+
+    def prepare(self, kernels: Collection[Kernel], progress: Progress) -> None:
+        """Nothing is compiled."""
+
+    def bind(self, problem: Problem, choice: Choice, addresses: Mapping[str, int]) -> Call:
+        import triton.language as tl
+
+        launch = choice.launch
+        if launch is None:
+            raise ValueError(f"the interpreter cannot run {choice.provider} kernels")
+        function = jit_function(launch.kernel)
+        arguments = dict.fromkeys(function.arg_names) | dict(launch.sizes) | dict(launch.kernel.constants)
+        for role, dtype in launch.kernel.pointers:
+            arguments[role] = _pointer(addresses[role], tl.dtype(TRITON_TYPES[dtype]))
+
+        def call() -> None:
+            with np.errstate(all="ignore"):
+                function[launch.grid](**arguments)
+
+        return call
+
+    def record(self, calls: Sequence[Call]) -> Recording:
+        return _CallList(tuple(calls))
+
+    def time(self, call: Call, repeats: int, before: Call | None = None) -> list[float]:
+        times = []
+        for _ in range(repeats):
+            if before:
+                before()
+            start = time.perf_counter()
+            call()
+            times.append(1e6 * (time.perf_counter() - start))
+        return times
+
+
+def _pointer(address: int, dtype: object) -> object:
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    pointer_type = tl.pointer_type(dtype)
+    return tl.tensor(TensorHandle(np.array([address], np.uint64), pointer_type), pointer_type)
+
+
+@dataclass(frozen=True)
+class _CallList(Recording):
+    calls: tuple[Call, ...]
+
+    def replay(self) -> None:
+        for call in self.calls:
+            call()
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+    def set_window(self, address: int, window: L2Window) -> None:
+        """Host memory has no persisting lines."""
+
+    def windows(self) -> list[tuple[int, L2Window]]:
+        return []
