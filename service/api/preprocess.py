@@ -1,0 +1,100 @@
+"""From a decoded picture to a model's input tensor."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from gpu.errors import InputError
+from gpu.graph.ir import Array
+from gpu.graph.onnx_file import DYNAMIC, Signature
+from service.errors import RequestError
+from service.models.image_settings import ImageSettings
+
+# For a model that takes pictures at their own size. As float32, this is 192 MiB.
+_MOST_UNRESIZED_PIXELS = 4096 * 4096
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """A model's one input, seen as a picture. A height or width may be DYNAMIC."""
+
+    name: str
+    dtype: str
+    batch: int
+    channels: int
+    size: tuple[int, int]
+    channels_last: bool
+
+
+def image_input(signature: Signature) -> ImageInput:
+    spec = signature.inputs[0] if len(signature.inputs) == 1 else None
+    if (
+        spec
+        and spec.dims
+        and len(spec.dims) == 4
+        and (spec.dtype == "uint8" or spec.dtype.startswith("float"))
+    ):
+        n, a, b, c = spec.dims
+        if a in (1, 3) or (a == DYNAMIC and c not in (1, 3)):
+            return ImageInput(
+                spec.name, spec.dtype, max(1, n), 1 if a == 1 else 3, (b, c), channels_last=False
+            )
+        if c in (1, 3):
+            return ImageInput(spec.name, spec.dtype, max(1, n), c, (a, b), channels_last=True)
+    raise InputError(
+        "this model does not take one image, [N, C, H, W] or [N, H, W, C]; send tensors to /infer"
+    )
+
+
+def to_tensor(image: Image.Image, target: ImageInput, settings: ImageSettings) -> Array:
+    """A file with a fixed batch gets the picture in every row."""
+    height, width = _size(image, target, settings)
+    resized = _resize(image.convert("L") if target.channels == 1 else image, height, width, settings)
+    pixels = np.asarray(resized).reshape(height, width, -1)
+    pixels = pixels[..., ::-1] if settings.channel_order == "bgr" else pixels
+    pixels = pixels if target.channels_last else np.ascontiguousarray(pixels.transpose(2, 0, 1))
+    if target.dtype != "uint8":
+        if not {len(settings.mean), len(settings.std)} <= {1, target.channels}:
+            raise RequestError(
+                500, f"the model's image mean and std must have 1 or {target.channels} values", "failed"
+            )
+        axes = (-1,) if target.channels_last else (-1, 1, 1)
+        mean, std = (np.array(values, np.float32).reshape(axes) for values in (settings.mean, settings.std))
+        pixels = (pixels * np.float32(settings.scale) - mean) / std
+    return np.broadcast_to(pixels.astype(target.dtype, copy=False), (target.batch, *pixels.shape))
+
+
+def _size(image: Image.Image, target: ImageInput, settings: ImageSettings) -> tuple[int, int]:
+    """The model's own size, else the configured one, else the picture's, which keeps its aspect."""
+    height, width = target.size
+    if settings.size:
+        return (settings.size[0] if height == DYNAMIC else height), (
+            settings.size[1] if width == DYNAMIC else width
+        )
+    scale = height / image.height if height != DYNAMIC else width / image.width if width != DYNAMIC else 1
+    height = max(1, round(image.height * scale)) if height == DYNAMIC else height
+    width = max(1, round(image.width * scale)) if width == DYNAMIC else width
+    if DYNAMIC in target.size and height * width > _MOST_UNRESIZED_PIXELS:
+        limit = f"{_MOST_UNRESIZED_PIXELS:,} pixels"
+        raise RequestError(
+            413, f"the model would get {width}×{height}, over the limit of {limit}; send a smaller image"
+        )
+    return height, width
+
+
+def _resize(image: Image.Image, height: int, width: int, settings: ImageSettings) -> Image.Image:
+    """Resizes and crops in one step, so that a long, thin picture never becomes a huge one."""
+    full_height, full_width = (math.floor(side / settings.crop_fraction + 1e-6) for side in (height, width))
+    if settings.keep_aspect:
+        full_height, full_width = (
+            max(full_height, full_width * image.height // image.width),
+            max(full_width, full_height * image.width // image.height),
+        )
+    top, left = (full_height - height) // 2, (full_width - width) // 2
+    xs = [x * image.width / full_width for x in (left, left + width)]
+    ys = [y * image.height / full_height for y in (top, top + height)]
+    return image.resize(
+        (width, height), Image.Resampling[settings.resample.upper()], (xs[0], ys[0], xs[1], ys[1])
+    )

@@ -1,0 +1,1 @@
+"""The engine process, which batches and runs requests, and its supervisor."""

@@ -1,0 +1,1 @@
+"""Where a model comes from, and its image settings and labels."""

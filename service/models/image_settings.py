@@ -1,0 +1,106 @@
+"""How a picture becomes a model's input, from the files that are published beside models."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
+
+from gpu.errors import UserError
+from service.text_files import read_json_object
+
+Resample = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+_PILLOW_ORDER: tuple[Resample, ...] = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+# From this size up, transformers' ConvNeXt processor stretches the picture and crops nothing.
+_CONVNEXT_STRETCHES_FROM = 384
+
+
+def _pair(value: object) -> object:
+    return (value, value) if isinstance(value, int) else value
+
+
+def _channels(value: object) -> object:
+    return (value,) if isinstance(value, int | float) else value
+
+
+class ImageSettings(BaseModel):
+    """Resize to `size / crop_fraction`, keep the middle `size`, then `(pixel * scale - mean) / std`.
+
+    `size` is (height, width), and counts only where the model's own is dynamic.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    size: Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_pair)] | None = None
+    keep_aspect: bool = False
+    crop_fraction: float = Field(1.0, gt=0, le=1)
+    resample: Resample = "bilinear"
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    scale: PositiveFloat = 1 / 255
+    mean: Annotated[tuple[float, ...], BeforeValidator(_channels), Field(min_length=1, max_length=3)] = (0.0,)
+    std: Annotated[
+        tuple[PositiveFloat, ...], BeforeValidator(_channels), Field(min_length=1, max_length=3)
+    ] = (1.0,)
+
+
+def read_image_settings(folder: Path, own: ImageSettings) -> ImageSettings:
+    """Keys that `own` sets, from the config file, win over the folder's."""
+    path = folder / "preprocessor_config.json"
+    try:
+        if processor := read_json_object(path):
+            found = _from_transformers(processor)
+        else:
+            path = folder / "config.json"
+            found = _from_timm(read_json_object(path).get("pretrained_cfg") or {})
+        return ImageSettings.model_validate(found | own.model_dump(exclude_unset=True))
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise UserError(
+            f"the image settings in {path} cannot be used: {' '.join(str(error).split())}"
+        ) from error
+
+
+def _from_timm(config: dict[str, Any]) -> dict[str, Any]:
+    if not config:
+        return {}
+    names = {"crop_pct": "crop_fraction", "interpolation": "resample", "mean": "mean", "std": "std"}
+    found = {ours: config[theirs] for theirs, ours in names.items() if theirs in config}
+    return found | {"size": config["input_size"][1:], "keep_aspect": config.get("crop_mode") != "squash"}
+
+
+def _from_transformers(config: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {"resample": _PILLOW_ORDER[config.get("resample", 2)]}
+    found["scale"] = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0
+    if config.get("do_normalize", True):
+        found |= {"mean": config.get("image_mean", 0.0), "std": config.get("image_std", 1.0)}
+    if config.get("do_flip_channel_order"):
+        found["channel_order"] = "bgr"
+    size = config.get("size")
+    if not size or not config.get("do_resize", True):
+        return found
+    resized = _height_and_width(size)
+    by_edge = isinstance(size, dict) and "shortest_edge" in size
+    if "crop_pct" in config:
+        crops = resized[0] < _CONVNEXT_STRETCHES_FROM
+        return found | {
+            "size": resized,
+            "keep_aspect": crops,
+            "crop_fraction": config["crop_pct"] if crops else 1.0,
+        }
+    if config.get("do_center_crop") and "crop_size" in config:
+        crop = _height_and_width(config["crop_size"])
+        keep_aspect = by_edge or isinstance(size, int)
+        return found | {
+            "size": crop,
+            "keep_aspect": keep_aspect,
+            "crop_fraction": min(1.0, crop[0] / resized[0]),
+        }
+    return found | {"size": resized, "keep_aspect": by_edge}
+
+
+def _height_and_width(size: Any) -> tuple[int, int]:
+    if isinstance(size, int):
+        return size, size
+    if isinstance(size, list):
+        return size[0], size[1]
+    if "shortest_edge" in size:
+        return size["shortest_edge"], size["shortest_edge"]
+    return size["height"], size["width"]

@@ -1,0 +1,162 @@
+"""Every setting, defined once. Flags win over variables, and variables over the config file."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from gpu.errors import UserError
+from service.models.image_settings import ImageSettings
+from service.text_files import read_text
+from service.units import parse_duration, parse_size
+
+CONFIG_VERSION = 1
+ENVIRONMENT_PREFIX = "CONVSERVE_"
+# Kubernetes gives every pod variables such as CONVSERVE_PORT=tcp://10.0.0.1:8000 for a Service of this name.
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+
+
+def _one_device(device: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise ValueError("give auto, cpu, cuda, or one GPU such as cuda:1")
+    return device
+
+
+def _default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "convserve"  # noqa: PTH111
+
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+Duration = Annotated[float, BeforeValidator(parse_duration)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True)
+
+
+class RunSettings(_Strict):
+    """Those that a model can have of its own."""
+
+    precision: Literal["auto", "fp32", "tf32", "fp16", "bf16"] = Field(
+        "auto", description="Arithmetic on a GPU. auto is fp16 for an FP16 file, else tf32."
+    )
+    max_batch_size: int = Field(32, ge=1, le=4096, description="Most rows in one run.")
+    max_batch_delay: Duration = Field(
+        "0ms",  # type: ignore[assignment]
+        description="How long a request may wait for others to join it.",
+    )
+
+
+class ModelSettings(RunSettings):
+    source: str | None = None
+    labels: Path | list[str] | None = None
+    image: ImageSettings = ImageSettings()
+
+
+class Settings(RunSettings):
+    host: str = Field("127.0.0.1", min_length=1, description="Address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="HTTP port. 0 takes a free one.")
+    device: Annotated[str, AfterValidator(_one_device)] = Field(
+        "auto", description="auto, cpu, cuda or cuda:N. Only auto falls back to the CPU."
+    )
+    planner: Literal["heuristic"] = Field("heuristic", description="How kernels are chosen.")
+    l2_pinning: Literal["auto", "on", "off"] = Field(
+        "auto", description="Pin weights in a Hopper GPU's L2 cache. auto measures whether it pays."
+    )
+    l2_budget: Size | None = Field(None, description="L2 to set aside, in place of the weights' size.")
+    workspace_limit: Size = Field(
+        "1GiB",  # type: ignore[assignment]
+        description="Most scratch memory that one kernel may ask for.",
+    )
+    max_queue: int = Field(256, ge=1, description="Most unanswered requests for one model; more get 503.")
+    max_body_size: Size = Field(
+        "64MiB",  # type: ignore[assignment]
+        gt=0,
+        description="Largest request body, also once decompressed.",
+    )
+    cache_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Field(
+        default_factory=_default_cache_dir, description="Where compiled kernels are kept."
+    )
+    models: dict[str, ModelSettings] = Field(default_factory=dict)
+
+    def for_model(self, name: str) -> ModelSettings:
+        own = self.models.get(name, ModelSettings())
+        inherited = RunSettings.model_fields.keys() - own.model_fields_set
+        return own.model_copy(update={key: getattr(self, key) for key in inherited})
+
+
+FLAGS = tuple(name for name in Settings.model_fields if name != "models")
+
+
+def load_settings(
+    flags: Mapping[str, object], environment: Mapping[str, str], config: Path | None
+) -> Settings:
+    """`flags` has None for those that were not given."""
+    if config is None and (named := environment.get(f"{ENVIRONMENT_PREFIX}CONFIG")):
+        config = Path(named)
+    values = _read_config(config) if config else {}
+    origins: dict[str, str] = {}
+    for name in FLAGS:
+        variable = ENVIRONMENT_PREFIX + name.upper()
+        if flags.get(name) is not None:
+            values[name], origins[name] = flags[name], "--" + name.replace("_", "-")
+        elif environment.get(variable) and not _SERVICE_LINK.match(environment[variable]):
+            values[name], origins[name] = environment[variable].strip(), variable
+    for model in values.get("models", {}).values():
+        for name in origins.keys() & RunSettings.model_fields.keys():
+            model.pop(name, None)
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        raise UserError(_explain(error, origins, config)) from None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    """Paths in the file are relative to it."""
+    try:
+        values = _underscored(tomllib.loads(read_text(path)), path)
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from error
+    if (version := values.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+        raise UserError(f"{path} has version {version!r}, and this release reads version {CONFIG_VERSION}")
+
+    def anchor(table: dict[str, Any], key: str) -> None:
+        if isinstance(table.get(key), str) and not table[key].startswith("hf:"):
+            table[key] = str(path.parent / Path(table[key]).expanduser())
+
+    models = values.get("models", {})
+    if not isinstance(models, dict) or not all(isinstance(model, dict) for model in models.values()):
+        raise UserError(f"{path}: give each model a table of its own, such as [models.resnet]")
+    anchor(values, "cache_dir")
+    for name in models:
+        models[name] = model = _underscored(models[name], path)
+        anchor(model, "source")
+        anchor(model, "labels")
+        if isinstance(model.get("image"), dict):
+            model["image"] = _underscored(model["image"], path)
+    return values
+
+
+def _underscored(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """A key may be spelled like its flag, with hyphens."""
+    renamed = {key.replace("-", "_"): value for key, value in table.items()}
+    if len(renamed) < len(table):
+        twice = next(key for key in table if "-" in key and key.replace("-", "_") in table)
+        raise UserError(f"{path} sets {twice} twice, with hyphens and with underscores")
+    return renamed
+
+
+def _explain(error: ValidationError, origins: Mapping[str, str], config: Path | None) -> str:
+    problem = error.errors()[0]
+    keys = [str(key) for key in problem["loc"] if re.fullmatch(r"[^\[\]]+", str(key))]
+    where = origins.get(keys[0]) or f"{'.'.join(keys)} in {config}"
+    if problem["type"] == "extra_forbidden":
+        table = Settings if len(keys) == 1 else ModelSettings if len(keys) == 3 else ImageSettings
+        close = difflib.get_close_matches(keys[-1].lower(), table.model_fields, 1)
+        return f"{where} is not a setting" + (f"; did you mean {close[0]}?" if close else "")
+    return f"{where} cannot be {problem['input']!r}: {problem['msg'].removeprefix('Value error, ')}"

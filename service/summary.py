@@ -1,0 +1,89 @@
+"""A loaded model and its plan, in words and tables for the terminal."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from urllib.parse import quote
+
+from rich import box
+from rich.table import Table
+
+from gpu.errors import InputError
+from gpu.plan.program import ModelPlan, Program
+from service.api.preprocess import image_input
+from service.engine.messages import ModelInfo, Ready
+from service.models.source import ModelSource
+from service.units import format_size
+
+
+def start_up_summary(ready: Ready, sources: Sequence[ModelSource], url: str) -> str:
+    lines = ["", f"convserve is ready at {url}"]
+    for source in sources:
+        info = ready.models[source.name]
+        route = f"{url}/v2/models/{quote(source.name)}"
+        try:
+            image_input(info.signature)
+            command = f"curl --data-binary @photo.jpg {shlex.quote(route + '/image')}"
+        except InputError:
+            command = f"curl {shlex.quote(route)}"
+        lines += [
+            "",
+            *describe(source.name, info, ready.gpu.description if ready.gpu else ""),
+            f"  try      {command}",
+        ]
+    return "\n".join([*lines, ""])
+
+
+def describe(name: str, info: ModelInfo, gpu: str) -> list[str]:
+    plan = info.plan
+    if plan.programs:
+        device = f"{plan.device} ({gpu}) in {plan.precision}"
+        memory = (
+            f"{format_size(plan.weight_bytes)} of weights, "
+            f"{format_size(plan.activation_bytes)} of activations, "
+            f"{format_size(plan.workspace_bytes)} of workspace"
+        )
+    else:
+        device = f"cpu (ONNX Runtime) in the file's own {plan.precision}: {info.detail}"
+        memory = "none on a GPU"
+    batching = "requests are merged" if info.mergeable else "each request runs alone"
+    if plan.programs:
+        batching += ", at batch " + ", ".join(str(program.batch) for program in plan.programs)
+    return [
+        name,
+        f"  device   {device}",
+        f"  memory   {memory}",
+        f"  batches  {batching}",
+        f"  L2       {_l2(plan)}",
+    ]
+
+
+def steps_table(program: Program) -> Table:
+    table = Table(
+        "step", "op", "output", "provider", "algorithm", "math", "workspace", "rejected", box=box.SIMPLE_HEAD
+    )
+    table.title, table.title_justify = f"input {program.shape}", "left"
+    for column in table.columns:
+        column.overflow = "fold"
+    for step in program.steps:
+        choice = step.choice
+        rejected = Counter(ranked.rejected for ranked in choice.ranking if ranked.rejected)
+        table.add_row(
+            step.name,
+            step.op_type,
+            "x".join(map(str, step.problem.operands()["y"].dims)),
+            choice.provider,
+            choice.algorithm,
+            choice.math,
+            format_size(choice.workspace_bytes) if choice.workspace_bytes else "",
+            ", ".join(f"{count} {reason}" for reason, count in rejected.items()),
+        )
+    return table
+
+
+def _l2(plan: ModelPlan) -> str:
+    l2, window = plan.l2, plan.l2_window
+    if not l2.active:
+        return f"not pinned ({l2.reason}): {l2.detail}"
+    pinned = format_size(round(window.nbytes * window.ratio))
+    return f"{pinned} pinned in a set-aside of {format_size(l2.set_aside_bytes)} ({l2.reason}): {l2.detail}"

@@ -1,0 +1,52 @@
+"""Tensors as the Open Inference Protocol names and packs them: little-endian and row-major."""
+
+import math
+import struct
+
+import numpy as np
+
+from gpu.errors import InputError
+from gpu.graph.ir import Array
+
+STRINGS = "object"
+DATATYPES = {
+    "bool": "BOOL", "uint8": "UINT8", "uint16": "UINT16", "uint32": "UINT32", "uint64": "UINT64",
+    "int8": "INT8", "int16": "INT16", "int32": "INT32", "int64": "INT64",
+    "float16": "FP16", "float32": "FP32", "float64": "FP64", STRINGS: "BYTES",
+}  # fmt: skip
+_LENGTH = struct.Struct("<I")
+
+
+def to_bytes(array: Array) -> memoryview:
+    """A view where that is possible. Each string is its length, then its UTF-8."""
+    if array.dtype != STRINGS:
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    encoded = (str(text).encode() for text in array.flat)
+    return memoryview(b"".join(_LENGTH.pack(len(text)) + text for text in encoded))
+
+
+def from_bytes(data: memoryview, dtype: str, shape: tuple[int, ...]) -> Array:
+    """A view of `data`, except for strings."""
+    count = math.prod(shape)
+    if dtype == STRINGS:
+        return np.array(_strings(data, count), STRINGS).reshape(shape)
+    if len(data) != (needed := count * np.dtype(dtype).itemsize):
+        raise InputError(
+            f"shape {list(shape)} of {DATATYPES[dtype]} is {needed} bytes, but {len(data)} were sent"
+        )
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _strings(data: memoryview, count: int) -> list[str]:
+    strings: list[str] = []
+    end = 0
+    try:
+        while len(strings) < count:
+            start = end + _LENGTH.size
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            strings.append(str(data[start:end], "utf-8"))
+    except (struct.error, UnicodeDecodeError):
+        end = -1
+    if end != len(data):
+        raise InputError(f"the data must be {count} strings, each a 4-byte length and then UTF-8")
+    return strings
