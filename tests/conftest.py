@@ -1,0 +1,53 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from gpu.errors import NoDeviceError
+from gpu.runtime.discovery import count_gpus, load_libraries, open_gpu
+
+# Kernels that this process imports are interpreted. Those for a GPU are compiled in other processes.
+os.environ["TRITON_INTERPRET"] = "1"
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@cache
+def why_no_gpu():
+    try:
+        count_gpus()
+        load_libraries()
+    except NoDeviceError as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        pytest.skip(why_no_gpu())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_dir(tmp_path_factory):
+    """For this process and the servers that it starts. Set CONVSERVE_CACHE_DIR to keep kernels."""
+    return Path(os.environ.setdefault("CONVSERVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache"))))
+
+
+@pytest.fixture(scope="session")
+def cuda(cache_dir):
+    with open_gpu(0, cache_dir) as gpu:
+        yield gpu
+
+
+@pytest.fixture(scope="session")
+def interpreter():
+    from gpu.runtime.interpreter import InterpreterDevice
+
+    return InterpreterDevice()
+
+
+@pytest.fixture(scope="session", params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.getfixturevalue(request.param)

@@ -1,0 +1,88 @@
+"""Whole networks through the real passes, memory plan and kernels."""
+
+import numpy as np
+import pytest
+
+from gpu.errors import ModelError
+from gpu.graph.network import build_network
+from gpu.kernels.precision import Precision
+from gpu.plan.report import plan_document
+from gpu.runtime.session import ModelRequest, Options, open_session
+from tests.devices import TOLERANCE, assert_matches_reference, loaded, run
+from tests.onnx_models import (
+    Builder,
+    random_inputs,
+    reference,
+    relative_error,
+    residual_network,
+    two_way_network,
+)
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+def test_a_residual_network_matches_onnx_runtime(device, precision):
+    assert_matches_reference(device, residual_network(size=20), precision, batch=3)
+
+
+def test_several_inputs_and_outputs_work(device):
+    assert_matches_reference(device, two_way_network())
+
+
+def test_a_float16_file_keeps_its_types(device):
+    b = Builder("float16")
+    assert_matches_reference(device, b.model(b.Relu(b.conv(b.input("N", 3, 6, 6), 3, 8))), "fp16")
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+def test_nan_reaches_its_own_rows_output_and_no_other(device, precision):
+    model = residual_network()
+    inputs = random_inputs(model, 3)
+    inputs["x"][1, 0, 5, 5] = np.nan
+    assert np.isnan(run(device, model, inputs, precision)["y"]).tolist() == [
+        [False] * 10,
+        [True] * 10,
+        [False] * 10,
+    ]
+
+
+def test_callers_get_their_own_rows_whatever_ran_before(device):
+    model = two_way_network()
+    with loaded(device, model, [2, 4, 16]) as (on_device, _):
+        allocations = device.allocations
+        for seed, rows in enumerate([(7, 3), (2,), (1, 1, 1), (3, 7)]):
+            inputs = [random_inputs(model, count, 10 * seed + caller) for caller, count in enumerate(rows)]
+            outputs = [{"mean": np.empty((count, 8), "float32")} for count in rows]
+            on_device.program_for(sum(rows)).run(inputs, outputs, rows)
+            for sent, received in zip(inputs, outputs, strict=True):
+                assert relative_error(received["mean"], reference(model, sent)["mean"]) < 1e-5
+        assert device.allocations == allocations
+
+
+def test_models_share_the_arena_but_not_their_weights(device):
+    models = {"one": residual_network(seed=1), "two": residual_network(seed=2, size=24)}
+    requests = [
+        ModelRequest(name, build_network(model, [2]), Precision.FP32) for name, model in models.items()
+    ]
+    with open_session(device, requests, Options(l2_mode="off")) as session:
+        programs = {name: session.models[name].program_for(2) for name in models}
+        assert programs["one"].activations == programs["two"].activations
+        assert session.plans["one"].activation_bytes == programs["two"].program.activation_bytes
+        for name, model in models.items():
+            inputs = random_inputs(model)
+            assert relative_error(programs[name].infer(inputs)["y"], reference(model, inputs)["y"]) < 1e-5
+
+
+def test_the_plan_lists_every_bucket_over_one_copy_of_the_weights(device):
+    with loaded(device, residual_network(), [1, 4]) as (_, plan):
+        small, large = plan_document(plan)["programs"]
+    assert (small["shape"], large["shape"]) == ("1x3x16x16", "4x3x16x16")
+    stems = [next(step for step in program["steps"] if step["op"] == "Conv") for program in (small, large)]
+    assert stems[0]["buffers"]["w"] == stems[1]["buffers"]["w"]
+    assert stems[0]["algorithm"] in [ranked["algorithm"] for ranked in stems[0]["ranking"]]
+
+
+def test_weights_that_overflow_the_precision_are_refused(interpreter):
+    b = Builder()
+    model = b.model(b.Conv(b.input(1, 1, 2, 2), np.full((1, 1, 1, 1), 1e6), name="huge"))
+    with pytest.raises(ModelError, match="'huge' are too large for fp16"):
+        run(interpreter, model, random_inputs(model), "fp16")

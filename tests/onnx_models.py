@@ -1,0 +1,111 @@
+"""Small ONNX models with random weights, and ONNX Runtime as their reference."""
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+
+class Builder:
+    """`b.Relu(x)` adds a node and returns its output's name. An array as an input becomes a weight."""
+
+    def __init__(self, dtype="float32", opset=17, seed=0):
+        self.dtype, self.opset, self.random = np.dtype(dtype), opset, np.random.default_rng(seed)
+        self.nodes, self.inputs, self.weights = [], [], []
+
+    def __getattr__(self, op_type):
+        def add(*inputs, name=None, **attributes):
+            name = name or f"{op_type.lower()}{len(self.nodes)}"
+            names = [value if isinstance(value, str) else self.weight(value) for value in inputs]
+            self.nodes.append(helper.make_node(op_type, names, [name], name, **attributes))
+            return name
+
+        return add
+
+    def input(self, *dims, name="x", dtype=None):
+        self.inputs.append(helper.make_tensor_value_info(name, self._type(dtype), dims))
+        return name
+
+    def weight(self, values):
+        values = np.asarray(values)
+        values = values.astype(self.dtype) if values.dtype.kind == "f" else values
+        self.weights.append(numpy_helper.from_array(values, f"w{len(self.weights)}"))
+        return self.weights[-1].name
+
+    def normal(self, *dims):
+        return self.random.standard_normal(dims)
+
+    def conv(self, x, channels_in, channels_out, size=3, stride=1, **attributes):
+        weight = self.normal(channels_out, channels_in, size, size) / np.sqrt(channels_in * size * size)
+        return self.Conv(x, weight, strides=[stride] * 2, pads=[size // 2] * 4, **attributes)
+
+    def norm(self, x, channels):
+        scale, variance = self.random.uniform(0.5, 1.5, (2, channels))
+        return self.BatchNormalization(
+            x, scale, self.normal(channels) / 4, self.normal(channels) / 4, variance
+        )
+
+    def model(self, *outputs, dtype=None):
+        values = [helper.make_tensor_value_info(name, self._type(dtype), None) for name in outputs]
+        graph = helper.make_graph(self.nodes, "test", self.inputs, values, self.weights)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=9)
+
+    def _type(self, dtype):
+        return helper.np_dtype_to_tensor_dtype(np.dtype(dtype or self.dtype))
+
+
+def residual_network(batch="N", size=16, width=16, classes=10, softmax=False, seed=0):
+    """A stem, a bottleneck with a projection, a basic block, and a classifier: "x" to "y"."""
+    b = Builder(seed=seed)
+    x = b.Relu(b.norm(b.conv(b.input(batch, 3, size, size), 3, width, 7, 2, name="stem"), width))
+    x = b.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    wide = 2 * width
+    shortcut = b.norm(b.conv(x, width, wide, 1, 2, name="projection"), wide)
+    y = b.Relu(b.norm(b.conv(x, width, width, 1, name="reduce"), width))
+    y = b.Relu(b.norm(b.conv(y, width, width, 3, 2, name="middle"), width))
+    x = b.Relu(b.Add(shortcut, b.norm(b.conv(y, width, wide, 1, name="expand"), wide)))
+    y = b.Relu(b.norm(b.conv(x, wide, wide, name="first"), wide))
+    x = b.Relu(b.Add(b.norm(b.conv(y, wide, wide, name="second"), wide), x))
+    x = b.Flatten(b.GlobalAveragePool(x))
+    x = b.Gemm(x, b.normal(classes, wide) / np.sqrt(wide), b.normal(classes), transB=1, name="classifier")
+    return b.model(b.Softmax(x, name="y") if softmax else b.Identity(x, name="y"))
+
+
+def two_way_network():
+    """Inputs "a" and "b"; outputs "sum", [N, 8, 6, 6], and "mean", [N, 8]."""
+    b = Builder()
+    left = b.conv(b.input("N", 3, 6, 6, name="a"), 3, 8)
+    total = b.Add(left, b.input("N", 8, 6, 6, name="b"), name="sum")
+    return b.model(total, b.ReduceMean(b.Relu(total), axes=[2, 3], keepdims=0, name="mean"))
+
+
+def save(model, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(model, path)
+    return path
+
+
+def random_inputs(model, batch=2, seed=1):
+    random, inputs = np.random.default_rng(seed), {}
+    for value in model.graph.input:
+        declared = value.type.tensor_type
+        dims = [dim.dim_value or batch for dim in declared.shape.dim]
+        inputs[value.name] = random.standard_normal(dims).astype(
+            helper.tensor_dtype_to_np_dtype(declared.elem_type)
+        )
+    return inputs
+
+
+def reference(model, inputs):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return dict(
+        zip([output.name for output in session.get_outputs()], session.run(None, inputs), strict=True)
+    )
+
+
+def relative_error(actual, expected):
+    assert np.shape(actual) == np.shape(expected)
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)

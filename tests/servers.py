@@ -1,0 +1,108 @@
+"""A real server process on loopback."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from service.tensors import DATATYPES
+
+COMMAND = [sys.executable, "-m", "service"]
+
+
+def convserve(*arguments, **environment):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+        timeout=600,
+    )
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    def __init__(self, process, log_path):
+        self.process, self._log_path = process, log_path
+        wait_for(lambda: "  try  " in self.log or process.poll() is not None, 300)
+        assert process.poll() is None, self.log
+        self.url = re.search(r"ready at (\S+)", self.log)[1]
+        self.port = int(self.url.rpartition(":")[2])
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    @property
+    def engine_pid(self):
+        children = Path(f"/proc/{self.process.pid}/task").glob("*/children")
+        [pid] = [pid for path in children for pid in path.read_text().split()]
+        return int(pid)
+
+    def infer(self, model, inputs, **fields):
+        return self.http.post(f"/v2/models/{model}/infer", json=infer_body(inputs, **fields))
+
+    def samples(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        found = (sample for family in families for sample in family.samples)
+        return [s for s in found if s.name == f"convserve_{name}" and labels.items() <= s.labels.items()]
+
+    def metric(self, name, **labels):
+        [sample] = self.samples(name, **labels)
+        return sample.value
+
+
+@contextmanager
+def serving(*arguments, cwd=None, **environment):
+    with tempfile.NamedTemporaryFile() as log:
+        command = [*COMMAND, "serve", "--port", "0", *map(str, arguments)]
+        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=cwd, env=os.environ | environment)
+        try:
+            server = Server(process, Path(log.name))
+            with server.http:
+                yield server
+        finally:
+            process.terminate()
+            process.wait(60)
+
+
+def infer_body(inputs, **fields):
+    tensors = [
+        {
+            "name": name,
+            "shape": array.shape,
+            "datatype": DATATYPES[array.dtype.name],
+            "data": array.ravel().tolist(),
+        }
+        for name, array in inputs.items()
+    ]
+    return {"inputs": tensors, **fields}
+
+
+def outputs_of(response):
+    assert response.status_code == 200, response.text
+    return {
+        output["name"]: np.reshape(output["data"], output["shape"]) for output in response.json()["outputs"]
+    }
+
+
+def error_of(response, status):
+    assert response.status_code == status, response.text
+    assert list(response.json()) == ["error"]
+    return response.json()["error"]

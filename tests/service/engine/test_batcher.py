@@ -1,0 +1,50 @@
+from service.engine.batcher import Batcher, Limits
+from service.engine.messages import Infer
+
+
+def batcher_with(*rows, delay=0):
+    batcher = Batcher({"a": Limits(8, delay), "b": Limits(8, delay)})
+    for index, count in enumerate(rows):
+        batcher.add(Infer(index, "a", count, {}, {}), now=0)
+    return batcher
+
+
+def drain(batcher, now=0):
+    return [
+        [(piece.request.id, piece.start, piece.stop) for piece in batch]
+        for batch in iter(lambda: batcher.take(now), [])
+    ]
+
+
+def test_requests_are_merged_in_order_while_they_fit():
+    assert drain(batcher_with(3, 4, 2, 1)) == [[(0, 0, 3), (1, 0, 4)], [(2, 0, 2), (3, 0, 1)]]
+
+
+def test_a_large_request_is_split_and_its_tail_is_shared():
+    assert drain(batcher_with(19, 2)) == [[(0, 0, 8)], [(0, 8, 16)], [(0, 16, 19), (1, 0, 2)]]
+
+
+def test_a_request_without_independent_rows_runs_alone_and_at_once():
+    assert drain(batcher_with(None, None, delay=5)) == [[(0, 0, 1)], [(1, 0, 1)]]
+
+
+def test_a_batch_waits_out_the_delay_unless_it_is_full():
+    batcher = batcher_with(8, 1, delay=5)
+    assert drain(batcher, now=4) == [[(0, 0, 8)]]
+    assert batcher.next_deadline() == 5
+    assert drain(batcher, now=5) == [[(1, 0, 1)]]
+    assert batcher.next_deadline() is None
+
+
+def test_the_model_that_has_waited_longest_goes_first():
+    batcher = batcher_with()
+    for index, model in enumerate("bab"):
+        batcher.add(Infer(index, model, 8, {}, {}), now=index)
+    assert drain(batcher, now=9) == [[(0, 0, 8)], [(1, 0, 8)], [(2, 0, 8)]]
+
+
+def test_only_a_request_that_has_not_started_can_be_cancelled():
+    batcher = batcher_with(9, 9)
+    batcher.take(0)
+    assert (batcher.cancel(0), batcher.cancel(1), batcher.cancel(7)) == (False, True, False)
+    assert drain(batcher) == [[(0, 8, 9)]]

@@ -1,0 +1,23 @@
+import asyncio
+import random
+
+from service.engine.shared_memory import Allocator
+
+
+def test_regions_never_overlap_and_all_of_it_comes_back():
+    async def scenario():
+        allocator, owners, draw = Allocator(100), [None] * 100, random.Random(0)
+
+        async def hold(name, nbytes, turns):
+            offset = await allocator.take(nbytes)
+            assert owners[offset : offset + nbytes] == [None] * nbytes
+            owners[offset : offset + nbytes] = [name] * nbytes
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            owners[offset : offset + nbytes] = [None] * nbytes
+            allocator.give_back(offset, nbytes)
+
+        await asyncio.gather(*(hold(name, draw.randint(1, 60), draw.randint(0, 9)) for name in range(300)))
+        return await allocator.take(100)
+
+    assert asyncio.run(asyncio.wait_for(scenario(), 10)) == 0

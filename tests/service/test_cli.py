@@ -1,0 +1,72 @@
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.onnx_models import Builder, residual_network, save
+from tests.servers import convserve
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return save(residual_network(), tmp_path / "net.onnx")
+
+
+def failure(*arguments):
+    result = convserve(*arguments, **NO_GPU)
+    assert result.returncode == 1, result.stderr
+    assert "Traceback" not in result.stderr
+    return result.stderr.splitlines()[-1]
+
+
+def test_plan_prints_json_alone_on_stdout(path):
+    plan = json.loads(convserve("plan", path, "--json", "--precision", "fp16", **NO_GPU).stdout)
+    assert (plan["device"], plan["precision"], plan["l2"]["reason"]) == ("cpu", "fp32", "no_gpu")
+
+
+def test_cuda_without_a_gpu_is_an_error_and_never_a_fallback(path):
+    assert "--device cuda cannot be used" in failure("serve", path, "--port", "0", "--device", "cuda")
+
+
+def test_bench_needs_a_gpu_and_batch_sizes(path):
+    assert "measures time on a GPU" in failure("bench", path)
+    assert "such as 1,8,32" in failure("bench", path, "--batch", "0,x")
+
+
+def test_a_port_that_is_taken_is_named(path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"cannot listen on 127.0.0.1:{port}" in failure("serve", path, "--port", port)
+
+
+def test_a_model_that_nothing_can_run_gets_one_line(tmp_path):
+    b = Builder(opset=99)
+    path = save(b.model(b.Relu(b.input("N", 4))), tmp_path / "future.onnx")
+    line = failure("serve", path, "--port", "0")
+    assert "cannot load future" in line
+    assert "Opset 99" in line
+
+
+def test_labels_must_be_as_many_as_the_classes(path):
+    path.with_name("labels.txt").write_text("a title\n" + "label\n" * 10)
+    assert "10 classes, but 11 labels" in failure("serve", path, "--port", "0")
+
+
+def test_doctor_says_what_to_fix(tmp_path):
+    (tmp_path / "file").touch()
+    result = convserve("doctor", "--cache-dir", tmp_path / "file" / "cache", **NO_GPU)
+    assert result.returncode == 1
+    assert "set --cache-dir" in result.stdout
+    assert "serves on the CPU" in result.stdout
+
+
+def test_the_server_imports_neither_torch_nor_triton():
+    check = "import sys, service.server, service.engine.process, gpu.runtime.session; print(*sys.modules)"
+    modules = subprocess.run(
+        [sys.executable, "-c", check], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert not {"torch", "triton"} & set(modules)

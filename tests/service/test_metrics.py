@@ -1,0 +1,32 @@
+import numpy as np
+
+from tests.onnx_models import random_inputs
+from tests.service.conftest import MODELS
+
+
+def test_requests_are_counted_by_outcome_and_batches_by_rows(server):
+    def counts():
+        outcomes = [server.metric("requests_total", model="net", outcome=name) for name in ("ok", "invalid")]
+        names = ("batch_size_sum", "batch_size_count", "compute_seconds_count", "queue_seconds_count")
+        return np.array([*outcomes, *(server.metric(name, model="net", version="1") for name in names)])
+
+    before = counts()
+    server.infer("net", random_inputs(MODELS["net"], 11))
+    server.infer("net", {})
+    assert (counts() - before).tolist() == [1, 1, 11, 2, 2, 1]
+    assert server.metric("queue_depth", model="net") == 0
+
+
+def test_a_cpu_says_why_and_reserves_nothing(server):
+    assert server.metric("model_info", model="net", device="cpu", precision="fp32", reason="requested") == 1
+    assert server.metric("model_info", model="half", precision="fp16") == 1
+    assert server.metric("l2_info", device="cpu", mode="on", reason="no_gpu") == 1
+    for name in ("l2_pinning_active", "l2_requested_bytes", "l2_set_aside_bytes", "l2_max_set_aside_bytes"):
+        assert server.metric(name, device="cpu") == 0
+    assert server.metric("graph_replays_total", model="net") == 0
+
+
+def test_a_request_never_makes_a_series(server):
+    server.infer("made-up", {})
+    server.http.post("/v2/models/net/versions/made-up/infer")
+    assert "made-up" not in server.http.get("/metrics").text
