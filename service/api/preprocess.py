@@ -92,7 +92,8 @@ def _resize(image: Image.Image, height: int, width: int, settings: ImageSettings
             max(full_height, full_width * image.height // image.width),
             max(full_width, full_height * image.width // image.height),
         )
-    top, left = (full_height - height) // 2, (full_width - width) // 2
+    margins = (full_height - height, full_width - width)
+    top, left = (round(margin / 2) if settings.crop_rounding == "even" else margin // 2 for margin in margins)
     xs = [x * image.width / full_width for x in (left, left + width)]
     ys = [y * image.height / full_height for y in (top, top + height)]
     return image.resize(

@@ -33,6 +33,8 @@ class ImageSettings(BaseModel):
     size: Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_pair)] | None = None
     keep_aspect: bool = False
     crop_fraction: float = Field(1.0, gt=0, le=1)
+    # Where the margin is odd, transformers starts the crop half a pixel early; timm rounds half to even.
+    crop_rounding: Literal["down", "even"] = "down"
     resample: Resample = "bilinear"
     channel_order: Literal["rgb", "bgr"] = "rgb"
     scale: PositiveFloat = 1 / 255
@@ -63,7 +65,8 @@ def _from_timm(config: dict[str, Any]) -> dict[str, Any]:
         return {}
     names = {"crop_pct": "crop_fraction", "interpolation": "resample", "mean": "mean", "std": "std"}
     found = {ours: config[theirs] for theirs, ours in names.items() if theirs in config}
-    return found | {"size": config["input_size"][1:], "keep_aspect": config.get("crop_mode") != "squash"}
+    keep_aspect = config.get("crop_mode") != "squash"
+    return found | {"size": config["input_size"][1:], "keep_aspect": keep_aspect, "crop_rounding": "even"}
 
 
 def _from_transformers(config: dict[str, Any]) -> dict[str, Any]:
