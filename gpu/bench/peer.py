@@ -74,6 +74,7 @@ def _serve(pipe: Connection) -> None:
     case: Case = pipe.recv()
     # A pool of compilers in each of these processes would only fight over the cores.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    os.environ.pop("TRITON_INTERPRET", None)
     import torch
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx

@@ -20,39 +20,44 @@ _PROBED_ELEMENTS = 1 << 16
 
 
 class Cudnn:
-    """An algorithm is named by its engine and knobs ("eng41,tile_size=5"), which rebuild it exactly."""
+    """An algorithm is cuDNN's own name for an engine and its knobs, such as "eng41_k2=5_k13=1".
+
+    It is found again by name in the ranking. The front end's way to rebuild a plan from its knobs
+    loses the deprecated ones, which the fastest engines for three or four channels depend on.
+    """
 
     def __init__(self, device: Device, stream: int) -> None:
         self.device = device
+        self._rankings: dict[ConvProblem, _Ranking] = {}
         with _errors():
             self.handle = cudnn.create_handle()
             cudnn.set_stream(self.handle, stream)
 
     def close(self) -> None:
+        self._rankings.clear()
         with suppress(RuntimeError):
             cudnn.destroy_handle(self.handle)
 
     def rank(self, problem: ConvProblem) -> list["_Engine"]:
         try:
-            ranking = _Ranking(self, problem)
+            ranking = self._ranking(problem)
         except DeviceError:
             return []
-        return [_Engine(ranking, index, algorithm) for algorithm, index in ranking.indices.items()]
+        return [_Engine(ranking, algorithm) for algorithm in ranking.indices]
 
     def build(self, problem: ConvProblem, algorithm: str) -> "_Plan":
-        engine, *settings = algorithm.removeprefix("eng").split(",")
-        pairs = (setting.split("=") for setting in settings)
-        knobs = {getattr(cudnn.knob_type, name.upper()): int(value) for name, value in pairs}
-        with _errors():
-            graph = _operation_graph(problem, self.handle)
-            graph.create_execution_plan(int(engine), knobs)
-            graph.build_plan_at_index(0)
-            return _Plan(graph, self.handle, graph.get_workspace_size_plan_at_index(0))
+        return self._ranking(problem).build(algorithm)
+
+    def _ranking(self, problem: ConvProblem) -> "_Ranking":
+        if problem not in self._rankings:
+            self._rankings[problem] = _Ranking(self, problem)
+        return self._rankings[problem]
 
 
 @dataclass(frozen=True)
 class _Plan:
     graph: Any
+    index: int
     handle: Any
     workspace_bytes: int
 
@@ -61,7 +66,7 @@ class _Plan:
 
         def call() -> None:
             with _errors():
-                self.graph.execute_plan_at_index(pointers, addresses["workspace"], 0, self.handle)
+                self.graph.execute_plan_at_index(pointers, addresses["workspace"], self.index, self.handle)
 
         return call
 
@@ -72,21 +77,27 @@ class _Ranking:
 
     def __init__(self, library: Cudnn, problem: ConvProblem) -> None:
         self.library, self.problem = library, problem
-        self._unfiltered = [self._query()]
+        self._graph = self._query()
         self._filtered: dict[frozenset[str], Any] = {}
         self.indices: dict[str, int] = {}
-        for index in range(self._unfiltered[0].get_execution_plan_count()):
-            engine, knobs = self._unfiltered[0].get_engine_and_knobs_at_index(index)
-            settings = sorted(f"{knob.name.lower()}={value}" for knob, value in knobs.items())
-            self.indices.setdefault(",".join([f"eng{engine}", *settings]), index)
+        for index in range(self._graph.get_execution_plan_count()):
+            self.indices.setdefault(self._graph.get_plan_name_at_index(index), index)
 
-    def has_any_note(self, index: int, notes: frozenset[str]) -> bool:
+    def build(self, algorithm: str) -> _Plan:
+        if (index := self.indices.get(algorithm)) is None:
+            raise DeviceError(f"cuDNN does not offer {algorithm} for this convolution")
+        with _errors():
+            self._graph.build_plan_at_index(index)
+            workspace_bytes = self._graph.get_workspace_size_plan_at_index(index)
+        return _Plan(self._graph, index, self.library.handle, workspace_bytes)
+
+    def has_any_note(self, algorithm: str, notes: frozenset[str]) -> bool:
         if notes not in self._filtered:
-            self._filtered[notes] = graph = self._unfiltered.pop() if self._unfiltered else self._query()
+            self._filtered[notes] = graph = self._query()
             graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in notes])
         try:
             with _errors():
-                self._filtered[notes].build_plan_at_index(index)
+                self._filtered[notes].build_plan_at_index(self.indices[algorithm])
         except DeviceError as error:
             return "Deselecting" in str(error)
         return False
@@ -101,15 +112,14 @@ class _Ranking:
 @dataclass(frozen=True)
 class _Engine:
     ranking: _Ranking
-    index: int
     algorithm: str
 
     @cached_property
     def _plan(self) -> _Plan:
-        return self.ranking.library.build(self.ranking.problem, self.algorithm)
+        return self.ranking.build(self.algorithm)
 
     def has_any_note(self, notes: Collection[str]) -> bool:
-        return self.ranking.has_any_note(self.index, frozenset(notes))
+        return self.ranking.has_any_note(self.algorithm, frozenset(notes))
 
     def workspace_bytes(self) -> int:
         return self._plan.workspace_bytes

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
+from gpu.errors import DeviceError
 from gpu.graph.ir import Shape, Window
 from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem
+from gpu.plan.program import Choice
 from tests.devices import TOLERANCE, loaded
 from tests.onnx_models import random_inputs, reference, relative_error, residual_network
 
@@ -58,15 +60,11 @@ def test_fp32_rejects_the_tensor_core_engines_that_rank_first(cuda):
 
 
 def test_the_nan_probe_tells_engines_apart_as_a_single_nan_does(cuda):
-    from gpu.errors import DeviceError
-    from gpu.plan.program import Choice
-
-    window = Window((3, 3), pad_before=(1, 1), pad_after=(1, 1))
-    problem = ConvProblem(Precision.FP16, Shape(2, 64, 14, 14), 64, window, activation="relu")
-    arrays = {role: np.ones(operand.dims, "float16") for role, operand in problem.operands().items()}
+    problem = ConvProblem(Precision.TF32, Shape(2, 64, 14, 14), 64, Window(), activation="relu")
+    arrays = {role: np.ones(operand.dims, "float32") for role, operand in problem.operands().items()}
     arrays["x"][1, 7, 7, 3] = np.nan
     verdicts = []
-    for engine in {engine.algorithm.split(",")[0]: engine for engine in cuda.rank(problem)}.values():
+    for engine in cuda.rank(problem)[:8]:
         try:
             probed = engine.keeps_nan()
         except DeviceError:
@@ -75,8 +73,14 @@ def test_the_nan_probe_tells_engines_apart_as_a_single_nan_does(cuda):
             addresses = {role: base + (index << 20) for index, role in enumerate([*arrays, "workspace"])}
             for role, array in arrays.items():
                 cuda.write(addresses[role], array)
-            cuda.bind(problem, Choice("cudnn", engine.algorithm, "fp16"), addresses)()
+            cuda.bind(problem, Choice("cudnn", engine.algorithm, "tf32"), addresses)()
             cuda.read(addresses["y"], y := np.empty_like(arrays["y"]))
             cuda.synchronize()
         verdicts.append((probed, bool(np.isnan(y[1, 7, 7]).all())))
     assert set(verdicts) == {(True, True), (False, False)}
+
+
+def test_the_first_ranked_engine_for_a_stem_can_be_built(cuda):
+    window = Window((7, 7), (2, 2), (3, 3), (3, 3))
+    first = cuda.rank(ConvProblem(Precision.FP16, Shape(1, 4, 224, 224), 64, window, activation="relu"))[0]
+    assert first.keeps_nan()
