@@ -2,7 +2,8 @@
 
 import sys
 from enum import StrEnum
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal
 
 import orjson
 import typer
@@ -21,9 +22,11 @@ app = typer.Typer(
 )
 
 _MODEL_HELP = "FILE.onnx, NAME=FILE.onnx, a folder, or hf:OWNER/REPO[/FILE.onnx][@REVISION]."
+_DIFF_HELP = "Show only what changed: through --deny, or else through tuning, or since the plan in --against."
 _SERVING_FLAGS = ("host", "port", "max_batch_delay", "max_queue", "max_body_size")
 _PLANNING_FLAGS = [name for name in FLAGS if name not in _SERVING_FLAGS]
 Model = Annotated[str, typer.Argument(help=_MODEL_HELP)]
+Models = Annotated[list[str] | None, typer.Argument(help=_MODEL_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
 
@@ -33,9 +36,7 @@ class Peer(StrEnum):
 
 @app.command()
 @with_settings(FLAGS)
-def serve(
-    settings: Settings, models: Annotated[list[str] | None, typer.Argument(help=_MODEL_HELP)] = None
-) -> None:
+def serve(settings: Settings, models: Models = None) -> None:
     """Serve models over HTTP. With none named: those of the config file, or else microsoft/resnet-50."""
     from service import server
 
@@ -44,20 +45,69 @@ def serve(
 
 @app.command()
 @with_settings(_PLANNING_FLAGS)
-def plan(settings: Settings, model: Model, as_json: AsJson = False) -> None:
+def plan(
+    settings: Settings,
+    model: Model,
+    diff: Annotated[bool, typer.Option("--diff", help=_DIFF_HELP)] = False,
+    against: Annotated[
+        Path | None, typer.Option(metavar="PLAN.json", help="A saved plan for --diff.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Show the kernels, the memory and the L2 decision that serving a model would use."""
     from gpu.plan.report import plan_document
-    from service.engine.loading import load_models
     from service.models.source import resolve_models
+    from service.planning import diff_plan, diff_table, plan_models
     from service.summary import describe, steps_table
 
     [source] = resolve_models([model], settings)
-    with progress_bars() as progress, load_models([source], settings, progress) as loaded:
-        info, gpu = loaded.models[source.name], loaded.gpu.description if loaded.gpu else ""
-    if as_json:
-        _print_json(plan_document(info.plan))
-    else:
-        _print(*map(steps_table, info.plan.programs), *describe(source.name, info, gpu))
+    if diff or against:
+        found = diff_plan(source, settings, against)
+        _report(as_json, found, diff_table(found))
+        return
+    [info], gpu = plan_models([source], settings)
+    _report(
+        as_json,
+        plan_document(info.plan),
+        *map(steps_table, info.plan.programs),
+        *describe(source.name, info, gpu),
+    )
+
+
+@app.command()
+@with_settings([name for name in _PLANNING_FLAGS if name not in ("planner", "frozen_plans")])
+def tune(settings: Settings, models: Models = None) -> None:
+    """Check and time every candidate kernel, and store the winners for --planner tuned."""
+    from service.models.source import resolve_models
+    from service.planning import tune_models
+
+    _report(False, None, *tune_models(resolve_models(models or [], settings), settings))
+
+
+@app.command()
+@with_settings(["device", "precision", "workspace_limit", "deny", "cache_dir"])
+def conv(
+    settings: Settings,
+    channels: Annotated[int, typer.Option("--channels", "-c", min=1, help="Input channels.")],
+    out_channels: Annotated[int, typer.Option("--out-channels", "-k", min=1, help="Output channels.")],
+    size: Annotated[str, typer.Option(metavar="HxW", help="The input's height and width.")],
+    batch: Annotated[int, typer.Option("--batch", "-n", min=1, max=65535)] = 1,
+    kernel: Annotated[str, typer.Option(metavar="HxW")] = "1",
+    stride: Annotated[str, typer.Option(metavar="HxW")] = "1",
+    dilation: Annotated[str, typer.Option(metavar="HxW")] = "1",
+    pad: Annotated[str, typer.Option(metavar="HxW", help="By default, what keeps the size.")] = "",
+    residual: Annotated[bool, typer.Option("--residual", help="Add a second input.")] = False,
+    activation: Literal["none", "relu", "silu"] = "relu",
+    as_json: AsJson = False,
+) -> None:
+    """Check and time every candidate kernel for one convolution."""
+    from service.conv import candidates_table, describe_problem, try_candidates
+
+    pairs = {"size": size, "kernel": kernel, "stride": stride, "dilation": dilation, "pad": pad}
+    problem = describe_problem(settings, batch, (channels, out_channels), pairs, residual, activation)
+    with progress_bars() as progress:
+        rows = try_candidates(problem, settings, progress)
+    _report(as_json, rows, candidates_table(rows))
 
 
 @app.command()
@@ -81,10 +131,7 @@ def bench(
     [source] = resolve_models([model], settings)
     with progress_bars() as progress:
         rows = run_bench(source, settings, list(map(int, sizes)), against is Peer.TORCH, progress)
-    if as_json:
-        _print_json(rows)
-    else:
-        _print(bench_table(rows))
+    _report(as_json, rows, bench_table(rows))
 
 
 @app.command()
@@ -108,11 +155,10 @@ def main() -> None:
         sys.exit(1)
 
 
-def _print_json(document: object) -> None:
-    print(orjson.dumps(document, option=orjson.OPT_INDENT_2).decode())
-
-
-def _print(*parts: object) -> None:
+def _report(as_json: bool, document: object, *parts: object) -> None:
+    if as_json:
+        print(orjson.dumps(document, option=orjson.OPT_INDENT_2).decode())
+        return
     # Into a pipe, lines keep their length.
     stdout = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 250)
     for part in parts:

@@ -37,13 +37,17 @@ def with_settings(names: Collection[str]) -> Callable[[Command], Command]:
 def _flag(name: str) -> inspect.Parameter:
     """It is taken as text and left None if absent: the settings check it, and know the default."""
     field = Settings.model_fields[name]
+    flag = "--" + name.replace("_", "-")
+    if field.annotation is bool:
+        return _parameter(name, bool, typer.Option(f"{flag}/--no-{flag[2:]}", help=field.description))
+    if get_origin(field.annotation) is tuple:
+        return _parameter(name, list[str], typer.Option(flag, metavar="NAME", help=field.description))
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     default = False if field.default_factory or field.default is None else str(field.default)
     metavar = "|".join(choices) or name.rpartition("_")[2].upper()
-    option = typer.Option(
-        "--" + name.replace("_", "-"), metavar=metavar, help=field.description, show_default=default
+    return _parameter(
+        name, str, typer.Option(flag, metavar=metavar, help=field.description, show_default=default)
     )
-    return _parameter(name, str, option)
 
 
 def _parameter(name: str, kind: Any, option: Any) -> inspect.Parameter:

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 
 from gpu.errors import InputError
-from gpu.kernels.problems import ConvProblem
+from gpu.plan.tuned import FAILURES
 from gpu.runtime.nvml import READINGS, Monitor
 from service.engine.messages import BatchRan, Ready
 from service.errors import Outcome, RequestError
@@ -27,6 +27,7 @@ PLAN_GAUGES = {
     "model_info": ("Where a model runs, and why there", (*_MODEL, "device", "precision", "reason")),
     "conv_plan_info": ("The kernel chosen for a convolution", (*_LAYER, "provider", "algorithm", "math")),
     "conv_workspace_bytes": ("Workspace that a convolution needs", _LAYER),
+    "rejected_kernels": ("Candidates that failed the tuner's checks", (*_MODEL, "reason")),
     "workspace_bytes": ("The workspace that all layers and models share", ("device",)),
     "activation_bytes": ("The activation arena that all models share", ("device",)),
     "weight_bytes": ("A model's weight arena", (*_MODEL, "device")),
@@ -156,9 +157,11 @@ class Metrics:
             yield ("l2_max_set_aside_bytes", device), l2.max_set_aside_bytes
             yield ("l2_window_bytes", *model, device), plan.l2_window.nbytes
             yield ("l2_window_persisting_ratio", *model, device), plan.l2_window.ratio
+            for reason in FAILURES:
+                yield ("rejected_kernels", *model, reason), plan.failed_kernels.get(reason, 0)
             for program in plan.programs:
                 for step in program.steps:
-                    if isinstance(step.problem, ConvProblem):
-                        layer, choice = (*model, program.shape, step.name), step.choice
+                    for convolution in step.convolutions:
+                        layer, choice = (*model, program.shape, convolution), step.choice
                         yield ("conv_plan_info", *layer, choice.provider, choice.algorithm, choice.math), 1
                         yield ("conv_workspace_bytes", *layer), choice.workspace_bytes

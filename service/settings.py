@@ -27,11 +27,19 @@ def _one_device(device: str) -> str:
     return device
 
 
+def _names(value: object) -> object:
+    texts = [value] if isinstance(value, str) else value
+    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
+        return value
+    return [name.strip() for text in texts for name in text.split(",") if name.strip()]
+
+
 def _default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "convserve"  # noqa: PTH111
 
 
 Size = Annotated[int, BeforeValidator(parse_size)]
+Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 
 
@@ -64,7 +72,20 @@ class Settings(RunSettings):
     device: Annotated[str, AfterValidator(_one_device)] = Field(
         "auto", description="auto, cpu, cuda or cuda:N. Only auto falls back to the CPU."
     )
-    planner: Literal["heuristic"] = Field("heuristic", description="How kernels are chosen.")
+    planner: Literal["heuristic", "tuned"] = Field(
+        "heuristic", description="heuristic chooses kernels by rules, with no timing; tuned measures them."
+    )
+    tune_budget: Duration = Field(
+        "10min",  # type: ignore[assignment]
+        description="How long tuning may take. Layers that it does not reach keep the heuristic's kernel.",
+    )
+    deny: Annotated[tuple[str, ...], BeforeValidator(_names)] = Field(
+        (), description="An algorithm never to use; * stands for any text. Repeat it, or use commas."
+    )
+    plan_store: Folder | None = Field(
+        None, description="Where measurements are kept, in place of plans/ in the cache."
+    )
+    frozen_plans: bool = Field(False, description="Refuse to start rather than measure anything.")
     l2_pinning: Literal["auto", "on", "off"] = Field(
         "auto", description="Pin weights in a Hopper GPU's L2 cache. auto measures whether it pays."
     )
@@ -79,10 +100,14 @@ class Settings(RunSettings):
         gt=0,
         description="Largest request body, also once decompressed.",
     )
-    cache_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Field(
-        default_factory=_default_cache_dir, description="Where compiled kernels are kept."
+    cache_dir: Folder = Field(
+        default_factory=_default_cache_dir, description="Where compiled kernels and plans are kept."
     )
     models: dict[str, ModelSettings] = Field(default_factory=dict)
+
+    @property
+    def plan_folder(self) -> Path:
+        return self.plan_store or self.cache_dir / "plans"
 
     def for_model(self, name: str) -> ModelSettings:
         own = self.models.get(name, ModelSettings())
@@ -133,6 +158,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     if not isinstance(models, dict) or not all(isinstance(model, dict) for model in models.values()):
         raise UserError(f"{path}: give each model a table of its own, such as [models.resnet]")
     anchor(values, "cache_dir")
+    anchor(values, "plan_store")
     for name in models:
         models[name] = model = _underscored(models[name], path)
         anchor(model, "source")

@@ -54,13 +54,23 @@ def describe(name: str, info: ModelInfo, gpu: str) -> list[str]:
         f"  device   {device}",
         f"  memory   {memory}",
         f"  batches  {batching}",
+        *_kernels(plan),
         f"  L2       {_l2(plan)}",
     ]
 
 
 def steps_table(program: Program) -> Table:
     table = Table(
-        "step", "op", "output", "provider", "algorithm", "math", "workspace", "rejected", box=box.SIMPLE_HEAD
+        "step",
+        "op",
+        "output",
+        "provider",
+        "algorithm",
+        "math",
+        "µs",
+        "workspace",
+        "rejected",
+        box=box.SIMPLE_HEAD,
     )
     table.title, table.title_justify = f"input {program.shape}", "left"
     for column in table.columns:
@@ -69,16 +79,24 @@ def steps_table(program: Program) -> Table:
         choice = step.choice
         rejected = Counter(ranked.rejected for ranked in choice.ranking if ranked.rejected)
         table.add_row(
-            step.name,
+            step.name + (f" (+{len(step.nodes) - 1} fused)" if len(step.nodes) > 1 else ""),
             step.op_type,
             "x".join(map(str, step.problem.operands()["y"].dims)),
             choice.provider,
             choice.algorithm,
             choice.math,
+            f"{choice.time_us:.1f}" if choice.time_us else "",
             format_size(choice.workspace_bytes) if choice.workspace_bytes else "",
             ", ".join(f"{count} {reason}" for reason, count in rejected.items()),
         )
     return table
+
+
+def _kernels(plan: ModelPlan) -> list[str]:
+    steps = Counter(step.choice.provider for program in plan.programs for step in program.steps)
+    counts = [f"{count} {provider} steps" for provider, count in steps.most_common()]
+    counts += [f"{count} candidates rejected as {reason}" for reason, count in plan.failed_kernels.items()]
+    return [f"  kernels  {plan.planner}: {', '.join(counts)}"] if steps else []
 
 
 def _l2(plan: ModelPlan) -> str:

@@ -6,7 +6,8 @@ import pytest
 
 from gpu.graph.network import build_network
 from gpu.kernels.precision import Precision
-from gpu.runtime.session import ModelRequest, Options, open_session
+from gpu.runtime.planning import ModelRequest
+from gpu.runtime.session import Options, open_session
 from tests.onnx_models import random_inputs, reference, relative_error
 
 TOLERANCE = {"fp32": 1e-5, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2}

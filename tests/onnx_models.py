@@ -71,6 +71,19 @@ def residual_network(batch="N", size=16, width=16, classes=10, softmax=False, se
     return b.model(b.Softmax(x, name="y") if softmax else b.Identity(x, name="y"))
 
 
+def bottlenecks():
+    """The shape of ResNet-50 in small, with a place for each fusion across layers."""
+    b = Builder()
+    x = b.Relu(b.norm(b.conv(b.input("N", 3, 20, 24), 3, 16, 7, 2, name="stem"), 16))
+    x = b.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    for block, channels in enumerate([16, 64]):
+        y = b.Relu(b.norm(b.conv(x, channels, 16, 1, name=f"reduce{block}"), 16))
+        y = b.Relu(b.norm(b.conv(y, 16, 16, name=f"middle{block}"), 16))
+        y = b.norm(b.conv(y, 16, 64, 1, name=f"expand{block}"), 64)
+        x = b.Relu(b.Add(y, x if block else b.norm(b.conv(x, 16, 64, 1, name="projection"), 64)))
+    return b.model(b.Identity(b.MatMul(b.Flatten(b.GlobalAveragePool(x)), b.normal(64, 10) / 8, name="classifier"), name="y"))
+
+
 def two_way_network():
     """Inputs "a" and "b"; outputs "sum", [N, 8, 6, 6], and "mean", [N, 8]."""
     b = Builder()

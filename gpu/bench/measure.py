@@ -9,12 +9,13 @@ from statistics import median
 
 import numpy as np
 
+from gpu.bench.floor import floor_us
 from gpu.bench.peer import Case, Peer, rebuild
 from gpu.errors import UserError
 from gpu.graph.ir import Array
 from gpu.progress import Progress
 from gpu.runtime.loaded import LoadedModel, LoadedProgram
-from gpu.runtime.session import ModelRequest
+from gpu.runtime.planning import ModelRequest
 
 ROUNDS = 7
 REPEATS = 30
@@ -27,6 +28,7 @@ class Measurement:
     batch: int
     steps: int
     device_us: float
+    floor_us: float
     peer_us: float | None
     peer_difference: float | None
 
@@ -69,7 +71,12 @@ def _measure_one(loaded: LoadedProgram, inputs: Mapping[str, Array], peer: Peer 
         theirs += peer.time(REPEATS) if peer else []
     program = loaded.program
     return Measurement(
-        program.batch, len(program.steps), median(ours), median(theirs) if peer else None, difference
+        program.batch,
+        len(program.steps),
+        median(ours),
+        floor_us(program),
+        median(theirs) if peer else None,
+        difference,
     )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-Activation = Literal["none", "relu"]
+Activation = Literal["none", "relu", "silu"]
 
 
 class Shape(NamedTuple):

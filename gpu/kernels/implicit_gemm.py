@@ -1,23 +1,153 @@
-"""The convolution that takes any shape and needs no workspace."""
+"""Launches of the matrix-product convolution, which takes any shape."""
 
-from gpu.kernels.launch import Launch, block_for, ceil_div, describe, window_constants
+import math
+from dataclasses import dataclass, replace
+
+from gpu.kernels.launch import MOST_COUNTERS, Chip, Launch, arithmetic, block_for, ceil_div, describe
 from gpu.kernels.precision import Precision
-from gpu.kernels.problems import ConvProblem
+from gpu.kernels.problems import ConvProblem, Operand
+
+MOST_SPLITS = 8
 
 
-def plain(problem: ConvProblem) -> Launch:
-    x, y = problem.x, problem.y
-    block_m, block_n = 64, block_for(y.c, 16, 64)
-    block_k = block_for(x.c * problem.window.taps, 16, 128 // problem.precision.itemsize)
+@dataclass(frozen=True)
+class Tiling:
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    splits: int = 1
+
+
+# For 16-bit operands; with 32 bits, k is halved. The first two are for a classifier's few rows.
+_TILINGS = (
+    Tiling(16, 32, 128, 4, 6), Tiling(32, 32, 128, 4, 6),
+    Tiling(64, 16, 64, 4, 8), Tiling(64, 32, 64, 4, 6), Tiling(64, 32, 128, 4, 4),
+    Tiling(64, 64, 64, 4, 2), Tiling(64, 64, 64, 4, 4), Tiling(64, 64, 64, 4, 6),
+    Tiling(64, 128, 64, 4, 4), Tiling(64, 128, 64, 8, 6), Tiling(128, 64, 64, 4, 3),
+    Tiling(128, 128, 64, 8, 3), Tiling(128, 128, 64, 8, 5), Tiling(256, 128, 64, 8, 4),
+)  # fmt: skip
+# Without tensor cores each thread multiplies its own elements, and a deep tile only slows the compiler.
+_FP32_TILINGS = (Tiling(32, 32, 32, 4, 3), Tiling(64, 64, 32, 4, 3), Tiling(128, 64, 32, 8, 3))
+_SPLITS = (1, 2, 3, 4, 6, MOST_SPLITS)
+_SHORTLIST = 7
+
+
+def candidates(problem: ConvProblem, chip: Chip) -> list[Launch]:
+    """The most promising first. One that needs no workspace is always among them."""
+    if problem.extras - {"scaled", "shortcut", "mean", "output_dtype"}:
+        return []
+    ranked = sorted(tilings(problem, chip), key=lambda tiling: _estimate_us(problem, tiling, chip))
+    unsplit = [tiling for tiling in ranked if tiling.splits == 1]
+    return [launch(problem, tiling) for tiling in dict.fromkeys(ranked[:_SHORTLIST] + unsplit[:1])]
+
+
+def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
+    x, y, window, shortcut = problem.x, problem.y, problem.window, problem.shortcut
+    c_unit, k_unit = math.gcd(x.c, shortcut.x.c if shortcut else 0, tiling.k), math.gcd(y.c, tiling.n)
+    tiles = _tiles(problem, tiling)
+    operands = problem.operands()
+    if tiling.splits > 1:
+        operands["workspace"] = Operand((tiles, tiling.splits, tiling.m, tiling.n), "float32")
+        operands["arrivals"] = Operand((tiles,), "int32")
+    sizes = {
+        "pixels": x.pixels if problem.mean else y.pixels,
+        "c_units": x.c // c_unit,
+        "k_units": y.c // k_unit,
+    }
+    sizes |= {"height": x.h, "width": x.w, "out_height": y.h, "out_width": y.w, "mode": 2}
+    if not problem.is_pointwise:
+        pairs = {
+            "taps": window.size,
+            "stride": window.stride,
+            "pad": window.pad_before,
+            "dilation": window.dilation,
+        }
+        sizes |= {f"{name}_{axis}": pair[i] for name, pair in pairs.items() for i, axis in enumerate("hw")}
+    if shortcut:
+        sizes |= {"shortcut_units": shortcut.x.c // c_unit, "shortcut_stride": shortcut.stride}
+        sizes |= {"shortcut_height": shortcut.x.h, "shortcut_width": shortcut.x.w}
+    name = f"{'gemm' if problem.is_pointwise else 'implicit_gemm'}_{tiling.m}x{tiling.n}x{tiling.k}"
     return describe(
-        f"implicit_gemm_{block_m}x{block_n}x{block_k}",
-        "implicit_gemm.implicit_gemm",
-        (ceil_div(y.pixels, block_m) * ceil_div(y.c, block_n),),
-        problem.operands(),
-        {"pixels": y.pixels, "height": x.h, "width": x.w, "out_height": y.h, "out_width": y.w},
-        {"C": x.c, "K": y.c, "ACTIVATION": problem.activation}
-        | {"MATH": "tf32" if problem.precision is Precision.TF32 else "ieee"}
-        | {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k}
-        | window_constants(problem.window),
-        stages=3,
+        f"{name}_w{tiling.warps}_s{tiling.stages}" + (f"_split{tiling.splits}" if tiling.splits > 1 else ""),
+        ".implicit_gemm.implicit_gemm",
+        (tiles, tiling.splits),
+        operands,
+        sizes,
+        {"C_UNIT": c_unit, "K_UNIT": k_unit, "GATHER": not problem.is_pointwise, "MEAN": problem.mean}
+        | arithmetic(problem)
+        | {"MOST_SPLITS": MOST_SPLITS}
+        | {"BLOCK_M": tiling.m, "BLOCK_N": tiling.n, "BLOCK_K": tiling.k},
+        tiling.warps,
+        tiling.stages,
+        prefetches=True,
     )
+
+
+def tilings(problem: ConvProblem, chip: Chip) -> list[Tiling]:
+    x, y, itemsize = problem.x, problem.y, problem.precision.itemsize
+    found = []
+    for listed in _FP32_TILINGS if problem.precision is Precision.FP32 else _TILINGS:
+        k = block_for(
+            min(x.c, problem.shortcut.x.c) if problem.shortcut else x.c, 16, listed.k * 2 // itemsize
+        )
+        tiling = replace(listed, n=block_for(y.c, 16, listed.n), k=k)
+        rows = x.h * x.w if problem.mean else y.pixels
+        wrong_rows = (
+            rows > tiling.m and (problem.mean or tiling.m < 64) and problem.precision is not Precision.FP32
+        )
+        if wrong_rows or (problem.mean and rows > tiling.m) or tiling.m > max(64, 2 * rows):
+            continue
+        if (tiling.n < listed.n and listed.warps > 4) or _shared_bytes(problem, tiling) > chip.shared_bytes:
+            continue
+        found += [
+            replace(tiling, splits=splits) for splits in _SPLITS if _may_split(problem, tiling, splits, chip)
+        ]
+    return list(dict.fromkeys(found))
+
+
+def _may_split(problem: ConvProblem, tiling: Tiling, splits: int, chip: Chip) -> bool:
+    """Only to fill a GPU that the tiles alone leave idle."""
+    idle = _tiles(problem, tiling) * splits <= min(2 * chip.multiprocessors, MOST_COUNTERS)
+    return splits == 1 or (idle and tiling.m * tiling.n <= 64 * 64 and _steps(problem, tiling) >= 2 * splits)
+
+
+def _tiles(problem: ConvProblem, tiling: Tiling) -> int:
+    y = problem.y
+    return (y.n if problem.mean else ceil_div(y.pixels, tiling.m)) * ceil_div(y.c, tiling.n)
+
+
+def _steps(problem: ConvProblem, tiling: Tiling) -> int:
+    shortcut = ceil_div(problem.shortcut.x.c, tiling.k) if problem.shortcut else 0
+    return problem.window.taps * ceil_div(problem.x.c, tiling.k) + shortcut
+
+
+def _shared_bytes(problem: ConvProblem, tiling: Tiling) -> int:
+    return tiling.stages * (tiling.m + tiling.n) * tiling.k * problem.precision.itemsize
+
+
+def cost_terms(problem: ConvProblem, tiling: Tiling, chip: Chip) -> tuple[float, ...]:
+    """What the busiest multiprocessor does: kB loaded, kB stored, programs that it runs one after the other,
+    loads that their pipelines wait for, whether it joins splits, and kB of their partial sums."""
+    m, n, itemsize = tiling.m, tiling.n, problem.precision.itemsize
+    programs = ceil_div(_tiles(problem, tiling) * tiling.splits, chip.multiprocessors)
+    steps, split = ceil_div(_steps(problem, tiling), tiling.splits), tiling.splits > 1
+    by_registers = 65536 // (2 * m * n + 1024 * tiling.warps)
+    rounds = ceil_div(
+        programs, max(1, min(chip.shared_bytes // _shared_bytes(problem, tiling), by_registers))
+    )
+    return (
+        programs * steps * (min(m, problem.x.pixels) + n) * tiling.k * itemsize / 1000,
+        programs * m * n * itemsize * (1 + problem.residual) / 1000,
+        rounds,
+        rounds * steps / (tiling.stages - 1),
+        split,
+        split * tiling.splits * m * n * 4 / 1000,
+    )
+
+
+def _estimate_us(problem: ConvProblem, tiling: Tiling, chip: Chip) -> float:
+    """Good for ranking tilings, and no more. The weights were fitted to ResNet layers on an H100."""
+    weights = (0.0106, 0.0306, 1.65, 0.21, 1.2, 0.0188)
+    return sum(weight * term for weight, term in zip(weights, cost_terms(problem, tiling, chip), strict=True))

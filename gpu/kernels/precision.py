@@ -12,6 +12,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
     "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "int16": np.dtype(np.int16),
     "int32": np.dtype(np.int32),
 }
 

@@ -30,8 +30,40 @@ def nhwc(shape: Shape, precision: Precision) -> Operand:
 
 
 @dataclass(frozen=True)
+class Shortcut:
+    """A 1×1 convolution of another tensor, computed in place of reading a residual."""
+
+    x: Shape
+    stride: int
+
+
+@dataclass(frozen=True)
+class Chained:
+    """A 1×1 convolution of the output, which gives a second output."""
+
+    out_channels: int
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class Stem:
+    """The input is the model's own, NCHW with `channels` channels, and STEM_POOL follows."""
+
+    channels: int
+    dtype: str
+
+
+STEM_WINDOW = Window((7, 7), (2, 2), (3, 3), (3, 3))
+STEM_POOL = Pool("max", Window((3, 3), (2, 2), (1, 1), (1, 1)))
+
+
+@dataclass(frozen=True)
 class ConvProblem:
-    """`y = activation(conv(x, w) + bias + residual)`."""
+    """`y = activation(conv(x, w) * scale + bias + residual)`, and the neighbours that are fused with it.
+
+    The scale is folded into the weights unless `scaled`. With `mean`, x is averaged over each image
+    first. With `output_dtype`, y is a model output.
+    """
 
     precision: Precision
     x: Shape
@@ -39,20 +71,65 @@ class ConvProblem:
     window: Window
     residual: bool = False
     activation: Activation = "none"
+    scaled: bool = False
+    shortcut: Shortcut | None = None
+    chained: Chained | None = None
+    stem: Stem | None = None
+    mean: bool = False
+    output_dtype: str | None = None
+
+    @property
+    def extras(self) -> frozenset[str]:
+        """What a provider must support beyond a plain convolution."""
+        names = ("scaled", "shortcut", "chained", "stem", "mean", "output_dtype")
+        return frozenset(name for name in names if getattr(self, name))
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.window == Window()
 
     @property
     def y(self) -> Shape:
-        return self.window.output(self.x, self.out_channels)
+        y = self.window.output(self.x, self.out_channels)
+        return STEM_POOL.window.output(y, y.c) if self.stem else y._replace(h=1, w=1) if self.mean else y
+
+    @property
+    def depth(self) -> int:
+        """Products in each output element."""
+        return self.window.taps * self.x.c + (self.shortcut.x.c if self.shortcut else 0)
+
+    @property
+    def operations(self) -> int:
+        """The multiplications and additions that the model asks for."""
+        y = self.window.output(self.x, self.out_channels) if self.stem else self.y
+        depth = self.window.taps * self.stem.channels if self.stem else self.depth
+        return 2 * y.size * (depth + (self.chained.out_channels if self.chained else 0))
 
     def operands(self) -> dict[str, Operand]:
-        y = nhwc(self.y, self.precision)
-        return {
-            "x": nhwc(self.x, self.precision),
-            "w": Operand((self.out_channels, *self.window.size, self.x.c), y.dtype),
-            "bias": Operand((self.out_channels,), y.dtype),
-            **({"residual": y} if self.residual else {}),
-            "y": y,
+        precision, k = self.precision, self.out_channels
+        dtype, y = precision.dtype, nhwc(self.y, precision)
+        operands = {
+            "x": nhwc(self.x, precision),
+            "w": Operand((k, *self.window.size, self.x.c), dtype),
+            "bias": Operand((k,), dtype),
+            "y": Operand(y.dims, self.output_dtype or dtype),
         }
+        if self.residual:
+            operands["residual"] = y
+        if self.scaled:
+            operands["scale"] = Operand((k,), "float32")
+        if self.stem:
+            operands["x"] = Operand(tuple(self.x._replace(c=self.stem.channels)), self.stem.dtype)
+            operands["w"] = Operand((7, k, 4, 8), dtype)
+        if self.shortcut:
+            operands["shortcut_x"] = nhwc(self.shortcut.x, precision)
+            operands["shortcut_w"] = Operand((k, 1, 1, self.shortcut.x.c), dtype)
+            operands["shortcut_bias"] = operands["bias"]
+        if self.chained:
+            operands["chained_w"] = Operand((self.chained.out_channels, 1, 1, k), dtype)
+            operands["chained_bias"] = Operand((self.chained.out_channels,), dtype)
+            operands["chained_y"] = nhwc(self.y._replace(c=self.chained.out_channels), precision)
+        return operands
 
 
 @dataclass(frozen=True)
@@ -114,4 +191,5 @@ class LayoutProblem:
         return {"x": planar, "y": packed} if self.pack else {"x": packed, "y": planar}
 
 
-Problem = ConvProblem | PointwiseProblem | PoolProblem | GlobalMeanProblem | SoftmaxProblem | LayoutProblem
+SimpleProblem = PointwiseProblem | PoolProblem | GlobalMeanProblem | SoftmaxProblem | LayoutProblem
+Problem = ConvProblem | SimpleProblem

@@ -16,7 +16,7 @@ def layout(problem: LayoutProblem) -> Launch:
     block_p = block_for(shape.h * shape.w, 1, 2048 // block_c)
     return describe(
         "pack" if problem.pack else "unpack",
-        "layout.convert",
+        ".layout.convert",
         (shape.n * ceil_div(shape.h * shape.w, block_p), ceil_div(problem.packed_channels, block_c)),
         problem.operands(),
         {"plane": shape.h * shape.w},
@@ -30,7 +30,7 @@ def pointwise(problem: PointwiseProblem) -> Launch:
     block_p = 1024 // block_c
     return describe(
         "pointwise",
-        "pointwise.pointwise",
+        ".pointwise.pointwise",
         (ceil_div(problem.x.pixels, block_p), ceil_div(problem.x.c, block_c)),
         problem.operands(),
         {"pixels": problem.x.pixels},
@@ -44,7 +44,7 @@ def pool(problem: PoolProblem) -> Launch:
     block_p = 1024 // block_c
     return describe(
         f"{problem.pool.kind}_pool",
-        "pool.pool",
+        ".pool.pool",
         (ceil_div(y.pixels, block_p), ceil_div(x.c, block_c)),
         problem.operands(),
         {"pixels": y.pixels, "height": x.h, "width": x.w, "out_height": y.h, "out_width": y.w},
@@ -59,7 +59,7 @@ def global_mean(problem: GlobalMeanProblem) -> Launch:
     block_c = block_for(x.c, 1, 64)
     return describe(
         "global_mean",
-        "pool.global_mean",
+        ".pool.global_mean",
         (x.n, ceil_div(x.c, block_c)),
         problem.operands(),
         {"plane": x.h * x.w},
@@ -69,4 +69,4 @@ def global_mean(problem: GlobalMeanProblem) -> Launch:
 
 def softmax(problem: SoftmaxProblem) -> Launch:
     constants = {"C": problem.x.c, "BLOCK_C": block_for(problem.x.c, 32, 2048)}
-    return describe("softmax", "softmax.softmax", (problem.x.pixels,), problem.operands(), {}, constants)
+    return describe("softmax", ".softmax.softmax", (problem.x.pixels,), problem.operands(), {}, constants)

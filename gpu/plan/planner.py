@@ -1,29 +1,46 @@
-"""From a network to programs: a kernel for each step and a place for each buffer."""
+"""From a network and its kernels to programs, with a place for each buffer."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import assert_never
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
 
 from gpu.errors import ModelError
 from gpu.graph.ir import Graph, Port
 from gpu.graph.network import Network
-from gpu.kernels import problems, simple
+from gpu.kernels.launch import MOST_COUNTERS
 from gpu.kernels.precision import Precision
-from gpu.kernels.problems import ConvProblem, Problem
+from gpu.kernels.problems import Operand, Problem
 from gpu.plan.memory import Lifetime, align, lay_out
 from gpu.plan.program import Choice, Place, PlacedPort, Program, Step
-from gpu.plan.ranking import Engine, choose_convolution
 from gpu.plan.tasks import Task, Weight, lower
 
 # The kernels index with 32 bits, and a tile may reach a little past the end of its tensor.
 _MOST_ELEMENTS = 2**31 - 2**24
+# Split-K counters are zero between steps, so all steps share them. They lie with the weights, since any
+# step may overwrite the workspace.
+_COUNTERS = Weight("counters", partial(np.zeros, MOST_COUNTERS, np.int32))
+LEAD = 1
 
 
 @dataclass(frozen=True)
-class PlannedNetwork:
-    programs: tuple[Program, ...]
-    weights: tuple[tuple[Place, Weight], ...]
-    weight_bytes: int
+class Selection:
+    """One batch size's steps, and the kernel for each of their problems."""
+
+    tasks: Sequence[Task]
+    choices: Mapping[Problem, Choice]
+
+
+@dataclass(frozen=True)
+class WeightArena:
+    weights: tuple[Weight, ...]
+    places: Mapping[str, Place]
+    nbytes: int
+
+
+def fits_indices(problem: Problem) -> bool:
+    return all(operand.size <= _MOST_ELEMENTS for operand in problem.operands().values())
 
 
 def lower_network(network: Network, precision: Precision) -> dict[int, list[Task]]:
@@ -32,77 +49,75 @@ def lower_network(network: Network, precision: Precision) -> dict[int, list[Task
     }
     for batch, steps in tasks.items():
         for task in steps:
-            if any(operand.size > _MOST_ELEMENTS for operand in task.problem.operands().values()):
+            if not fits_indices(task.problem):
                 raise ModelError(f"{task.name!r} is too large at batch {batch}; lower --max-batch-size")
     return tasks
 
 
-def choose(problem: Problem, rank: Callable[[ConvProblem], Sequence[Engine]], workspace_limit: int) -> Choice:
-    match problem:
-        case problems.ConvProblem():
-            return choose_convolution(problem, rank(problem), workspace_limit)
-        case problems.LayoutProblem():
-            launch = simple.layout(problem)
-        case problems.PointwiseProblem():
-            launch = simple.pointwise(problem)
-        case problems.PoolProblem():
-            launch = simple.pool(problem)
-        case problems.GlobalMeanProblem():
-            launch = simple.global_mean(problem)
-        case problems.SoftmaxProblem():
-            launch = simple.softmax(problem)
-        case _:
-            assert_never(problem)
-    return Choice("triton", launch.algorithm, Precision.FP32.value, launch=launch)
-
-
-def assemble(
-    network: Network, tasks: Mapping[int, Sequence[Task]], choices: Mapping[Problem, Choice]
-) -> PlannedNetwork:
+def lay_out_weights(selections: Sequence[Selection]) -> WeightArena:
     """Every bucket reads one copy of the weights, laid out in the order of their use."""
-    weights: dict[str, tuple[Place, Weight]] = {}
-    end = 0
-    for task in (task for steps in tasks.values() for task in steps):
-        for role, weight in task.weights.items():
-            if weight.key not in weights:
-                nbytes = task.problem.operands()[role].nbytes
-                weights[weight.key] = Place("weights", end, nbytes), weight
-                end += align(nbytes)
-    places = {key: place for key, (place, _) in weights.items()}
-    programs = (
-        _program(batch, network.graphs[batch], steps, choices, places) for batch, steps in tasks.items()
-    )
-    return PlannedNetwork(tuple(programs), tuple(weights.values()), end)
+    sizes = {_COUNTERS.key: (_COUNTERS, 4 * MOST_COUNTERS)}
+    for task in (task for selection in selections for task in selection.tasks):
+        operands = task.problem.operands()
+        sizes |= {weight.key: (weight, operands[role].nbytes) for role, weight in task.weights.items()}
+    places, end = {}, 0
+    for key, (_, nbytes) in sizes.items():
+        places[key] = Place("weights", end, nbytes)
+        end += align(nbytes)
+    return WeightArena(tuple(weight for weight, _ in sizes.values()), places, end)
 
 
-def _program(
-    batch: int,
-    graph: Graph,
-    tasks: Sequence[Task],
-    choices: Mapping[Problem, Choice],
-    weights: Mapping[str, Place],
-) -> Program:
-    lifetimes = _lifetimes(graph, tasks)
+def build_program(batch: int, graph: Graph, selection: Selection, arena: WeightArena) -> Program:
+    lifetimes = _lifetimes(graph, selection.tasks)
     offsets, activation_bytes = lay_out(lifetimes)
     places = {key: Place("activations", offsets[key], life.nbytes) for key, life in lifetimes.items()}
 
     def step(task: Task) -> Step:
         buffers = {role: places[tensor.id] for role, tensor in task.tensors.items()}
-        buffers |= {role: weights[weight.key] for role, weight in task.weights.items()}
-        return Step(task.name, task.op_type, task.problem, choices[task.problem], buffers)
+        buffers |= {role: arena.places[weight.key] for role, weight in task.weights.items()}
+        choice = selection.choices[task.problem]
+        if choice.launch and choice.launch.counters:
+            buffers["arrivals"] = arena.places[_COUNTERS.key]
+        return Step(task.name, task.op_type, task.problem, choice, buffers, task.nodes, task.convolutions)
 
     def placed(ports: Sequence[Port]) -> dict[str, PlacedPort]:
         return {port.name: PlacedPort(port.dims, port.dtype, places[port.tensor.id]) for port in ports}
 
-    return Program(
-        batch, placed(graph.inputs), tuple(map(step, tasks)), placed(graph.outputs), activation_bytes
-    )
+    steps = _with_prefetching([step(task) for task in selection.tasks])
+    return Program(batch, placed(graph.inputs), steps, placed(graph.outputs), activation_bytes)
+
+
+def _with_prefetching(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """A step that can asks the L2 for the weights of the next, which would otherwise wait for DRAM."""
+    result = []
+    for index, step in enumerate(steps):
+        launch = step.choice.launch
+        if launch and launch.prefetches:
+            later = [
+                [p for role, p in s.buffers.items() if p.arena == "weights" and role != "arrivals"]
+                for s in steps[index + 1 :]
+            ]
+            later = [places for places in later if places]
+            count = LEAD
+            places = (
+                [place for group in later[: abs(count)] for place in group]
+                if LEAD > 0
+                else [p for g in later[1:2] for p in g]
+            )
+            start = min((place.offset for place in places), default=0)
+            end = max((place.offset + align(place.nbytes) for place in places), default=0)
+            choice = replace(step.choice, launch=launch.prefetching(end - start))
+            step = replace(
+                step, choice=choice, buffers={**step.buffers, "ahead": Place("weights", start, end - start)}
+            )
+        result.append(step)
+    return tuple(result)
 
 
 def _lifetimes(graph: Graph, tasks: Sequence[Task]) -> dict[int, Lifetime]:
     """Inputs live to the end, like outputs, so that a replay can be repeated and timed."""
     lifetimes = {
-        port.tensor.id: Lifetime(problems.Operand(port.dims, port.dtype).nbytes, 0, len(tasks))
+        port.tensor.id: Lifetime(Operand(port.dims, port.dtype).nbytes, 0, len(tasks))
         for port in graph.inputs
     }
     kept = {port.tensor.id for port in graph.inputs + graph.outputs}

@@ -1,34 +1,55 @@
 """A plan is data. The runtime, the metrics, the plan route and `convserve plan` all read these."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gpu.kernels.launch import Launch
 from gpu.kernels.problems import Problem
 from gpu.plan.l2 import L2Policy, L2Window
 
+Provider = Literal["cudnn", "triton"]
+
 
 @dataclass(frozen=True)
 class Ranked:
-    """A candidate for a step. Those ranked below the chosen one were not examined."""
+    """A candidate for a step, and what is known of it. Only the tuner measures `time_us` and `error`."""
 
-    provider: str
+    provider: Provider
     algorithm: str
     rejected: str | None = None
     detail: str | None = None
+    math: str | None = None
+    workspace_bytes: int | None = None
+    time_us: float | None = None
+    error: float | None = None
 
 
 @dataclass(frozen=True)
 class Choice:
     """The kernel of a step. cuDNN's is known by its `algorithm`; a Triton kernel has a `launch`."""
 
-    provider: Literal["cudnn", "triton"]
+    provider: Provider
     algorithm: str
     math: str
     workspace_bytes: int = 0
     launch: Launch | None = None
     ranking: tuple[Ranked, ...] = ()
+
+    @property
+    def time_us(self) -> float | None:
+        return next((ranked.time_us for ranked in self.ranking if ranked.algorithm == self.algorithm), None)
+
+    @classmethod
+    def of(cls, launch: Launch, math: str) -> "Choice":
+        return cls("triton", launch.algorithm, math, launch.workspace_bytes, launch)
+
+    @classmethod
+    def of_engine(cls, ranked: Ranked) -> "Choice":
+        return cls("cudnn", ranked.algorithm, ranked.math or "", ranked.workspace_bytes or 0)
+
+    def ranked(self, rejected: str | None = None, detail: str | None = None) -> Ranked:
+        return Ranked(self.provider, self.algorithm, rejected, detail, self.math, self.workspace_bytes)
 
 
 @dataclass(frozen=True)
@@ -40,11 +61,15 @@ class Place:
 
 @dataclass(frozen=True)
 class Step:
+    """Named after its main node. `nodes` are all that it computes, `convolutions` among them."""
+
     name: str
     op_type: str
     problem: Problem
     choice: Choice
     buffers: Mapping[str, Place]
+    nodes: tuple[str, ...]
+    convolutions: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -76,7 +101,10 @@ class Program:
 
 @dataclass(frozen=True)
 class ModelPlan:
-    """A model on the CPU has no programs. The workspace and the arena are the device's, and shared."""
+    """A model on the CPU has no programs. The workspace and the arena are the device's, and shared.
+
+    `failed_kernels` counts, by reason, the candidates that did not pass the tuner's checks.
+    """
 
     device: str
     precision: str
@@ -86,3 +114,5 @@ class ModelPlan:
     weight_bytes: int = 0
     activation_bytes: int = 0
     workspace_bytes: int = 0
+    planner: str = "heuristic"
+    failed_kernels: Mapping[str, int] = field(default_factory=dict)

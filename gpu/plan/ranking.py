@@ -1,13 +1,13 @@
-"""Choosing a convolution's kernel from cuDNN's own ranking, with no timing."""
+"""Which of cuDNN's engines may be used, in cuDNN's own order."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Protocol
 
 from gpu.errors import DeviceError
-from gpu.kernels import implicit_gemm
 from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem
-from gpu.plan.program import Choice, Ranked
+from gpu.plan.limits import Limits
+from gpu.plan.program import Ranked
 
 # cuDNN's numerical notes, and the reason for which an engine that has one is rejected.
 _BANNED_NOTES = {
@@ -34,29 +34,28 @@ class Engine(Protocol):
     def keeps_nan(self) -> bool: ...
 
 
-def choose_convolution(problem: ConvProblem, engines: Sequence[Engine], workspace_limit: int) -> Choice:
-    """The first acceptable engine, or else the plain Triton kernel."""
-    plain = implicit_gemm.plain(problem)
-    ranking = [Ranked("cudnn", engine.algorithm) for engine in engines] + [Ranked("triton", plain.algorithm)]
-    for index, engine in enumerate(engines):
-        if rejection := _rejection(engine, problem, workspace_limit):
-            ranking[index] = Ranked("cudnn", engine.algorithm, *rejection)
-            continue
-        exact = problem.precision is Precision.TF32 and not engine.has_any_note(["TENSOR_CORE"])
-        math = Precision.FP32 if exact else problem.precision
-        return Choice("cudnn", engine.algorithm, math.value, engine.workspace_bytes(), None, tuple(ranking))
-    return Choice("triton", plain.algorithm, problem.precision.value, 0, plain, tuple(ranking))
+def examine(
+    problem: ConvProblem, engines: Sequence[Engine], limits: Limits, probe_nan: bool
+) -> Iterator[Ranked]:
+    """Each engine in turn, with its needs or the reason against it. Only the NaN probe runs anything."""
+    for engine in engines:
+        try:
+            yield _examine(problem, engine, limits, probe_nan)
+        except DeviceError as error:
+            yield Ranked("cudnn", engine.algorithm, "unsupported", str(error))
 
 
-def _rejection(engine: Engine, problem: ConvProblem, workspace_limit: int) -> tuple[str, str | None] | None:
-    banned = _BANNED_IN_FP32 if problem.precision is Precision.FP32 else _BANNED_NOTES
+def _examine(problem: ConvProblem, engine: Engine, limits: Limits, probe_nan: bool) -> Ranked:
+    name, precision = engine.algorithm, problem.precision
+    banned = _BANNED_IN_FP32 if precision is Precision.FP32 else _BANNED_NOTES
     if engine.has_any_note(banned):
-        return next(reason for note, reason in banned.items() if engine.has_any_note([note])), None
-    try:
-        if (needed := engine.workspace_bytes()) > workspace_limit:
-            return "workspace", f"needs {needed} bytes, and the limit is {workspace_limit}"
-        if problem.activation != "none" and not engine.keeps_nan():
-            return "drops_nan", None
-    except DeviceError as error:
-        return "unsupported", str(error)
-    return None
+        return Ranked(
+            "cudnn", name, next(reason for note, reason in banned.items() if engine.has_any_note([note]))
+        )
+    needed = engine.workspace_bytes()
+    if rejection := limits.rejection(name, needed):
+        return Ranked("cudnn", name, *rejection, workspace_bytes=needed)
+    if probe_nan and problem.activation != "none" and not engine.keeps_nan():
+        return Ranked("cudnn", name, "drops_nan")
+    exact = precision is Precision.TF32 and not engine.has_any_note(["TENSOR_CORE"])
+    return Ranked("cudnn", name, math=(Precision.FP32 if exact else precision).value, workspace_bytes=needed)

@@ -15,6 +15,8 @@ def plan_document(plan: ModelPlan) -> dict[str, Any]:
         "schema_version": SCHEMA_VERSION,
         "device": plan.device,
         "precision": plan.precision,
+        "planner": plan.planner,
+        "failed_kernels": dict(plan.failed_kernels),
         "workspace_bytes": plan.workspace_bytes,
         "activation_bytes": plan.activation_bytes,
         "weight_bytes": plan.weight_bytes,
@@ -53,13 +55,15 @@ def _step(step: Step) -> dict[str, Any]:
     return {
         "name": step.name,
         "op": step.op_type,
+        "nodes": step.nodes,
         "provider": choice.provider,
         "algorithm": choice.algorithm,
         "math": choice.math,
+        "time_us": choice.time_us,
         "workspace_bytes": choice.workspace_bytes,
         "buffers": {
             role: {"arena": place.arena, "offset": place.offset, "bytes": place.nbytes}
-            | asdict(operands[role])
+            | (asdict(operands[role]) if role in operands else {})
             for role, place in step.buffers.items()
         },
         "ranking": [

@@ -1,7 +1,7 @@
 """From graph nodes to problems, with the tensors and weights that fill their roles."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import assert_never
 
@@ -14,6 +14,8 @@ from gpu.kernels import problems
 from gpu.kernels.precision import Precision
 from gpu.kernels.problems import Problem
 
+_FLOAT16_PEAKS = (2.0**-10, 65504.0)
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -25,11 +27,15 @@ class Weight:
 
 @dataclass(frozen=True)
 class Task:
+    """`nodes` names every graph node that it computes, and `convolutions` those of them that are one."""
+
     name: str
     op_type: str
     problem: Problem
     tensors: Mapping[str, Tensor]
-    weights: Mapping[str, Weight] = field(default_factory=dict)
+    weights: Mapping[str, Weight]
+    nodes: tuple[str, ...]
+    convolutions: tuple[str, ...]
 
 
 def lower(node: Node, precision: Precision) -> Task:
@@ -38,8 +44,13 @@ def lower(node: Node, precision: Precision) -> Task:
     problem: Problem
     match op:
         case ir.Conv(_, window, epilogue):
-            problem = problems.ConvProblem(precision, x, y.c, window, epilogue.residual, epilogue.activation)
-            values["w"] = partial(_filters, node.name, op, x.c, precision)
+            kept = _scale_to_keep(op) if precision is Precision.FP16 else None
+            shape = (precision, x, y.c, window, epilogue.residual, epilogue.activation)
+            problem = problems.ConvProblem(*shape, scaled=kept is not None)
+            folded = epilogue.scale if kept is None else epilogue.scale / kept
+            values["w"] = partial(_filters, node.name, op.weight, folded, x.c, precision)
+            if kept is not None:
+                values["scale"] = partial(_narrow, node.name, kept, Precision.FP32)
             values["bias"] = partial(_narrow, node.name, epilogue.bias, precision)
         case ir.Pointwise(epilogue):
             problem = problems.PointwiseProblem(precision, x, epilogue.residual, epilogue.activation)
@@ -59,12 +70,24 @@ def lower(node: Node, precision: Precision) -> Task:
             assert_never(op)
     tensors = dict(zip(("x", "residual"), node.inputs, strict=False), y=node.output)
     weights = {role: Weight(f"{node.name}:{role}", make) for role, make in values.items()}
-    return Task(node.name, node.op_type, problem, tensors, weights)
+    convolutions = (node.name,) if isinstance(op, ir.Conv) else ()
+    return Task(node.name, node.op_type, problem, tensors, weights, (node.name,), convolutions)
 
 
-def _filters(layer: str, conv: ir.Conv, in_channels: int, precision: Precision) -> Array:
+def _scale_to_keep(conv: ir.Conv) -> Array | None:
+    """Where the folded weights would overflow float16 or be subnormal in it, each filter is stored with a
+    peak of 1, and this scale is applied to its sums."""
+    rows = conv.weight.reshape(len(conv.weight), -1)
+    peaks = np.maximum(rows.max(1), -rows.min(1)) * np.abs(conv.epilogue.scale)
+    peak = peaks.max()
+    if not np.isfinite(peak) or peak == 0 or _FLOAT16_PEAKS[0] <= peak <= _FLOAT16_PEAKS[1]:
+        return None
+    return np.where(peaks > 0, peaks, 1)
+
+
+def _filters(layer: str, weight: Array, scale: Array, in_channels: int, precision: Precision) -> Array:
     """The scale is folded in float64, before any rounding."""
-    scaled = conv.weight.transpose(0, 2, 3, 1) * conv.epilogue.scale[:, None, None, None]
+    scaled = weight.transpose(0, 2, 3, 1) * scale[:, None, None, None]
     added = in_channels - scaled.shape[3]
     return _narrow(layer, np.pad(scaled, [(0, 0)] * 3 + [(0, added)]) if added else scaled, precision)
 

@@ -6,9 +6,11 @@ Compiling needs no GPU. With the cache warm, Triton is not even imported.
 import hashlib
 import importlib
 import logging
+import math
 import multiprocessing
 import os
 import tempfile
+import time
 from collections.abc import Collection
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
@@ -26,8 +28,11 @@ from gpu.progress import Progress
 
 log = logging.getLogger(__name__)
 
-TRITON_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int32": "i32"}
+_TRITON_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int16": "i16", "int32": "i32"}
 _MOST_WORKERS = 16
+# Why a kernel cannot be used, and the detail.
+Failure = tuple[str, str]
+OUT_OF_TIME = "out_of_time", "the time for tuning ran out"
 
 
 @dataclass(frozen=True)
@@ -37,40 +42,60 @@ class Binary:
     entry: str
     parameters: tuple[str, ...]
     shared_bytes: int
+    dependent: bool
     cubin: bytes
 
 
 def jit_function(kernel: Kernel) -> Any:
-    module, name = kernel.function.split(".")
-    return getattr(importlib.import_module(f"gpu.kernels.jit.{module}"), name)
+    module, name = kernel.function.rsplit(".", 1)
+    return getattr(importlib.import_module(module, "gpu.kernels.jit"), name)
 
 
 def compile_kernels(
-    wanted: Collection[Kernel], arch: int, cache_dir: Path, progress: Progress
-) -> dict[Kernel, Binary]:
+    wanted: Collection[Kernel], arch: int, cache_dir: Path, progress: Progress, deadline: float = math.inf
+) -> tuple[dict[Kernel, Binary], dict[Kernel, Failure]]:
     """`arch` is the compute capability as one number, such as 90."""
     paths = {kernel: cache_dir / "kernels" / _fingerprint(kernel, arch) for kernel in wanted}
     binaries = {kernel: binary for kernel, path in paths.items() if (binary := _read(path))}
     missing = [kernel for kernel in paths if kernel not in binaries]
+    failures: dict[Kernel, Failure] = {}
     if not missing:
-        return binaries
+        return binaries, failures
     progress("Compiling kernels", 0, len(missing))
     workers = min(len(missing), len(os.sched_getaffinity(0)), _MOST_WORKERS)
     with (
         tempfile.TemporaryDirectory(prefix="convserve-") as scratch,
         ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (scratch,)) as pool,
     ):
-        jobs = {pool.submit(_compile, kernel, arch): kernel for kernel in missing}
+        jobs = {pool.submit(_try_to_compile, kernel, arch, deadline): kernel for kernel in missing}
         for done, job in enumerate(as_completed(jobs), 1):
-            binaries[jobs[job]] = binary = job.result()
-            _write(paths[jobs[job]], binary)
+            kernel, result = jobs[job], job.result()
+            if isinstance(result, Binary):
+                binaries[kernel] = result
+                _write(paths[kernel], result)
+            else:
+                failures[kernel] = result
             progress("Compiling kernels", done, len(missing))
-    return binaries
+    return binaries, failures
+
+
+def toolchain() -> dict[str, str]:
+    """What a measured time depends on: Triton, and the source of the kernels and of their launches."""
+    return {"triton": version("triton"), "kernels": _digest("**/*.py")[:16]}
+
+
+def _try_to_compile(kernel: Kernel, arch: int, deadline: float) -> Binary | Failure:
+    if time.monotonic() > deadline:
+        return OUT_OF_TIME
+    try:
+        return _compile(kernel, arch)
+    except Exception as error:  # each stage of the compiler has errors of its own
+        return "uncompilable", " ".join(str(error).split())[-300:]
 
 
 def _start_worker(scratch: str) -> None:
     os.environ.pop("TRITON_INTERPRET", None)
-    os.environ["TRITON_CACHE_DIR"] = scratch
+    os.environ.update(TRITON_CACHE_DIR=scratch, TRITON_DISABLE_LINE_INFO="1")
 
 
 def _compile(kernel: Kernel, arch: int) -> Binary:
@@ -80,32 +105,40 @@ def _compile(kernel: Kernel, arch: int) -> Binary:
 
     function = jit_function(kernel)
     names = function.arg_names
-    types = {role: f"*{TRITON_TYPES[dtype]}" for role, dtype in kernel.pointers}
+    types = {role: f"*{_TRITON_TYPES[dtype]}" for role, dtype in kernel.pointers}
     # Without the promise of alignment, loads are neither vectorised nor pipelined.
     aligned = {(names.index(role),): [["tt.divisibility", 16]] for role in types}
     types |= dict.fromkeys(kernel.sizes, "i32")
     constants = {name: None for name in names if name not in types} | dict(kernel.constants)
+    dependent = "DEPENDENT" in names and arch >= 90
+    constants |= {"DEPENDENT": True} if dependent else {}
     source = ASTSource(function, {name: types.get(name, "constexpr") for name in names}, constants, aligned)
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
     compiled = triton.compile(source, GPUTarget("cuda", arch, 32), options)
     parameters = tuple(name for name in names if name in types)
-    return Binary(compiled.metadata.name, parameters, compiled.metadata.shared, compiled.asm["cubin"])
+    return Binary(
+        compiled.metadata.name, parameters, compiled.metadata.shared, dependent, compiled.asm["cubin"]
+    )
 
 
 def _fingerprint(kernel: Kernel, arch: int) -> str:
-    return hashlib.sha256(repr((kernel, arch, _toolchain())).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr((kernel, arch, _digest("jit/*.py"))).encode()).hexdigest()[:32]
 
 
 @cache
-def _toolchain() -> str:
-    """Changes with Triton's version, with any kernel's source, and with the way that they are compiled."""
-    sources = [*sorted((Path(kernels.__file__).parent / "jit").glob("*.py")), Path(__file__)]
-    return version("triton") + hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+def _digest(pattern: str) -> str:
+    """Changes with Triton's version, with those sources, and with the way that they are compiled."""
+    sources = [*sorted(Path(kernels.__file__).parent.glob(pattern)), Path(__file__)]
+    return hashlib.sha256(b"".join([version("triton").encode(), *map(Path.read_bytes, sources)])).hexdigest()
 
 
 def _write(path: Path, binary: Binary) -> None:
     """A checksum, a line of JSON, and the cubin."""
-    body = orjson.dumps([binary.entry, binary.parameters, binary.shared_bytes]) + b"\n" + binary.cubin
+    body = (
+        orjson.dumps([binary.entry, binary.parameters, binary.shared_bytes, binary.dependent])
+        + b"\n"
+        + binary.cubin
+    )
     try:
         write_atomically(path, hashlib.sha256(body).digest() + body)
     except OSError as error:
@@ -121,5 +154,5 @@ def _read(path: Path) -> Binary | None:
     if hashlib.sha256(body).digest() != checksum:
         return None
     header, cubin = body.split(b"\n", 1)
-    entry, parameters, shared_bytes = orjson.loads(header)
-    return Binary(entry, tuple(parameters), shared_bytes, cubin)
+    entry, parameters, shared_bytes, dependent = orjson.loads(header)
+    return Binary(entry, tuple(parameters), shared_bytes, dependent, cubin)

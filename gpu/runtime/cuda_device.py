@@ -1,27 +1,30 @@
 """One GPU: its context, its stream, its memory and its kernels."""
 
+import math
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from gpu.errors import DeviceError
 from gpu.graph.ir import Array
-from gpu.kernels.launch import Kernel
-from gpu.kernels.problems import ConvProblem, Problem
+from gpu.kernels.launch import Chip, Kernel, Launch
+from gpu.kernels.problems import ConvProblem
 from gpu.plan.l2 import L2Facts
-from gpu.plan.program import Choice
 from gpu.plan.ranking import Engine
 from gpu.progress import Progress
-from gpu.runtime.compiler import compile_kernels
+from gpu.runtime.compiler import Failure, compile_kernels
 from gpu.runtime.cuda_graph import CudaGraph
 from gpu.runtime.cuda_kernel import LoadedKernel
 from gpu.runtime.cudnn_engines import Cudnn
-from gpu.runtime.device import Call, Device
+from gpu.runtime.device import Call, Device, Opener
+from gpu.runtime.discovery import open_gpu
 from gpu.runtime.driver import check, cu, release
-from gpu.runtime.l2_limit import set_aside_bytes
 from gpu.runtime.timing import time_calls
+
+_SET_ASIDE = cu.CUlimit.CU_LIMIT_PERSISTING_L2_CACHE_SIZE
 
 
 class CudaDevice(Device):
@@ -29,14 +32,15 @@ class CudaDevice(Device):
 
     def __init__(self, index: int, cache_dir: Path) -> None:
         self.name = f"cuda:{index}"
-        self._cache_dir = cache_dir
+        self._index, self._cache_dir = index, cache_dir
         self._handle = check(cu.cuDeviceGet(index))
         self.description = check(cu.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()
         self.uuid = str(uuid.UUID(bytes=bytes(check(cu.cuDeviceGetUuid(self._handle)).bytes)))
         major, minor = self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR")
         if major < 8:
             raise DeviceError(f"{self.description} has compute capability {major}.{minor}; 8.0 is the oldest")
-        self._arch = 10 * major + minor
+        shared_bytes = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.chip = Chip(10 * major + minor, self.attribute("MULTIPROCESSOR_COUNT"), shared_bytes)
         self._context = check(cu.cuDevicePrimaryCtxRetain(self._handle))
         self.make_current()
         self.stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
@@ -44,7 +48,7 @@ class CudaDevice(Device):
             capability=(major, minor),
             cache_bytes=self.attribute("L2_CACHE_SIZE"),
             max_set_aside_bytes=self.attribute("MAX_PERSISTING_L2_CACHE_SIZE"),
-            default_set_aside_bytes=set_aside_bytes(),
+            default_set_aside_bytes=self.set_aside_bytes(),
             max_window_bytes=self.attribute("MAX_ACCESS_POLICY_WINDOW_SIZE"),
             mig=" MIG " in self.description,
             mps=bool(self.attribute("MPS_ENABLED")),
@@ -100,6 +104,9 @@ class CudaDevice(Device):
     def read(self, address: int, array: Array) -> None:
         check(cu.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, self.stream))
 
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        check(cu.cuMemcpyDtoDAsync(target, source, nbytes, self.stream))
+
     def fill(self, address: int, byte: int, nbytes: int) -> None:
         check(cu.cuMemsetD8Async(address, byte, nbytes, self.stream))
 
@@ -109,17 +116,39 @@ class CudaDevice(Device):
     def rank(self, problem: ConvProblem) -> Sequence[Engine]:
         return self._cudnn.rank(problem)
 
-    def prepare(self, kernels: Collection[Kernel], progress: Progress) -> None:
+    def prepare(
+        self, kernels: Collection[Kernel], progress: Progress, deadline: float = math.inf
+    ) -> dict[Kernel, Failure]:
         missing = [kernel for kernel in kernels if kernel not in self._kernels]
-        for kernel, binary in compile_kernels(missing, self._arch, self._cache_dir, progress).items():
-            self._kernels[kernel] = LoadedKernel(binary)
+        binaries, failures = compile_kernels(missing, self.chip.arch, self._cache_dir, progress, deadline)
+        for kernel, binary in binaries.items():
+            if binary.shared_bytes > self.chip.shared_bytes:
+                failures[kernel] = "unsupported", f"needs {binary.shared_bytes} bytes of shared memory"
+            else:
+                self._kernels[kernel] = LoadedKernel(binary)
+        return failures
 
-    def bind(self, problem: Problem, choice: Choice, addresses: Mapping[str, int]) -> Call:
-        if choice.launch:
-            return self._kernels[choice.launch.kernel].bind(choice.launch, addresses, self.stream)
-        if not isinstance(problem, ConvProblem):
-            raise ValueError("cuDNN runs convolutions only")
-        return self._cudnn.build(problem, choice.algorithm).bind(addresses)
+    def set_aside_bytes(self) -> int:
+        status, nbytes = cu.cuCtxGetLimit(_SET_ASIDE)
+        return 0 if status == cu.CUresult.CUDA_ERROR_UNSUPPORTED_LIMIT else int(check((status, nbytes)))
+
+    def resize_set_aside(self, nbytes: int) -> int:
+        check(cu.cuCtxSynchronize())
+        check(cu.cuCtxResetPersistingL2Cache())
+        check(cu.cuCtxSetLimit(_SET_ASIDE, nbytes))
+        return self.set_aside_bytes()
+
+    def opener(self) -> Opener:
+        return partial(open_gpu, self._index, self._cache_dir)
+
+    def library_versions(self) -> dict[str, str]:
+        return self._cudnn.versions()
+
+    def bind_launch(self, launch: Launch, addresses: Mapping[str, int]) -> Call:
+        return self._kernels[launch.kernel].bind(launch, addresses, self.stream)
+
+    def _bind_engine(self, problem: ConvProblem, algorithm: str, addresses: Mapping[str, int]) -> Call:
+        return self._cudnn.build(problem, algorithm).bind(addresses)
 
     def record(self, calls: Sequence[Call]) -> CudaGraph:
         return CudaGraph(self.stream, calls)

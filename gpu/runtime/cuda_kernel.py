@@ -20,6 +20,11 @@ class LoadedKernel:
         if binary.shared_bytes > _DEFAULT_SHARED_BYTES:
             attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(cu.cuFuncSetAttribute(self._function, attribute, binary.shared_bytes))
+        import os
+
+        if os.environ.get("CARVE") and binary.dependent and binary.entry != "stem":
+            attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            check(cu.cuFuncSetAttribute(self._function, attribute, 100))
 
     def close(self) -> None:
         release(cu.cuModuleUnload(self._module))
@@ -36,6 +41,11 @@ class LoadedKernel:
         config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = 32 * launch.kernel.warps, 1, 1
         config.sharedMemBytes, config.hStream = self._binary.shared_bytes, stream
+        if self._binary.dependent:
+            overlap = cu.CUlaunchAttribute()
+            overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [overlap], 1
 
         def call() -> None:
             check(cu.cuLaunchKernelEx(config, self._function, (values, types), 0))

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import metadata
 from typing import Any
 
 import cudnn
@@ -37,6 +38,13 @@ class Cudnn:
         self._rankings.clear()
         with suppress(RuntimeError):
             cudnn.destroy_handle(self.handle)
+
+    def versions(self) -> dict[str, str]:
+        """Some engines are cuBLAS's kernels."""
+        versions = {"cudnn": str(cudnn.backend_version()), "cudnn_frontend": cudnn.__version__}
+        with suppress(metadata.PackageNotFoundError):
+            versions["cublas"] = metadata.version("nvidia-cublas")
+        return versions
 
     def rank(self, problem: ConvProblem) -> list["_Engine"]:
         try:
@@ -166,6 +174,8 @@ def _operation_graph(problem: ConvProblem, handle: Any) -> Any:
     y = graph.bias(input=y, bias=tensor("bias"))
     if problem.activation == "relu":
         y = graph.relu(input=y)
+    elif problem.activation == "silu":
+        y = graph.swish(input=y)
     dims, strides = _dims_and_strides(operands["y"])
     y.set_output(True).set_uid(_UIDS["y"]).set_dim(dims).set_stride(strides)
     graph.validate()

@@ -1,16 +1,19 @@
 """What a plan needs of a device. A GPU is one; Triton's interpreter on host memory is another."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
+from gpu.errors import DeviceError
 from gpu.graph.ir import Array
-from gpu.kernels.launch import Kernel
+from gpu.kernels.launch import Chip, Kernel, Launch
 from gpu.kernels.problems import ConvProblem, Problem
 from gpu.plan.l2 import L2Facts, L2Window
 from gpu.plan.program import Choice
 from gpu.plan.ranking import Engine
 from gpu.progress import Progress
+from gpu.runtime.compiler import Failure
 
 # Queues work on the device's stream. Nothing is known to be done until `synchronize` returns.
 Call = Callable[[], None]
@@ -21,6 +24,7 @@ NAN_BYTE = 0xFF
 class Device(ABC):
     name: str
     description: str
+    chip: Chip
     l2: L2Facts | None = None
     allocations = 0
 
@@ -49,6 +53,9 @@ class Device(ABC):
         """Queues a copy into a contiguous array."""
 
     @abstractmethod
+    def copy(self, target: int, source: int, nbytes: int) -> None: ...
+
+    @abstractmethod
     def fill(self, address: int, byte: int, nbytes: int) -> None: ...
 
     @abstractmethod
@@ -59,12 +66,44 @@ class Device(ABC):
         """cuDNN's engines for the problem, best first."""
 
     @abstractmethod
-    def prepare(self, kernels: Collection[Kernel], progress: Progress) -> None:
-        """Makes the kernels ready for `bind`."""
+    def prepare(
+        self, kernels: Collection[Kernel], progress: Progress, deadline: float = math.inf
+    ) -> dict[Kernel, Failure]:
+        """Makes the kernels ready for `bind`, and returns those that are not. None is begun after the
+        deadline, which is on the monotonic clock."""
 
-    @abstractmethod
+    def require(self, kernels: Collection[Kernel], progress: Progress) -> None:
+        for kernel, (_, detail) in self.prepare(kernels, progress).items():
+            raise DeviceError(f"the kernel {kernel.function} cannot be used: {detail}")
+
     def bind(self, problem: Problem, choice: Choice, addresses: Mapping[str, int]) -> Call:
         """`addresses` has each operand's role, and "workspace"."""
+        if choice.launch:
+            return self.bind_launch(choice.launch, addresses)
+        if not isinstance(problem, ConvProblem):
+            raise ValueError("cuDNN runs convolutions only")
+        return self._bind_engine(problem, choice.algorithm, addresses)
+
+    @abstractmethod
+    def bind_launch(self, launch: Launch, addresses: Mapping[str, int]) -> Call: ...
+
+    @abstractmethod
+    def _bind_engine(self, problem: ConvProblem, algorithm: str, addresses: Mapping[str, int]) -> Call: ...
+
+    def set_aside_bytes(self) -> int:
+        """The context's set-aside for persisting lines. Only a device with `l2` has one."""
+        return 0
+
+    def resize_set_aside(self, nbytes: int) -> int:
+        """Makes every persisting line a normal one, and returns the size granted, which is rounded up."""
+        return 0
+
+    @abstractmethod
+    def opener(self) -> "Opener":
+        """What another process calls to open this device."""
+
+    @abstractmethod
+    def library_versions(self) -> dict[str, str]: ...
 
     @abstractmethod
     def record(self, calls: Sequence[Call]) -> "Recording": ...
@@ -72,6 +111,9 @@ class Device(ABC):
     @abstractmethod
     def time(self, call: Call, repeats: int, before: Call | None = None) -> list[float]:
         """Microseconds for each of `repeats` calls. `before` runs ahead of each, untimed."""
+
+
+Opener = Callable[[], AbstractContextManager[Device]]
 
 
 class Recording(ABC):

@@ -4,26 +4,29 @@ It needs TRITON_INTERPRET=1 before Triton is first imported, and has no bfloat16
 """
 
 import ctypes
+import math
 import time
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 
+from gpu.errors import DeviceError
 from gpu.graph.ir import Array
-from gpu.kernels.launch import Kernel
-from gpu.kernels.problems import ConvProblem, Problem
+from gpu.kernels.launch import Chip, Kernel, Launch
+from gpu.kernels.problems import ConvProblem
 from gpu.plan.l2 import L2Window
-from gpu.plan.program import Choice
 from gpu.plan.ranking import Engine
 from gpu.progress import Progress
-from gpu.runtime.compiler import TRITON_TYPES, jit_function
-from gpu.runtime.device import NAN_BYTE, Call, Device, Recording
+from gpu.runtime.compiler import Failure, jit_function
+from gpu.runtime.device import NAN_BYTE, Call, Device, Opener, Recording
 
 
 class InterpreterDevice(Device):
     name = "interpreter"
     description = "Triton's interpreter"
+    chip = Chip(arch=90, multiprocessors=132, shared_bytes=227 << 10)  # it plans as for an H100
 
     def __init__(self) -> None:
         self._blocks: dict[int, Array] = {}
@@ -43,6 +46,9 @@ class InterpreterDevice(Device):
     def read(self, address: int, array: Array) -> None:
         ctypes.memmove(array.ctypes.data, address, array.nbytes)
 
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(target, source, nbytes)
+
     def fill(self, address: int, byte: int, nbytes: int) -> None:
         ctypes.memset(address, byte, nbytes)
 
@@ -52,19 +58,27 @@ class InterpreterDevice(Device):
     def rank(self, problem: ConvProblem) -> Sequence[Engine]:
         return ()
 
-    def prepare(self, kernels: Collection[Kernel], progress: Progress) -> None:
-        """Nothing is compiled."""
+    def prepare(
+        self, kernels: Collection[Kernel], progress: Progress, deadline: float = math.inf
+    ) -> dict[Kernel, Failure]:
+        return {}
 
-    def bind(self, problem: Problem, choice: Choice, addresses: Mapping[str, int]) -> Call:
+    def opener(self) -> Opener:
+        return _open
+
+    def library_versions(self) -> dict[str, str]:
+        return {}
+
+    def _bind_engine(self, problem: ConvProblem, algorithm: str, addresses: Mapping[str, int]) -> Call:
+        raise DeviceError("the interpreter has no cuDNN")
+
+    def bind_launch(self, launch: Launch, addresses: Mapping[str, int]) -> Call:
         import triton.language as tl
 
-        launch = choice.launch
-        if launch is None:
-            raise ValueError(f"the interpreter cannot run {choice.provider} kernels")
         function = jit_function(launch.kernel)
         arguments = dict.fromkeys(function.arg_names) | dict(launch.sizes) | dict(launch.kernel.constants)
         for role, dtype in launch.kernel.pointers:
-            arguments[role] = _pointer(addresses[role], tl.dtype(TRITON_TYPES[dtype]))
+            arguments[role] = _pointer(addresses[role], getattr(tl, dtype))
 
         def call() -> None:
             with np.errstate(all="ignore"):
@@ -84,6 +98,10 @@ class InterpreterDevice(Device):
             call()
             times.append(1e6 * (time.perf_counter() - start))
         return times
+
+
+def _open() -> nullcontext[Device]:
+    return nullcontext(InterpreterDevice())
 
 
 def _pointer(address: int, dtype: object) -> object:

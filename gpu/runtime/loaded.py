@@ -9,7 +9,7 @@ import numpy as np
 from gpu.graph.ir import Array
 from gpu.plan.l2 import L2Window
 from gpu.plan.program import Program
-from gpu.runtime.device import Device, Recording
+from gpu.runtime.device import Call, Device, Recording
 
 Tensors = Mapping[str, Array]
 
@@ -19,6 +19,7 @@ class LoadedProgram:
     device: Device
     program: Program
     activations: int
+    calls: Sequence[Call]
     recording: Recording
 
     def run(self, inputs: Sequence[Tensors], outputs: Sequence[Tensors], rows: Sequence[int]) -> None:

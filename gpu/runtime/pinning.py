@@ -9,11 +9,11 @@ from statistics import median
 from typing import Literal
 
 from gpu.errors import DeviceError
-from gpu.plan import l2
+from gpu.plan import l2, subjects
 from gpu.plan.l2 import L2Facts, L2Mode, L2Policy, L2Trial, L2Window
+from gpu.plan.store import L2_TRIALS, PlanStore
 from gpu.progress import Progress
 from gpu.runtime.device import Device
-from gpu.runtime.l2_limit import resize_set_aside, set_aside_bytes
 from gpu.runtime.loaded import LoadedModel
 
 _ROUNDS = 7
@@ -27,6 +27,7 @@ def pinning(
     models: Mapping[str, LoadedModel],
     mode: L2Mode,
     budget_bytes: int | None,
+    store: PlanStore | None,
     progress: Progress,
 ) -> Iterator[L2Policy]:
     """On exit the lines are released, and the limit is the context's default again."""
@@ -37,7 +38,7 @@ def pinning(
 
     def read_back(policy: L2Policy) -> L2Policy:
         return replace(
-            policy, set_aside_bytes=set_aside_bytes(), max_set_aside_bytes=facts.max_set_aside_bytes
+            policy, set_aside_bytes=device.set_aside_bytes(), max_set_aside_bytes=facts.max_set_aside_bytes
         )
 
     if obstacle := l2.obstacle(mode, facts):
@@ -51,7 +52,7 @@ def pinning(
         elif mode == "on":
             policy = L2Policy(mode, "forced", "--l2-pinning is on", requested)
         else:
-            trials = pinner.measure(progress)
+            trials = pinner.trials(store, progress)
             policy = L2Policy(mode, *l2.verdict(trials), requested, trials=trials)
         if not policy.active:
             with suppress(DeviceError):
@@ -59,7 +60,7 @@ def pinning(
         yield read_back(policy)
     finally:
         with suppress(DeviceError):
-            resize_set_aside(facts.default_set_aside_bytes)
+            device.resize_set_aside(facts.default_set_aside_bytes)
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class _Pinner:
     def pin(self) -> str | None:
         """Returns why it could not."""
         try:
-            granted = resize_set_aside(self.requested_bytes)
+            granted = self.device.resize_set_aside(self.requested_bytes)
         except DeviceError as error:
             return f"the driver refused to set {self.requested_bytes} bytes aside: {error}"
         if not granted:
@@ -85,9 +86,19 @@ class _Pinner:
     def unpin(self) -> None:
         for model in self.models.values():
             model.set_window(L2Window())
-        resize_set_aside(self.facts.default_set_aside_bytes)
+        self.device.resize_set_aside(self.facts.default_set_aside_bytes)
 
-    def measure(self, progress: Progress) -> tuple[L2Trial, ...]:
+    def trials(self, store: PlanStore | None, progress: Progress) -> tuple[L2Trial, ...]:
+        programs = [(name, p.program) for name, model in self.models.items() for p in model.programs.values()]
+        subject = subjects.of_pinning(programs, self.requested_bytes)
+        trials = store.find(L2_TRIALS, subject) if store else None
+        if not trials:
+            trials = self._measure(progress)
+            if store:
+                store.save(L2_TRIALS, subject, trials)
+        return trials
+
+    def _measure(self, progress: Progress) -> tuple[L2Trial, ...]:
         """Off and on alternate, so that a drifting clock favours neither. It ends pinned."""
         off: _Times = defaultdict(list)
         on: _Times = defaultdict(list)

@@ -1,33 +1,50 @@
-"""Start-up on one device, top to bottom: plan, allocate, upload, capture, pin."""
+"""Start-up on one device, top to bottom: plan, allocate, upload, capture, check, pin."""
 
+import logging
+import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
-from gpu.graph.network import Network
-from gpu.kernels.precision import Precision
-from gpu.kernels.problems import Problem
+from gpu.errors import DeviceError
+from gpu.kernels.problems import ConvProblem
+from gpu.plan import subjects
 from gpu.plan.l2 import L2Mode
-from gpu.plan.planner import PlannedNetwork, assemble, choose, lower_network
-from gpu.plan.program import Choice, ModelPlan, Program
+from gpu.plan.limits import Limits
+from gpu.plan.program import ModelPlan, Program
+from gpu.plan.store import REPLAYS, PlanStore
 from gpu.progress import Progress, silent
-from gpu.runtime.device import Call, Device
-from gpu.runtime.loaded import LoadedModel, LoadedProgram
+from gpu.runtime.arenas import Arenas, recorded, shared_memory, uploaded
+from gpu.runtime.compiler import toolchain
+from gpu.runtime.device import Device
+from gpu.runtime.loaded import LoadedModel
 from gpu.runtime.pinning import pinning
+from gpu.runtime.planning import ModelRequest, PlannedModel, plan_model
+from gpu.runtime.stability import first_unstable_step, is_stable
+from gpu.runtime.tuner import Tuner
 
-
-@dataclass(frozen=True)
-class ModelRequest:
-    name: str
-    network: Network
-    precision: Precision
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Options:
+    planner: Literal["heuristic", "tuned"] = "heuristic"
     workspace_limit: int = 1 << 30
+    deny: tuple[str, ...] = ()
     l2_mode: L2Mode = "auto"
     l2_budget: int | None = None
+    store: Path | None = None
+    frozen: bool = False
+    tune_seconds: float = math.inf
+    stall_seconds: float = 30
+    replays: int = 1000
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.workspace_limit, self.deny)
 
 
 @dataclass(frozen=True)
@@ -38,24 +55,36 @@ class Session:
     plans: Mapping[str, ModelPlan]
 
 
+def open_store(device: Device, options: Options) -> PlanStore | None:
+    if options.store is None:
+        return None
+    gpu = f"{device.description}, {device.chip.multiprocessors} multiprocessors"
+    return PlanStore(options.store, gpu, toolchain() | device.library_versions(), options.frozen)
+
+
 @contextmanager
 def open_session(
     device: Device, requests: Sequence[ModelRequest], options: Options, progress: Progress = silent
 ) -> Iterator[Session]:
-    planned = _plan(device, requests, options, progress)
-    programs = [program for network in planned.values() for program in network.programs]
-    activation_bytes = max(program.activation_bytes for program in programs)
-    workspace_bytes = max(program.workspace_bytes for program in programs)
-    launches = (step.choice.launch for program in programs for step in program.steps)
-    device.prepare({launch.kernel for launch in launches if launch}, progress)
+    store, tuner = open_store(device, options), None
+    if options.planner == "tuned":
+        tuner = Tuner(
+            device, store, options.limits, time.monotonic() + options.tune_seconds, options.stall_seconds
+        )
     with ExitStack() as stack:
-        activations = stack.enter_context(device.memory(activation_bytes))
-        workspace = stack.enter_context(device.memory(workspace_bytes))
-        models = {
-            name: _load(device, network, activations, workspace, stack, progress)
-            for name, network in planned.items()
-        }
-        policy = stack.enter_context(pinning(device, models, options.l2_mode, options.l2_budget, progress))
+        while True:
+            planned = {
+                r.name: plan_model(device, r, options.limits, store, tuner, progress) for r in requests
+            }
+            models = _load(device, planned, stack, progress)
+            if not tuner or _all_stable(models, tuner, options.replays, progress):
+                break
+            stack.close()
+        policy = stack.enter_context(
+            pinning(device, models, options.l2_mode, options.l2_budget, store, progress)
+        )
+        programs = [program for model in planned.values() for program in model.programs]
+        _check_denials(options.deny, programs)
         plans = {
             request.name: ModelPlan(
                 device.name,
@@ -63,52 +92,65 @@ def open_session(
                 policy,
                 models[request.name].window(),
                 planned[request.name].programs,
-                planned[request.name].weight_bytes,
-                activation_bytes,
-                workspace_bytes,
+                planned[request.name].arena.nbytes,
+                max(program.activation_bytes for program in programs),
+                max(program.workspace_bytes for program in programs),
+                options.planner,
+                planned[request.name].failed_kernels,
             )
             for request in requests
         }
         yield Session(models, plans)
 
 
-def _plan(
-    device: Device, requests: Sequence[ModelRequest], options: Options, progress: Progress
-) -> dict[str, PlannedNetwork]:
-    tasks = {request.name: lower_network(request.network, request.precision) for request in requests}
-    problems = dict.fromkeys(
-        task.problem for model in tasks.values() for steps in model.values() for task in steps
-    )
-    choices: dict[Problem, Choice] = {}
-    for problem in problems:
-        choices[problem] = choose(problem, device.rank, options.workspace_limit)
-        progress("Planning layers", len(choices), len(problems))
-    return {request.name: assemble(request.network, tasks[request.name], choices) for request in requests}
-
-
 def _load(
-    device: Device,
-    network: PlannedNetwork,
-    activations: int,
-    workspace: int,
-    stack: ExitStack,
-    progress: Progress,
-) -> LoadedModel:
-    weights = stack.enter_context(device.memory(network.weight_bytes))
-    for place, weight in network.weights:
-        device.write(weights + place.offset, weight.values())
-    programs: dict[int, LoadedProgram] = {}
-    for program in network.programs:
-        calls = _bind(device, program, {"activations": activations, "weights": weights}, workspace)
-        recording = stack.enter_context(closing(device.record(calls)))
-        programs[program.batch] = LoadedProgram(device, program, activations, recording)
-        progress("Capturing graphs", len(programs), len(network.programs))
-    return LoadedModel(weights, network.weight_bytes, programs)
+    device: Device, planned: Mapping[str, PlannedModel], stack: ExitStack, progress: Progress
+) -> dict[str, LoadedModel]:
+    programs = [program for model in planned.values() for program in model.programs]
+    launches = (step.choice.launch for program in programs for step in program.steps)
+    device.require({launch.kernel for launch in launches if launch}, progress)
+    activations, workspace = stack.enter_context(shared_memory(device, programs))
+    models = {}
+    for name, model in planned.items():
+        arenas = Arenas(stack.enter_context(uploaded(device, model.arena)), activations, workspace)
+        loaded = {}
+        for program in model.programs:
+            loaded[program.batch] = stack.enter_context(recorded(device, program, arenas))
+            progress("Capturing graphs", len(loaded), len(model.programs))
+        models[name] = LoadedModel(arenas.weights, model.arena.nbytes, loaded)
+    return models
 
 
-def _bind(device: Device, program: Program, arenas: Mapping[str, int], workspace: int) -> list[Call]:
-    calls = []
-    for step in program.steps:
-        addresses = {role: arenas[place.arena] + place.offset for role, place in step.buffers.items()}
-        calls.append(device.bind(step.problem, step.choice, addresses | {"workspace": workspace}))
-    return calls
+def _check_denials(patterns: Sequence[str], programs: Sequence[Program]) -> None:
+    names = {
+        ranked.algorithm for program in programs for step in program.steps for ranked in step.choice.ranking
+    }
+    for pattern in patterns:
+        if not any(map(Limits(deny=(pattern,)).rejection, names)):
+            log.info("--deny %s matches no candidate of the steps that were planned.", pattern)
+
+
+def _all_stable(models: Mapping[str, LoadedModel], tuner: Tuner, replays: int, progress: Progress) -> bool:
+    """If a program's bits change between replays, its first unstable kernel is quarantined."""
+    programs, store = (
+        [program for model in models.values() for program in model.programs.values()],
+        tuner.store,
+    )
+    for done, loaded in enumerate(programs):
+        subject = subjects.of_program(loaded.program)
+        if store and (store.find(REPLAYS, subject) or 0) >= replays:
+            continue
+        progress(f"Replaying each program {replays:,} times", done, len(programs))
+        if not is_stable(loaded, replays):
+            step = first_unstable_step(loaded, replays)
+            if step is None or not isinstance(step.problem, ConvProblem) or step.problem not in tuner.records:
+                raise DeviceError(
+                    f"the program for {loaded.program.shape} gives different bits from run to run"
+                )
+            tuner.quarantine(
+                step.problem, step.choice, "unstable", f"its bits changed within {replays:,} replays"
+            )
+            return False
+        if store:
+            store.save(REPLAYS, subject, replays)
+    return True

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import onnx
 
-from gpu.errors import ModelError, NoDeviceError, UnsupportedModelError
+from gpu.errors import ModelError, NoDeviceError, UnsupportedModelError, UserError
 from gpu.graph.network import Network, buckets, build_network
 from gpu.graph.onnx_file import ends_in_probabilities, signature
 from gpu.kernels.precision import Precision
@@ -16,6 +16,8 @@ from gpu.plan.l2 import policy_without_gpu
 from gpu.plan.program import ModelPlan
 from gpu.progress import Progress
 from gpu.runtime.discovery import open_gpu
+from gpu.runtime.planning import ModelRequest
+from gpu.runtime.session import Options, open_session
 from service.engine.messages import DeviceReason, ModelInfo
 from service.engine.runners import CpuRunner, GpuRunner, Runner
 from service.models.source import ModelSource
@@ -23,7 +25,6 @@ from service.settings import Settings
 
 if TYPE_CHECKING:
     from gpu.runtime.cuda_device import CudaDevice
-    from gpu.runtime.session import ModelRequest, Session
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def load_models(sources: Sequence[ModelSource], settings: Settings, progress: Pr
                 models[source.name] = _on_cpu(source, model, network, settings, cause)
         del model
         if gpu and requests:
-            session = stack.enter_context(open_models(gpu, requests, settings, progress))
+            session = stack.enter_context(open_session(gpu, requests, session_options(settings), progress))
             for request in requests:
                 name, network = request.name, request.network
                 runners[name] = GpuRunner(session.models[name])
@@ -87,24 +88,33 @@ def open_device(settings: Settings) -> "CudaDevice":
     return open_gpu(int(settings.device.partition(":")[2] or 0), settings.cache_dir)
 
 
-def model_request(source: ModelSource, model: onnx.ModelProto, network: Network) -> "ModelRequest":
-    from gpu.runtime.session import ModelRequest
+def require_device(settings: Settings, command: str) -> "CudaDevice":
+    if settings.device == "cpu":
+        raise UserError(f"{command} measures time on a GPU, so it cannot run with --device cpu")
+    try:
+        return open_device(settings)
+    except NoDeviceError as error:
+        raise UserError(f"{command} measures time on a GPU, but {error}") from error
 
+
+def model_request(source: ModelSource, model: onnx.ModelProto, network: Network) -> ModelRequest:
     precision: str = source.settings.precision
     if precision == "auto":
         precision = "fp16" if _file_precision(model) == "fp16" else "tf32"
     return ModelRequest(source.name, network, Precision(precision))
 
 
-@contextmanager
-def open_models(
-    gpu: "CudaDevice", requests: Sequence["ModelRequest"], settings: Settings, progress: Progress
-) -> Iterator["Session"]:
-    from gpu.runtime.session import Options, open_session
-
-    options = Options(settings.workspace_limit, settings.l2_pinning, settings.l2_budget)
-    with open_session(gpu, requests, options, progress) as session:
-        yield session
+def session_options(settings: Settings) -> Options:
+    return Options(
+        planner=settings.planner,
+        workspace_limit=settings.workspace_limit,
+        deny=settings.deny,
+        l2_mode=settings.l2_pinning,
+        l2_budget=settings.l2_budget,
+        store=settings.plan_folder,
+        frozen=settings.frozen_plans,
+        tune_seconds=settings.tune_budget,
+    )
 
 
 def _try_network(

@@ -1,12 +1,24 @@
-"""Pieces that several kernels share."""
+"""Pieces that several kernels share.
+
+The compiler sets a kernel's DEPENDENT where the GPU has programmatic dependent launch (Hopper and
+later). Such a kernel starts while the one before it still runs, and until `await_inputs` it may touch
+nothing but weights.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
+
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+_PREFETCH = tl.constexpr(
+    "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;"
+    " @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+)
 
 
 def jit(function: _Function) -> _Function:
@@ -16,10 +28,58 @@ def jit(function: _Function) -> _Function:
 
 
 @jit
+def await_inputs(DEPENDENT: tl.constexpr) -> None:
+    """Returns once the kernel before this one has finished."""
+    if DEPENDENT:
+        gdc_wait()
+
+
+@jit
+def start_next(DEPENDENT: tl.constexpr) -> None:
+    """Once every program has called this, the next kernel may start, up to its `await_inputs`."""
+    if DEPENDENT:
+        gdc_launch_dependents()
+
+
+@jit
+def prefetch(weights: tl.tensor, nbytes: tl.tensor, DEPENDENT: tl.constexpr) -> None:
+    """Each program asks the L2 for its share of a later step's weights. `nbytes` is a multiple of 16."""
+    if DEPENDENT:
+        share = tl.cdiv(nbytes, 128 * tl.num_programs(0) * tl.num_programs(1)) * 128
+        start = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * share
+        arguments = [weights.to(tl.int64) + start, tl.minimum(share, nbytes - start)]
+        tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", arguments, tl.int32, is_pure=False, pack=1)
+
+
+@jit
+def operand(values: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
+    """Tensor cores cut a float32 down to TF32, which biases every sum toward zero. Round it instead."""
+    if MATH == "tf32" and _COMPILED:
+        values = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [values], tl.float32, True, 1)
+    return values
+
+
+@jit
+def settle(total: tl.tensor) -> tl.tensor:
+    """Finishes a product within its turn of a loop. If one of several is left running into the next turn,
+    ptxas makes every tensor-core instruction of the kernel wait for the one before."""
+    if _COMPILED:
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, False, 1)
+    return total
+
+
+@jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """ONNX's ReLU keeps NaN; tl.maximum drops it unless told otherwise."""
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@jit
 def activate(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
-        # ONNX's ReLU keeps NaN; tl.maximum drops it unless told otherwise.
-        value = tl.maximum(value, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        value = maximum(value, 0.0)
+    elif ACTIVATION == "silu":
+        value = value / (1.0 + tl.exp(-value))
     return value
 
 
@@ -29,3 +89,9 @@ def locate(pixel: tl.tensor, height: tl.tensor, width: tl.tensor) -> tuple[tl.te
     line = pixel // width
     image = line // height
     return image, line - image * height, pixel - line * width
+
+
+@jit
+def within(index: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """0 <= index < length, in one comparison."""
+    return tl.cast(index, tl.uint32) < tl.cast(length, tl.uint32)

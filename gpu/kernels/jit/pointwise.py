@@ -2,15 +2,18 @@
 
 import triton.language as tl
 
-from gpu.kernels.jit.common import activate, jit
+from gpu.kernels.jit.common import activate, await_inputs, jit, start_next
 
 
 @jit
 def pointwise(
     x: tl.tensor, scale: tl.tensor, bias: tl.tensor, residual: tl.tensor, y: tl.tensor, pixels: tl.tensor,
     C: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """y = activation(x * scale + bias + residual) over [pixels, C], in float32."""
+    await_inputs(DEPENDENT)
+    start_next(DEPENDENT)
     pixel = (tl.program_id(0) * BLOCK_P + tl.arange(0, BLOCK_P))[:, None]
     channel = (tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C))[None, :]
     at = pixel * C + channel

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from gpu.kernels.jit.common import jit, locate
+from gpu.kernels.jit.common import await_inputs, jit, locate, maximum, start_next
 
 
 @jit
@@ -13,8 +13,11 @@ def pool(
     STRIDE_H: tl.constexpr, STRIDE_W: tl.constexpr, DILATION_H: tl.constexpr, DILATION_W: tl.constexpr,
     PAD_H: tl.constexpr, PAD_W: tl.constexpr, PAD_BOTTOM: tl.constexpr, PAD_RIGHT: tl.constexpr,
     BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """The maximum or mean of each window. With ceil_mode a window may reach past the padding."""
+    await_inputs(DEPENDENT)
+    start_next(DEPENDENT)
     pixel = (tl.program_id(0) * BLOCK_P + tl.arange(0, BLOCK_P))[:, None]
     channel = (tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C))[None, :]
     real = (pixel < pixels) & (channel < C)
@@ -29,7 +32,7 @@ def pool(
         at = ((image * height + row) * width + column) * C + channel
         value = tl.load(x + at, real & inside, NEUTRAL).to(tl.float32)
         if KIND == "max":
-            result = tl.maximum(result, value, propagate_nan=tl.PropagateNan.ALL)
+            result = maximum(result, value)
         else:
             result += value
             if KIND == "padded_mean":
@@ -48,8 +51,11 @@ def global_mean(
     C: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_C: tl.constexpr,
-) -> None:
+    DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
     """[N, plane, C] to [N, C]."""
+    await_inputs(DEPENDENT)
+    start_next(DEPENDENT)
     image = tl.program_id(0)
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
     total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)

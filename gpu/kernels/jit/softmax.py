@@ -2,12 +2,17 @@
 
 import triton.language as tl
 
-from gpu.kernels.jit.common import jit
+from gpu.kernels.jit.common import await_inputs, jit, start_next
 
 
 @jit
-def softmax(x: tl.tensor, y: tl.tensor, C: tl.constexpr, BLOCK_C: tl.constexpr) -> None:
+def softmax(
+    x: tl.tensor, y: tl.tensor, C: tl.constexpr, BLOCK_C: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
     """One program for each row of [rows, C], in three passes so that C may be any length."""
+    await_inputs(DEPENDENT)
+    start_next(DEPENDENT)
     row = tl.program_id(0) * C
     lanes = tl.arange(0, BLOCK_C)
     peaks = tl.full((BLOCK_C,), float("-inf"), tl.float32)

@@ -8,7 +8,9 @@ from gpu.errors import DeviceError
 from gpu.graph.ir import Shape, Window
 from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem
-from gpu.plan.ranking import choose_convolution
+from gpu.kernels.launch import Chip
+from gpu.plan import heuristic
+from gpu.plan.limits import Limits
 
 
 @dataclass
@@ -30,9 +32,10 @@ class Facts:
         return self.nan
 
 
-def choose(engines, precision="tf32", activation="relu"):
+def choose(engines, precision="tf32", activation="relu", deny=()):
+    """On a GPU that the heuristic has no rules for, cuDNN's ranking decides."""
     problem = ConvProblem(Precision(precision), Shape(1, 8, 4, 4), 8, Window(), activation=activation)
-    return choose_convolution(problem, engines, workspace_limit=100)
+    return heuristic.choose(problem, Chip(80, 108, 163 << 10), lambda problem: engines, Limits(100, deny))
 
 
 def test_the_first_acceptable_engine_wins_and_each_loser_has_its_reason():
@@ -78,3 +81,9 @@ def test_nan_is_no_concern_without_an_activation():
 def test_the_fallback_is_triton_with_no_workspace(engines):
     choice = choose(engines)
     assert (choice.provider, choice.workspace_bytes) == ("triton", 0)
+
+
+def test_a_denied_engine_yields_to_the_next_and_nothing_may_be_left():
+    choice = choose([Facts("eng1_k2=3"), Facts("eng2")], deny=("eng1_*",))
+    assert (choice.algorithm, choice.ranking[0].rejected) == ("eng2", "denied")
+    assert choose([Facts("eng2")], deny=("*",)) is None

@@ -7,7 +7,8 @@ from gpu.errors import ModelError
 from gpu.graph.network import build_network
 from gpu.kernels.precision import Precision
 from gpu.plan.report import plan_document
-from gpu.runtime.session import ModelRequest, Options, open_session
+from gpu.runtime.planning import ModelRequest
+from gpu.runtime.session import Options, open_session
 from tests.devices import TOLERANCE, assert_matches_reference, loaded, run
 from tests.onnx_models import (
     Builder,
@@ -81,8 +82,16 @@ def test_the_plan_lists_every_bucket_over_one_copy_of_the_weights(device):
     assert stems[0]["algorithm"] in [ranked["algorithm"] for ranked in stems[0]["ranking"]]
 
 
-def test_weights_that_overflow_the_precision_are_refused(interpreter):
+@pytest.mark.parametrize(("weight_size", "input_size"), [(1e6, 1e-3), (1e-7, 1e4)])
+def test_weights_outside_float16s_range_keep_their_scale_in_the_epilogue(device, weight_size, input_size):
     b = Builder()
-    model = b.model(b.Conv(b.input(1, 1, 2, 2), np.full((1, 1, 1, 1), 1e6), name="huge"))
+    model = b.model(b.Conv(b.input("N", 16, 4, 4), weight_size * b.normal(16, 16, 1, 1), name="y"))
+    inputs = {"x": random_inputs(model)["x"] * np.float32(input_size)}
+    assert relative_error(run(device, model, inputs, "fp16")["y"], reference(model, inputs)["y"]) < 1e-3
+
+
+def test_a_bias_that_overflows_the_precision_is_refused(interpreter):
+    b = Builder()
+    model = b.model(b.Conv(b.input(1, 1, 2, 2), np.ones((1, 1, 1, 1)), np.full(1, 1e6), name="huge"))
     with pytest.raises(ModelError, match="'huge' are too large for fp16"):
         run(interpreter, model, random_inputs(model), "fp16")

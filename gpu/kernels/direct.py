@@ -1,0 +1,59 @@
+"""Launches of the direct 3×3 convolution."""
+
+from dataclasses import dataclass
+
+from gpu.graph.ir import Window
+from gpu.kernels.launch import Chip, Launch, arithmetic, block_for, ceil_div, describe
+from gpu.kernels.precision import Precision
+from gpu.kernels.problems import ConvProblem
+
+WINDOW = Window((3, 3), pad_before=(1, 1), pad_after=(1, 1))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    m: int
+    n: int
+    c: int
+    warps: int
+    stages: int
+    rows: int
+    rotate: bool
+
+
+def candidates(problem: ConvProblem, chip: Chip) -> list[Launch]:
+    """Where the rows are long enough to pay for the two that each band reads beyond its own."""
+    x, y, precision = problem.x, problem.y, problem.precision
+    if problem.extras or problem.window != WINDOW or x.h < 16:
+        return []
+    m, n = (32, 32) if precision is Precision.FP32 else (64, block_for(y.c, 16, 64))
+    c = block_for(x.c, 16, 16 if precision is Precision.FP32 else 128 // precision.itemsize)
+    bands = max(1, 2 * chip.multiprocessors // (ceil_div(x.n * (x.w + 1), m - 2) * ceil_div(y.c, n)))
+    return [launch(problem, Tiling(m, n, c, 4, 1, ceil_div(x.h, bands), rotate)) for rotate in (False, True)]
+
+
+def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
+    x, y, edge = problem.x, problem.y, int(tiling.rotate)
+    name = f"direct_{tiling.m}x{tiling.n}x{tiling.c}_w{tiling.warps}_s{tiling.stages}_rows{tiling.rows}"
+    return describe(
+        name + ("_rotate" if tiling.rotate else ""),
+        ".direct.direct",
+        (
+            ceil_div(x.n * (x.w + edge), tiling.m - 2 * edge) * ceil_div(y.c, tiling.n),
+            ceil_div(x.h, tiling.rows),
+        ),
+        problem.operands(),
+        {"images": x.n, "height": x.h, "width": x.w, "rows_each": tiling.rows},
+        {
+            "C": x.c,
+            "K": y.c,
+            "ROTATE": tiling.rotate,
+            "BLOCK_M": tiling.m,
+            "BLOCK_N": tiling.n,
+            "BLOCK_C": tiling.c,
+        }
+        | arithmetic(problem),
+        tiling.warps,
+        tiling.stages,
+        prefetches=True,
+    )

@@ -1,0 +1,111 @@
+"""A 3×3 convolution that walks down the image, with no patches gathered."""
+
+import triton.language as tl
+
+from gpu.kernels.jit.common import activate, await_inputs, jit, operand, prefetch, settle, start_next, within
+
+
+@jit
+def direct(
+    x: tl.tensor, w: tl.tensor, bias: tl.tensor, residual: tl.tensor, y: tl.tensor, ahead: tl.tensor, ahead_bytes: tl.tensor,
+    images: tl.tensor, height: tl.tensor, width: tl.tensor, rows_each: tl.tensor,
+    C: tl.constexpr, K: tl.constexpr, ROTATE: tl.constexpr, ACTIVATION: tl.constexpr, MATH: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Stride 1 and padding 1, over NHWC tensors of any size.
+
+    The images lie side by side, and a program takes BLOCK_M columns of them and `rows_each` rows. Each
+    input row, [BLOCK_M, C], is loaded for one turn, and multiplied by all nine taps into the three
+    output rows that it belongs to. If C fits one block, the taps stay in shared memory throughout.
+
+    With ROTATE the row's left and right neighbours come from shifting it on the chip, which costs the
+    tile's two edge columns and a blank one between images. Without, they are loaded from the cache.
+    """
+    EDGE: tl.constexpr = 1 if ROTATE else 0
+    tiles_n, pitch = tl.cdiv(K, BLOCK_N), width + EDGE
+    lane = tl.arange(0, BLOCK_M)[:, None]
+    position = tl.program_id(0) // tiles_n * (BLOCK_M - 2 * EDGE) + lane - EDGE
+    image, column = position // pitch, position % pitch
+    real = (position >= 0) & (image < images) & (column < width)
+    top = image * height * width + column
+    channel = tl.program_id(0) % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    stored = real & (lane >= EDGE) & (lane < BLOCK_M - EDGE) & (channel < K)
+    first_row = tl.program_id(1) * rows_each
+    shift = tl.load(bias + channel, channel < K).to(tl.float32)
+    if C <= BLOCK_C:
+        bank = _taps(w, channel, 0, C, K, BLOCK_C)
+
+    prefetch(ahead, ahead_bytes, DEPENDENT)
+    await_inputs(DEPENDENT)
+    zeros = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    near, far = zeros, zeros
+    for row in range(first_row - 1, tl.minimum(first_row + rows_each, height) + 1):
+        pointers, inside = x + (top + row * width) * C, real & within(row, height)
+        done, near, far = near, far, zeros
+        if C <= BLOCK_C:
+            views = _views(pointers, inside, column, width, 0, C, ROTATE, MATH, BLOCK_C)
+            done, near, far = _accumulate(views, bank, done, near, far, MATH)
+        else:
+            for start in range(0, C, BLOCK_C):
+                views = _views(pointers, inside, column, width, start, C, ROTATE, MATH, BLOCK_C)
+                done, near, far = _accumulate(
+                    views, _taps(w, channel, start, C, K, BLOCK_C), done, near, far, MATH
+                )
+        at, finished = (top + (row - 1) * width) * K + channel, stored & (row > first_row)
+        done += shift
+        if residual is not None:
+            done += tl.load(residual + at, finished).to(tl.float32)
+        tl.store(y + at, activate(done, ACTIVATION), finished)
+    start_next(DEPENDENT)
+
+
+@jit
+def _views(
+    pointers: tl.tensor, inside: tl.tensor, column: tl.tensor, width: tl.tensor, start: tl.tensor,
+    C: tl.constexpr, ROTATE: tl.constexpr, MATH: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """The row as the left, middle and right taps see it."""
+    along = start + tl.arange(0, BLOCK_C)[None, :]
+    pointers, inside = pointers + along, inside & (along < C)
+    middle = operand(tl.load(pointers, inside, 0.0), MATH)
+    if ROTATE:
+        LANES: tl.constexpr = middle.shape[0]
+        lane = tl.broadcast_to(tl.arange(0, LANES)[:, None], (LANES, BLOCK_C))
+        left, right = (
+            tl.gather(middle, (lane + LANES - 1) % LANES, 0),
+            tl.gather(middle, (lane + 1) % LANES, 0),
+        )
+    else:
+        left = operand(tl.load(pointers - C, inside & (column > 0), 0.0), MATH)
+        right = operand(tl.load(pointers + C, inside & (column < width - 1), 0.0), MATH)
+    return left, middle, right
+
+
+@jit
+def _taps(
+    w: tl.tensor,
+    channel: tl.tensor,
+    start: tl.tensor,
+    C: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    along = start + tl.arange(0, BLOCK_C)[:, None]
+    first, mask = w + channel * (9 * C) + along, (channel < K) & (along < C)
+    return _three(first, mask, C), _three(first + 3 * C, mask, C), _three(first + 6 * C, mask, C)
+
+
+@jit
+def _three(first: tl.tensor, mask: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, ...]:
+    return tl.load(first, mask, 0.0), tl.load(first + C, mask, 0.0), tl.load(first + 2 * C, mask, 0.0)
+
+
+@jit
+def _accumulate(
+    views: tl.tensor, bank: tl.tensor, done: tl.tensor, near: tl.tensor, far: tl.tensor, MATH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    for tap in tl.static_range(3):
+        near = tl.dot(views[tap], bank[1][tap], near, input_precision=MATH)
+        far = tl.dot(views[tap], bank[0][tap], far, input_precision=MATH)
+        done = tl.dot(views[tap], bank[2][tap], done, input_precision=MATH)
+    return settle(done), settle(near), settle(far)

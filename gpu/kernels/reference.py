@@ -1,0 +1,81 @@
+"""What a convolution problem should give, in float64, by NumPy. It shares no code with the kernels."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from gpu.graph.ir import Activation, Array, Window
+from gpu.kernels.precision import DTYPES
+from gpu.kernels.problems import STEM_POOL, ConvProblem
+
+BATCHED_INPUTS = ("x", "residual", "shortcut_x")
+OUTPUTS = ("y", "chained_y")
+
+
+def random_operands(problem: ConvProblem, images: int) -> dict[str, Array]:
+    """Inputs for `images` images and weights, scaled so that outputs are about 1, exact in the precision."""
+    generator, arrays = np.random.default_rng(0), {}
+    for role, operand in problem.operands().items():
+        if role in OUTPUTS:
+            continue
+        dims = (images, *operand.dims[1:]) if role in BATCHED_INPUTS else operand.dims
+        values = generator.random(dims, np.float32) * np.float32(3.5) - np.float32(1.75)
+        if role.endswith("w"):
+            values /= np.float32(np.sqrt(operand.size / (dims[1] if problem.stem else dims[0])))
+        arrays[role] = problem.precision.round_weights(values).astype(DTYPES[operand.dtype], copy=False)
+    if problem.stem:
+        arrays["w"][..., 0] = arrays["w"][:, :, problem.stem.channels :] = 0
+    return arrays
+
+
+def expected_outputs(problem: ConvProblem, operands: Mapping[str, Array]) -> dict[str, Array]:
+    given = {role: array.astype(np.float64) for role, array in operands.items()}
+    x, w = given["x"], given["w"]
+    if problem.stem:
+        x, w = x.transpose(0, 2, 3, 1), w[:, :, : problem.stem.channels, 1:].transpose(1, 0, 3, 2)
+    if problem.mean:
+        x = x.mean((1, 2), keepdims=True)
+    y = _convolve(x, w, problem.window) * given.get("scale", 1) + given["bias"] + given.get("residual", 0)
+    if problem.shortcut:
+        window = Window(stride=(problem.shortcut.stride,) * 2)
+        y += _convolve(given["shortcut_x"], given["shortcut_w"], window) + given["shortcut_bias"]
+    y = _activate(y, problem.activation)
+    if problem.stem:
+        y = np.max([patch for _, patch in _taps(y, STEM_POOL.window, -np.inf)], axis=0)
+    if not problem.chained:
+        return {"y": y}
+    chained = _convolve(y, given["chained_w"], Window()) + given["chained_bias"]
+    return {"y": y, "chained_y": _activate(chained, problem.chained.activation)}
+
+
+def _convolve(x: Array, w: Array, window: Window) -> Array:
+    products = (
+        np.tensordot(patch, w[:, row, column], (3, 1)) for (row, column), patch in _taps(x, window, 0)
+    )
+    total = next(products)
+    for product in products:
+        total += product
+    return total
+
+
+def _taps(x: Array, window: Window, padding: float) -> Iterator[tuple[tuple[int, ...], Array]]:
+    """For each tap, the input element that it meets at every output position."""
+    pads = list(zip(window.pad_before, window.pad_after, strict=True))
+    padded = np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=padding)
+    views = sliding_window_view(sliding_window_view(padded, window.reach(0), 1), window.reach(1), 2)
+    views = views[
+        :, :: window.stride[0], :: window.stride[1], :, :: window.dilation[0], :: window.dilation[1]
+    ]
+    for row, column in np.ndindex(window.size):
+        yield (row, column), views[..., row, column]
+
+
+def _activate(values: Array, activation: Activation) -> Array:
+    match activation:
+        case "relu":
+            return np.asarray(np.maximum(values, 0))
+        case "silu":
+            return np.asarray(values / (1 + np.exp(-values)))
+        case "none":
+            return values

@@ -1,0 +1,156 @@
+"""One problem's operands on a device, for checking and timing its candidates. A wrong kernel has no speed."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from gpu.graph.ir import Array
+from gpu.kernels.launch import Launch, ceil_div, describe
+from gpu.kernels.precision import Precision
+from gpu.kernels.problems import ConvProblem, Operand
+from gpu.kernels.reference import BATCHED_INPUTS, expected_outputs, random_operands
+from gpu.plan.memory import align
+from gpu.plan.program import Choice
+from gpu.runtime.device import NAN_BYTE, Device
+
+# The most that any one element may be off, as a share of its own size plus the output's typical size.
+TOLERANCE = {Precision.FP32: 2e-5, Precision.TF32: 4e-3, Precision.FP16: 4e-3, Precision.BF16: 3e-2}
+# The batch repeats this many different images, so that the reference is quick and still covers every
+# element. No tile size is a multiple of it.
+_PERIOD = 3
+_GUARD_BYTES = 4096
+_COMPARED_BLOCK = 4096
+_CHAIN = 16
+_LARGE_OUTPUT_BYTES = 10_000_000
+_REPEATS = 5
+
+
+@dataclass(frozen=True)
+class Example:
+    """Operands and results for `period` images, and after them for the first image with one NaN in it."""
+
+    problem: ConvProblem
+    period: int
+    operands: Mapping[str, Array]
+    expected: Mapping[str, Array]
+
+    @classmethod
+    def of(cls, problem: ConvProblem) -> "Example":
+        period = min(_PERIOD, problem.x.n)
+        operands = random_operands(problem, period + 1)
+        for role in operands.keys() & BATCHED_INPUTS:
+            operands[role][period] = operands[role][0]
+        # In the middle, and on an even row and column so that a stride of 2 meets it.
+        operands["x"][(period, *(length // 4 * 2 for length in operands["x"].shape[1:]))] = np.nan
+        expected = {
+            role: array.astype(np.float32) for role, array in expected_outputs(problem, operands).items()
+        }
+        return cls(problem, period, operands, expected)
+
+
+def comparison(output: Operand, period: int = 1, first: int = 0) -> Launch:
+    length, scalar = output.size // output.dims[0], Operand((1,), "float32")
+    return describe(
+        "compare",
+        ".compare.compare",
+        (ceil_div(length, _COMPARED_BLOCK), output.dims[0]),
+        {"actual": output, "expected": scalar, "floor": scalar, "worst": scalar},
+        {"length": length, "period": period, "first": first},
+        {"BLOCK": _COMPARED_BLOCK},
+    )
+
+
+def bit_comparison(output: Operand) -> Launch:
+    halves = Operand((output.nbytes // 2,), "int16")
+    operands = {"actual": halves, "expected": halves, "differs": Operand((1,), "int32")}
+    grid = (ceil_div(halves.size, _COMPARED_BLOCK),)
+    return describe(
+        "compare_bits",
+        ".compare.compare_bits",
+        grid,
+        operands,
+        {"length": halves.size},
+        {"BLOCK": _COMPARED_BLOCK},
+    )
+
+
+class Testbed:
+    __test__ = False
+
+    def __init__(self, device: Device, example: Example, stack: ExitStack) -> None:
+        self._device, self._example, self._problem = device, example, example.problem
+        self._operands = example.problem.operands()
+        self._stack = stack
+        self._addresses: dict[str, int] = {}
+        for role, array in example.operands.items():
+            if role in BATCHED_INPUTS:
+                self._addresses[role] = self._upload(array[: example.period], self._operands[role].nbytes)
+            else:
+                self._addresses[role] = self._upload(array)
+        self._expected: dict[str, dict[str, int]] = {}
+        for role, array in example.expected.items():
+            self._addresses[role] = stack.enter_context(
+                device.memory(self._operands[role].nbytes + _GUARD_BYTES)
+            )
+            floor = np.array([np.sqrt(np.mean(np.square(array[0]))) or 1], np.float32)
+            self._expected[role] = {"expected": self._upload(array), "floor": self._upload(floor)}
+        self._worst = stack.enter_context(device.memory(4))
+
+    @contextmanager
+    def scratch(self, choice: Choice) -> Iterator[dict[str, int]]:
+        """The addresses to run a candidate on."""
+        counter_bytes = align(4 * choice.launch.counters) if choice.launch else 0
+        with self._device.memory(counter_bytes + choice.workspace_bytes + 1) as base:
+            self._device.fill(base, NAN_BYTE, counter_bytes + choice.workspace_bytes + 1)
+            self._device.fill(base, 0, max(1, counter_bytes))
+            yield self._addresses | {"ahead": base, "arrivals": base, "workspace": base + counter_bytes}
+
+    def errors(self, choice: Choice, addresses: Mapping[str, int]) -> tuple[float, float]:
+        """The worst error on finite data, and with one NaN in the input. Infinity if NaN is where it should
+        not be, is missing where it should be, or if the kernel wrote past an output's end."""
+        call, x = self._device.bind(self._problem, choice, addresses), self._example.operands["x"]
+        results = []
+        for first in (self._example.period, 0):
+            self._device.write(addresses["x"], x[first])
+            for role in self._expected:
+                # Not NaN when NaN is expected, so that writing nothing cannot pass for keeping it.
+                self._device.fill(addresses[role], 0x55 if first else NAN_BYTE, self._operands[role].nbytes)
+                self._device.fill(addresses[role] + self._operands[role].nbytes, NAN_BYTE, _GUARD_BYTES)
+            call()
+            results.append(self._compare(first))
+        return results[1], results[0]
+
+    def time_us(self, choice: Choice, addresses: Mapping[str, int]) -> float:
+        """As a layer meets it in a network: in a graph, right after another kernel, its weights prefetched."""
+        length = _CHAIN // 4 if self._operands["y"].nbytes > _LARGE_OUTPUT_BYTES else _CHAIN
+        with closing(
+            self._device.record([self._device.bind(self._problem, choice, addresses)] * length)
+        ) as chain:
+            return median(self._device.time(chain.replay, _REPEATS)) / length
+
+    def _compare(self, first: int) -> float:
+        device, worst = self._device, np.zeros(1, np.float32)
+        guards = np.zeros((len(self._expected), _GUARD_BYTES), np.uint8)
+        device.fill(self._worst, 0, 4)
+        for guard, (role, addresses) in zip(guards, self._expected.items(), strict=True):
+            launch = comparison(self._operands[role], self._example.period, first)
+            pointers = addresses | {"actual": self._addresses[role], "worst": self._worst}
+            device.bind_launch(launch, pointers)()
+            device.read(self._addresses[role] + self._operands[role].nbytes, guard)
+        device.read(self._worst, worst)
+        device.synchronize()
+        return float(worst[0]) if (guards == NAN_BYTE).all() else np.inf
+
+    def _upload(self, array: Array, nbytes: int = 0) -> int:
+        """The array, repeated on the device until it fills `nbytes`."""
+        array, total = np.ascontiguousarray(array), nbytes or array.nbytes
+        address = self._stack.enter_context(self._device.memory(total))
+        self._device.write(address, array)
+        filled = array.nbytes
+        while filled < total:
+            self._device.copy(address + filled, address, min(filled, total - filled))
+            filled *= 2
+        return address

@@ -1,0 +1,140 @@
+"""Every provider, over odd shapes, against the float64 reference. On a GPU, run it under compute-sanitizer too."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpu.graph.ir import Shape, Window
+from gpu.kernels import direct, expansion, implicit_gemm, stem
+from gpu.kernels.precision import Precision
+from gpu.kernels.problems import STEM_WINDOW, Chained, ConvProblem, Shortcut, Stem
+from gpu.kernels.reference import expected_outputs, random_operands
+from gpu.plan import providers
+from gpu.plan.program import Choice
+from gpu.progress import silent
+from gpu.runtime.testbed import TOLERANCE, Example, Testbed, comparison
+from tests.onnx_models import Builder, reference, relative_error
+
+precisions = st.sampled_from([Precision.FP32, Precision.TF32, Precision.FP16])
+activations = st.sampled_from(["none", "relu", "silu"])
+channels = st.sampled_from([1, 3, 8, 16, 21, 40])
+blocks = st.sampled_from([16, 32])
+shapes = st.builds(Shape, st.integers(1, 4), channels, st.integers(1, 6), st.integers(1, 7))
+
+
+def pairs(least, most):
+    return st.tuples(st.integers(least, most), st.integers(least, most))
+
+
+def assert_right(device, problem, launches):
+    assert launches
+    device.require({comparison(problem.operands()["y"]).kernel, *(launch.kernel for launch in launches)}, silent)
+    with ExitStack() as stack:
+        testbed = Testbed(device, Example.of(problem), stack)
+        for launch in launches:
+            choice = Choice.of(launch, "")
+            with testbed.scratch(choice) as addresses:
+                assert max(testbed.errors(choice, addresses)) < TOLERANCE[problem.precision], launch.algorithm
+
+
+@st.composite
+def second_inputs(draw, y):
+    """Nothing, a residual, or a shortcut."""
+    stride = draw(st.integers(1, 2))
+    source = Shape(y.n, draw(channels), y.h * stride, (y.w - 1) * stride + 1)
+    return draw(st.sampled_from([{}, {"residual": True}, {"shortcut": Shortcut(source, stride)}]))
+
+
+@settings(max_examples=30)
+@given(st.data(), precisions, shapes, channels, activations, st.booleans())
+def test_implicit_gemm(interpreter, data, precision, x, k, activation, pointwise):
+    window = Window() if pointwise else data.draw(st.builds(Window, pairs(1, 3), pairs(1, 2), pairs(0, 2), pairs(0, 2), pairs(1, 2)))
+    x = x._replace(h=max(x.h, window.reach(0)), w=max(x.w, window.reach(1)))
+    extras = data.draw(second_inputs(window.output(x, k))) | {"scaled": data.draw(st.booleans())}
+    problem = ConvProblem(precision, x, k, window, activation=activation, **extras)
+    tiling = implicit_gemm.Tiling(32, data.draw(blocks), data.draw(blocks), 4, 2, data.draw(st.integers(1, 3)))
+    assert_right(interpreter, problem, [implicit_gemm.launch(problem, tiling)])
+
+
+@settings(max_examples=8)
+@given(precisions, shapes, channels, st.integers(1, 3), st.sampled_from([None, "float32", "float16"]))
+def test_implicit_gemm_of_a_mean(interpreter, precision, x, k, splits, output):
+    output = None if precision is Precision.FP32 else output
+    problem = ConvProblem(precision, x, k, Window(), mean=True, output_dtype=output)
+    assert_right(interpreter, problem, [implicit_gemm.launch(problem, implicit_gemm.Tiling(64, 16, 16, 4, 2, splits))])
+
+
+@settings(max_examples=20)
+@given(st.data(), precisions, shapes, st.sampled_from([23, 32, 60]), activations, st.none() | st.builds(Chained, channels, activations))
+def test_expansion(interpreter, data, precision, x, k, activation, chained):
+    problem = ConvProblem(precision, x, k, Window(), activation=activation, chained=chained, **data.draw(second_inputs(x)))
+    spans = 1 if chained else data.draw(st.integers(1, 2))
+    assert_right(interpreter, problem, [expansion.launch(problem, expansion.Tiling(32, 16, 4, 2, spans))])
+
+
+@settings(max_examples=15)
+@given(precisions, shapes, channels, activations, st.booleans(), blocks, st.integers(2, 7), st.booleans())
+def test_direct(interpreter, precision, x, k, activation, residual, block, rows, rotate):
+    problem = ConvProblem(precision, x, k, direct.WINDOW, residual, activation)
+    assert_right(interpreter, problem, [direct.launch(problem, direct.Tiling(16, 32, block, 4, 1, rows, rotate))])
+
+
+@settings(max_examples=12)
+@given(precisions, st.integers(1, 2), st.integers(1, 4), st.integers(1, 14), st.integers(1, 70), channels, st.integers(1, 4), st.booleans())
+def test_stem(interpreter, precision, n, c, h, w, k, rows, relu):
+    activation = "relu" if relu else "none"
+    problem = ConvProblem(precision, Shape(n, 4, h, w), k, STEM_WINDOW, activation=activation, stem=Stem(c, "float32"))
+    assert_right(interpreter, problem, [stem.launch(problem, stem.Tiling(32, 32, 4, 1, rows))])
+
+
+def test_the_reference_is_onnx_runtimes_convolution():
+    window = Window((2, 3), (2, 1), (0, 2), (1, 0), (2, 1))
+    problem = ConvProblem(Precision.FP32, Shape(2, 5, 9, 8), 7, window)
+    given = random_operands(problem, 2)
+    b = Builder()
+    attributes = {"strides": [2, 1], "pads": [0, 2, 1, 0], "dilations": [2, 1]}
+    y = b.Conv(b.input(2, 5, 9, 8), given["w"].transpose(0, 3, 1, 2), given["bias"], **attributes)
+    theirs = reference(b.model(y), {"x": np.ascontiguousarray(given["x"].transpose(0, 3, 1, 2))})[y]
+    assert relative_error(expected_outputs(problem, given)["y"], theirs.transpose(0, 2, 3, 1)) < 1e-6
+
+
+def gpu_problems(precision):
+    """Odd sizes for every provider and fusion, and the direct kernel's two large shapes."""
+    odd, shortcut = Shape(5, 40, 17, 9), Shortcut(Shape(5, 24, 33, 18), 2)
+    return [
+        ConvProblem(precision, odd, 72, direct.WINDOW, True, "silu"),
+        ConvProblem(precision, Shape(2, 21, 7, 9), 13, Window((2, 3), (2, 1), (0, 2), (1, 0), (2, 1)), scaled=True),
+        ConvProblem(precision, odd, 136, Window(), True, "silu"),
+        ConvProblem(precision, odd, 136, Window(), False, "relu", shortcut=shortcut, chained=Chained(24, "relu")),
+        ConvProblem(precision, Shape(3, 520, 5, 5), 10, Window(), mean=True, output_dtype="float32"),
+        ConvProblem(precision, Shape(2, 4, 37, 131), 40, STEM_WINDOW, False, "relu", stem=Stem(3, "float32")),
+        ConvProblem(precision, Shape(1, 128, 60, 80), 128, direct.WINDOW, False, "relu"),
+        ConvProblem(precision, Shape(1, 128, 60, 80), 256, direct.WINDOW, False, "relu"),
+    ]
+
+
+def first_of_each_kind(problem, chip):
+    kinds = {}
+    for launch in providers.launches(problem, chip):
+        kinds.setdefault((launch.kernel.function, launch.counters > 0, "rotate" in launch.algorithm), launch)
+    return list(kinds.values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", Precision)
+def test_every_provider_on_the_gpu(cuda, precision):
+    cases = {problem: first_of_each_kind(problem, cuda.chip) for problem in gpu_problems(precision)}
+    kernels = {launch.kernel for launches in cases.values() for launch in launches}
+    assert len({kernel.function for kernel in kernels}) == len(providers.PROVIDERS)
+    cuda.require(kernels, silent)
+    for problem, launches in cases.items():
+        assert_right(cuda, problem, launches)
+
+
+@pytest.mark.parametrize("k", [128, 256])
+def test_direct_at_60_by_80_in_the_interpreter(interpreter, k):
+    problem = ConvProblem(Precision.FP32, Shape(1, 128, 60, 80), k, direct.WINDOW, False, "relu")
+    assert_right(interpreter, problem, [direct.launch(problem, direct.Tiling(128, k, 128, 4, 1, 60, True))])
