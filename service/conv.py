@@ -27,7 +27,7 @@ def describe_problem(
     residual: bool,
     activation: Activation,
 ) -> ConvProblem:
-    """`pairs` has the text of --size, --kernel, --stride, --dilation and --pad. With no pad, the size is kept."""
+    """`pairs` has the text of --size, --kernel, --stride, --dilation and --pad. No pad keeps the size."""
     size, kernel, stride, dilation = (
         _pair(name, pairs[name], 1) for name in ("size", "kernel", "stride", "dilation")
     )

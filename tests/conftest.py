@@ -3,14 +3,17 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from gpu.errors import NoDeviceError
 from gpu.runtime.discovery import count_gpus, load_libraries, open_gpu
 
 # Kernels that this process imports are interpreted. Those for a GPU are compiled in other processes.
 os.environ["TRITON_INTERPRET"] = "1"
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+# Shrinking a failure would run the interpreter for minutes.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None, phases=[Phase.generate]
+)
 settings.load_profile("seeded")
 
 

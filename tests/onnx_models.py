@@ -81,7 +81,11 @@ def bottlenecks():
         y = b.Relu(b.norm(b.conv(y, 16, 16, name=f"middle{block}"), 16))
         y = b.norm(b.conv(y, 16, 64, 1, name=f"expand{block}"), 64)
         x = b.Relu(b.Add(y, x if block else b.norm(b.conv(x, 16, 64, 1, name="projection"), 64)))
-    return b.model(b.Identity(b.MatMul(b.Flatten(b.GlobalAveragePool(x)), b.normal(64, 10) / 8, name="classifier"), name="y"))
+    return b.model(
+        b.Identity(
+            b.MatMul(b.Flatten(b.GlobalAveragePool(x)), b.normal(64, 10) / 8, name="classifier"), name="y"
+        )
+    )
 
 
 def two_way_network():

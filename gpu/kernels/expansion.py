@@ -20,6 +20,12 @@ class Tiling:
     spans: int = 1
 
 
+_TILINGS = (
+    Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(128, 64, 8, 3),
+    Tiling(64, 32, 4, 3), Tiling(128, 32, 8, 4), Tiling(64, 32, 4, 2),
+)  # fmt: skip
+
+
 def candidates(problem: ConvProblem, chip: Chip) -> list[Launch]:
     """The most promising first."""
     y = problem.y
@@ -30,11 +36,12 @@ def candidates(problem: ConvProblem, chip: Chip) -> list[Launch]:
     if problem.precision is Precision.FP32:
         tilings = [Tiling(32, 32, 4, 2)]
     else:
-        deep, shallow, tall = Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(128, 64, 8, 3)
-        tilings = [deep, shallow, tall, Tiling(128, 32, 8, 4), Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 2)]
-        # With more rows than multiprocessors, what counts is that two or three programs share each.
+        tilings = list(_TILINGS)
+        # With more rows than multiprocessors, what counts is that a dozen warps can share each.
         if ceil_div(y.pixels, 64) > chip.multiprocessors:
-            tilings.sort(key=lambda tiling: (tiling.n < 64, _shared_bytes(problem, tiling) > 75_000))
+            tilings.sort(
+                key=lambda t: (-min(12, chip.shared_bytes // _shared_bytes(problem, t) * t.warps), -t.n, -t.m)
+            )
     fitting = [tiling for tiling in tilings if _shared_bytes(problem, tiling) <= chip.shared_bytes]
     return [launch(problem, _spread(problem, tiling, chip)) for tiling in fitting[:4]]
 

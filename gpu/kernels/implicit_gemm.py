@@ -12,12 +12,15 @@ MOST_SPLITS = 8
 
 @dataclass(frozen=True)
 class Tiling:
+    """`early` starts the next kernel sooner, which hides its launch but may crowd its programs together."""
+
     m: int
     n: int
     k: int
     warps: int
     stages: int
     splits: int = 1
+    early: bool = False
 
 
 # For 16-bit operands; with 32 bits, k is halved. The first two are for a classifier's few rows.
@@ -31,16 +34,28 @@ _TILINGS = (
 # Without tensor cores each thread multiplies its own elements, and a deep tile only slows the compiler.
 _FP32_TILINGS = (Tiling(32, 32, 32, 4, 3), Tiling(64, 64, 32, 4, 3), Tiling(128, 64, 32, 8, 3))
 _SPLITS = (1, 2, 3, 4, 6, MOST_SPLITS)
-_SHORTLIST = 7
+_SHORTLIST = 6
+EARLY = "_early"
 
 
 def candidates(problem: ConvProblem, chip: Chip) -> list[Launch]:
     """The most promising first. One that needs no workspace is always among them."""
-    if problem.extras - {"scaled", "shortcut", "mean", "output_dtype"}:
+    if problem.extras - {"scaled", "shortcut", "mean", "output_dtype"} or (
+        problem.scaled and problem.shortcut
+    ):
         return []
-    ranked = sorted(tilings(problem, chip), key=lambda tiling: _estimate_us(problem, tiling, chip))
+    ranked = sorted(_tilings(problem, chip), key=lambda tiling: _cost(problem, tiling, chip))
     unsplit = [tiling for tiling in ranked if tiling.splits == 1]
-    return [launch(problem, tiling) for tiling in dict.fromkeys(ranked[:_SHORTLIST] + unsplit[:1])]
+    found = []
+    for tiling in dict.fromkeys(ranked[:_SHORTLIST] + unsplit[:1]):
+        programs, twin = _tiles(problem, tiling) * tiling.splits, replace(tiling, early=True)
+        if chip.arch < 90 or programs > 3 * chip.multiprocessors:
+            found += [tiling]
+        elif problem.is_pointwise and problem.y.pixels <= 256:
+            found += [twin, tiling]
+        else:
+            found += [tiling, twin]
+    return [launch(problem, tiling) for tiling in found]
 
 
 def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
@@ -56,7 +71,7 @@ def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
         "c_units": x.c // c_unit,
         "k_units": y.c // k_unit,
     }
-    sizes |= {"height": x.h, "width": x.w, "out_height": y.h, "out_width": y.w, "mode": 2}
+    sizes |= {"height": x.h, "width": x.w, "out_height": y.h, "out_width": y.w, "early": int(tiling.early)}
     if not problem.is_pointwise:
         pairs = {
             "taps": window.size,
@@ -69,8 +84,9 @@ def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
         sizes |= {"shortcut_units": shortcut.x.c // c_unit, "shortcut_stride": shortcut.stride}
         sizes |= {"shortcut_height": shortcut.x.h, "shortcut_width": shortcut.x.w}
     name = f"{'gemm' if problem.is_pointwise else 'implicit_gemm'}_{tiling.m}x{tiling.n}x{tiling.k}"
+    name += f"_w{tiling.warps}_s{tiling.stages}" + (f"_split{tiling.splits}" if tiling.splits > 1 else "")
     return describe(
-        f"{name}_w{tiling.warps}_s{tiling.stages}" + (f"_split{tiling.splits}" if tiling.splits > 1 else ""),
+        name + EARLY * tiling.early,
         ".implicit_gemm.implicit_gemm",
         (tiles, tiling.splits),
         operands,
@@ -85,7 +101,7 @@ def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
     )
 
 
-def tilings(problem: ConvProblem, chip: Chip) -> list[Tiling]:
+def _tilings(problem: ConvProblem, chip: Chip) -> list[Tiling]:
     x, y, itemsize = problem.x, problem.y, problem.precision.itemsize
     found = []
     for listed in _FP32_TILINGS if problem.precision is Precision.FP32 else _TILINGS:
@@ -93,18 +109,22 @@ def tilings(problem: ConvProblem, chip: Chip) -> list[Tiling]:
             min(x.c, problem.shortcut.x.c) if problem.shortcut else x.c, 16, listed.k * 2 // itemsize
         )
         tiling = replace(listed, n=block_for(y.c, 16, listed.n), k=k)
-        rows = x.h * x.w if problem.mean else y.pixels
-        wrong_rows = (
-            rows > tiling.m and (problem.mean or tiling.m < 64) and problem.precision is not Precision.FP32
-        )
-        if wrong_rows or (problem.mean and rows > tiling.m) or tiling.m > max(64, 2 * rows):
-            continue
-        if (tiling.n < listed.n and listed.warps > 4) or _shared_bytes(problem, tiling) > chip.shared_bytes:
-            continue
-        found += [
-            replace(tiling, splits=splits) for splits in _SPLITS if _may_split(problem, tiling, splits, chip)
-        ]
+        if _suits(problem, tiling, chip) and (tiling.n == listed.n or tiling.warps == 4):
+            splits = (count for count in _SPLITS if _may_split(problem, tiling, count, chip))
+            found += [replace(tiling, splits=count) for count in splits]
     return list(dict.fromkeys(found))
+
+
+def _suits(problem: ConvProblem, tiling: Tiling, chip: Chip) -> bool:
+    rows = problem.x.h * problem.x.w if problem.mean else problem.y.pixels
+    # A mean needs its image in one tile. Under 64 rows, a tile cannot use Hopper's fast instructions.
+    must_cover = problem.mean or (tiling.m < 64 and problem.precision is not Precision.FP32)
+    if (must_cover and rows > tiling.m) or tiling.m > max(64, 2 * rows):
+        return False
+    # The largest tile has a multiprocessor to itself, so nothing hides its start and its end.
+    if tiling.m > 128 and (problem.residual or problem.out_channels < 512 or _steps(problem, tiling) < 6):
+        return False
+    return _shared_bytes(problem, tiling) <= chip.shared_bytes
 
 
 def _may_split(problem: ConvProblem, tiling: Tiling, splits: int, chip: Chip) -> bool:
@@ -127,27 +147,16 @@ def _shared_bytes(problem: ConvProblem, tiling: Tiling) -> int:
     return tiling.stages * (tiling.m + tiling.n) * tiling.k * problem.precision.itemsize
 
 
-def cost_terms(problem: ConvProblem, tiling: Tiling, chip: Chip) -> tuple[float, ...]:
-    """What the busiest multiprocessor does: kB loaded, kB stored, programs that it runs one after the other,
-    loads that their pipelines wait for, whether it joins splits, and kB of their partial sums."""
+def _cost(problem: ConvProblem, tiling: Tiling, chip: Chip) -> float:
+    """What the busiest multiprocessor does. The weights were fitted to rank tilings for ResNet layers on an
+    H100; they predict no time."""
     m, n, itemsize = tiling.m, tiling.n, problem.precision.itemsize
     programs = ceil_div(_tiles(problem, tiling) * tiling.splits, chip.multiprocessors)
-    steps, split = ceil_div(_steps(problem, tiling), tiling.splits), tiling.splits > 1
-    by_registers = 65536 // (2 * m * n + 1024 * tiling.warps)
-    rounds = ceil_div(
-        programs, max(1, min(chip.shared_bytes // _shared_bytes(problem, tiling), by_registers))
-    )
-    return (
-        programs * steps * (min(m, problem.x.pixels) + n) * tiling.k * itemsize / 1000,
-        programs * m * n * itemsize * (1 + problem.residual) / 1000,
-        rounds,
-        rounds * steps / (tiling.stages - 1),
-        split,
-        split * tiling.splits * m * n * 4 / 1000,
-    )
-
-
-def _estimate_us(problem: ConvProblem, tiling: Tiling, chip: Chip) -> float:
-    """Good for ranking tilings, and no more. The weights were fitted to ResNet layers on an H100."""
-    weights = (0.0106, 0.0306, 1.65, 0.21, 1.2, 0.0188)
-    return sum(weight * term for weight, term in zip(weights, cost_terms(problem, tiling, chip), strict=True))
+    steps, shared_bytes = ceil_div(_steps(problem, tiling), tiling.splits), _shared_bytes(problem, tiling)
+    together = min(chip.shared_bytes // shared_bytes, 65536 // (2 * m * n + 1024 * tiling.warps))
+    rounds = ceil_div(programs, max(1, together))
+    loaded_bytes = programs * steps * (min(m, problem.x.pixels) + n) * tiling.k * itemsize
+    stored_bytes = programs * m * n * itemsize * (1 + problem.residual)
+    waiting = rounds * (1.19 + 0.48 * steps / (tiling.stages - 1))
+    joining = 2.7 + 25e-6 * tiling.splits * m * n * 4 if tiling.splits > 1 else 0
+    return 41e-6 * loaded_bytes + 127e-6 * stored_bytes + 23e-6 * shared_bytes + waiting + joining

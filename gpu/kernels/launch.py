@@ -20,7 +20,8 @@ class Kernel:
     if it starts with a dot.
 
     A kernel's parameters are its pointers, then its sizes, then its constants. Heights, widths and
-    batch sizes are sizes, so that one compilation serves every bucket.
+    batch sizes are sizes, so that one compilation serves every bucket. A kernel that `rereads` its input
+    needs the L1 cache.
     """
 
     function: str
@@ -29,6 +30,7 @@ class Kernel:
     constants: tuple[tuple[str, Constant], ...]
     warps: int
     stages: int
+    rereads: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,12 +73,13 @@ def describe(
     warps: int = 4,
     stages: int = 1,
     prefetches: bool = False,
+    rereads: bool = False,
 ) -> Launch:
     """Pointers are named by their role. A parameter that is given nowhere is None in the kernel."""
     if prefetches:
         operands, sizes = {**operands, "ahead": Operand((0,), "int32")}, {**sizes, "ahead_bytes": 0}
     pointers = tuple((role, operand.dtype) for role, operand in operands.items())
-    kernel = Kernel(function, pointers, tuple(sizes), tuple(constants.items()), warps, stages)
+    kernel = Kernel(function, pointers, tuple(sizes), tuple(constants.items()), warps, stages, rereads)
     scratch, arrivals = operands.get("workspace"), operands.get("arrivals")
     needs = (scratch.nbytes if scratch else 0, arrivals.size if arrivals else 0)
     return Launch(algorithm, kernel, grid, tuple(sizes.items()), *needs)

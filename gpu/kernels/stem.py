@@ -13,12 +13,10 @@ from gpu.kernels.problems import ConvProblem
 
 @dataclass(frozen=True)
 class Tiling:
-    """A program takes `m` columns of the convolution, and `rows` rows of the pool."""
+    """A program takes `m` columns and `n` channels of the convolution, and `rows` rows of the pool."""
 
     m: int
     n: int
-    warps: int
-    stages: int
     rows: int
 
 
@@ -33,32 +31,22 @@ def candidates(problem: ConvProblem, chip: Chip) -> list[Launch]:
     """The most promising first. Bands are as tall as leaves one program for each place on the GPU."""
     if not problem.stem:
         return []
-    y, launches = problem.y, []
-    shapes = [
-        (64, 64, 4, 1, 2),
-        (64, 32, 4, 1, 3),
-        (64, 64, 8, 1, 2),
-        (64, 64, 4, 2, 2),
-        (64, 32, 4, 2, 3),
-        (64, 64, 8, 2, 2),
-        (64, 32, 4, 1, 2),
-        (64, 64, 8, 1, 1),
-        (64, 32, 4, 1, 4),
-    ]
-    for m, n, warps, stages, resident in (
-        [(32, 32, 4, 1, 2)] if problem.precision is Precision.FP32 else shapes
+    y, tilings = problem.y, []
+    for m, n, resident in (
+        [(32, 32, 2)] if problem.precision is Precision.FP32 else [(64, 64, 2), (64, 32, 3)]
     ):
         columns = y.n * ceil_div(y.w, m // 2 - 1) * ceil_div(y.c, n)
-        bands = max(1, resident * chip.multiprocessors // columns)
-        launches.append(launch(problem, Tiling(m, n, warps, stages, ceil_div(y.h, bands))))
-    return list(dict.fromkeys(launches))
+        tilings.append(Tiling(m, n, ceil_div(y.h, max(1, resident * chip.multiprocessors // columns))))
+    # Narrow tiles read the image twice, which pays only where the GPU has room for one row a program.
+    tilings.sort(key=lambda tiling: (tiling.rows > 1, tiling.n if tiling.rows == 1 else -tiling.n))
+    return list(dict.fromkeys(launch(problem, tiling) for tiling in tilings))
 
 
 def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
     x, y, operands = problem.x, problem.y, problem.operands()
     width_unit, block_n = math.gcd(x.w, 2), block_for(y.c, 16, tiling.n)
     return describe(
-        f"stem_{tiling.m}x{block_n}_w{tiling.warps}_s{tiling.stages}_rows{tiling.rows}",
+        f"stem_{tiling.m}x{block_n}_rows{tiling.rows}",
         ".stem.stem",
         (y.n * ceil_div(y.w, tiling.m // 2 - 1) * ceil_div(y.h, tiling.rows), ceil_div(y.c, block_n)),
         operands,
@@ -71,7 +59,6 @@ def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
             "BLOCK_N": block_n,
         }
         | arithmetic(problem),
-        tiling.warps,
-        tiling.stages,
+        rereads=True,
         prefetches=True,
     )

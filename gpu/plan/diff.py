@@ -32,7 +32,7 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> list[Change]:
 
 
 def _compare(shape: str, before: list[_Step], after: list[_Step]) -> list[Change]:
-    """Fusion may group the nodes differently, so steps are taken from each side until both end at one node."""
+    """Fusion may group the nodes differently, so steps are taken until both sides end at one node."""
     if _nodes(before) != _nodes(after):
         raise ValueError("the two plans are of different models")
     found = []

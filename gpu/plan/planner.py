@@ -18,10 +18,11 @@ from gpu.plan.tasks import Task, Weight, lower
 
 # The kernels index with 32 bits, and a tile may reach a little past the end of its tensor.
 _MOST_ELEMENTS = 2**31 - 2**24
+# More would push the activations out of the L2.
+_MOST_PREFETCHED_BYTES = 8 << 20
 # Split-K counters are zero between steps, so all steps share them. They lie with the weights, since any
 # step may overwrite the workspace.
 _COUNTERS = Weight("counters", partial(np.zeros, MOST_COUNTERS, np.int32))
-LEAD = 1
 
 
 @dataclass(frozen=True)
@@ -88,30 +89,24 @@ def build_program(batch: int, graph: Graph, selection: Selection, arena: WeightA
 
 
 def _with_prefetching(steps: Sequence[Step]) -> tuple[Step, ...]:
-    """A step that can asks the L2 for the weights of the next, which would otherwise wait for DRAM."""
-    result = []
-    for index, step in enumerate(steps):
+    """Each step that can asks the L2 for the weights of the steps up to the next that can, and of that one.
+    Otherwise a small layer spends a third of its time waiting for DRAM."""
+    result: list[Step] = []
+    ahead: list[Place] = []
+    for step in reversed(steps):
         launch = step.choice.launch
+        own = [
+            place for role, place in step.buffers.items() if place.arena == "weights" and role != "arrivals"
+        ]
         if launch and launch.prefetches:
-            later = [
-                [p for role, p in s.buffers.items() if p.arena == "weights" and role != "arrivals"]
-                for s in steps[index + 1 :]
-            ]
-            later = [places for places in later if places]
-            count = LEAD
-            places = (
-                [place for group in later[: abs(count)] for place in group]
-                if LEAD > 0
-                else [p for g in later[1:2] for p in g]
-            )
-            start = min((place.offset for place in places), default=0)
-            end = max((place.offset + align(place.nbytes) for place in places), default=0)
-            choice = replace(step.choice, launch=launch.prefetching(end - start))
-            step = replace(
-                step, choice=choice, buffers={**step.buffers, "ahead": Place("weights", start, end - start)}
-            )
+            start = min((place.offset for place in ahead), default=0)
+            end = max((place.offset + align(place.nbytes) for place in ahead), default=0)
+            place = Place("weights", start, min(end - start, _MOST_PREFETCHED_BYTES))
+            choice = replace(step.choice, launch=launch.prefetching(place.nbytes))
+            step, ahead = replace(step, choice=choice, buffers={**step.buffers, "ahead": place}), []
+        ahead += own
         result.append(step)
-    return tuple(result)
+    return tuple(reversed(result))
 
 
 def _lifetimes(graph: Graph, tasks: Sequence[Task]) -> dict[int, Lifetime]:

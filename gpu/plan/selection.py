@@ -13,6 +13,8 @@ from gpu.plan.providers import only_launch
 from gpu.plan.tasks import Task
 from gpu.plan.tuned import streaming_us
 
+# What a step costs in a network beyond its time alone, where it follows itself and its code is cached.
+_STEP_US = 0.5
 Choose = Callable[[ConvProblem], Choice | None]
 
 
@@ -33,9 +35,9 @@ def by_rule(
 def by_time(options: Sequence[Sequence[Task]], choose: Choose) -> Selection:
     def cost(task: Task) -> float:
         if not isinstance(task.problem, ConvProblem):
-            return streaming_us(task.problem)
+            return _STEP_US + streaming_us(task.problem)
         choice = choose(task.problem)
-        return math.inf if choice is None or choice.time_us is None else choice.time_us
+        return math.inf if choice is None or choice.time_us is None else _STEP_US + choice.time_us
 
     return _selection(cheapest_cover(options, cost), choose)
 

@@ -125,7 +125,7 @@ class CudaDevice(Device):
             if binary.shared_bytes > self.chip.shared_bytes:
                 failures[kernel] = "unsupported", f"needs {binary.shared_bytes} bytes of shared memory"
             else:
-                self._kernels[kernel] = LoadedKernel(binary)
+                self._kernels[kernel] = LoadedKernel(kernel, binary)
         return failures
 
     def set_aside_bytes(self) -> int:

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Mapping
 from typing import Any
 
-from gpu.kernels.launch import Launch
+from gpu.kernels.launch import Kernel, Launch
 from gpu.runtime.compiler import Binary
 from gpu.runtime.device import Call
 from gpu.runtime.driver import check, cu, release
@@ -13,16 +13,15 @@ _DEFAULT_SHARED_BYTES = 48 * 1024
 
 
 class LoadedKernel:
-    def __init__(self, binary: Binary) -> None:
+    def __init__(self, kernel: Kernel, binary: Binary) -> None:
         self._binary = binary
         self._module = check(cu.cuModuleLoadData(binary.cubin))
         self._function = check(cu.cuModuleGetFunction(self._module, binary.entry.encode()))
         if binary.shared_bytes > _DEFAULT_SHARED_BYTES:
             attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(cu.cuFuncSetAttribute(self._function, attribute, binary.shared_bytes))
-        import os
-
-        if os.environ.get("CARVE") and binary.dependent and binary.entry != "stem":
+        # Two kernels can overlap on a multiprocessor only if they divide its L1 and shared memory alike.
+        if binary.dependent and not kernel.rereads:
             attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
             check(cu.cuFuncSetAttribute(self._function, attribute, 100))
 

@@ -10,13 +10,14 @@ from dataclasses import replace
 from statistics import median
 
 from gpu.graph.ir import Graph
+from gpu.kernels.implicit_gemm import EARLY
 from gpu.kernels.problems import Problem
 from gpu.plan.planner import Selection, WeightArena, build_program
 from gpu.plan.program import Choice
 from gpu.runtime.arenas import Arenas, recorded
 from gpu.runtime.device import Device
 
-_RUNNERS_UP = 4
+_CONTENDERS = 4
 _WITHIN = 1.25
 _LEAST_GAIN = 0.001
 _TIMED_US = 4000
@@ -24,13 +25,18 @@ _FEWEST_REPEATS = 3
 
 
 def contenders(choices: Sequence[Choice]) -> list[Choice]:
-    """Of a problem's usable kernels, fastest first, those that could win in place."""
-    return [c for c in choices[: 1 + _RUNNERS_UP] if (c.time_us or 0) <= _WITHIN * (choices[0].time_us or 0)]
+    """Of a problem's usable kernels, fastest first, those that could win in place.
+
+    A time alone says nothing of whether starting the next kernel early pays, so both forms take part.
+    """
+    close = [choice for choice in choices if (choice.time_us or 0) <= _WITHIN * (choices[0].time_us or 0)]
+    kernels = list(dict.fromkeys(choice.algorithm.removesuffix(EARLY) for choice in close))[:_CONTENDERS]
+    return [choice for choice in choices if choice.algorithm.removesuffix(EARLY) in kernels]
 
 
 def refine(
-    device: Device, batch: int, graph: Graph, selection: Selection, rivals: Mapping[Problem, Sequence[Choice]],
-    arena: WeightArena, weights: int, deadline: float,
+    device: Device, batch: int, graph: Graph, selection: Selection,
+    rivals: Mapping[Problem, Sequence[Choice]], arena: WeightArena, weights: int, deadline: float,
 ) -> Selection:  # fmt: skip
     """One problem at a time. A rival wins only if it beats the holder twice, timed turn about."""
     activation_bytes = build_program(batch, graph, selection, arena).activation_bytes

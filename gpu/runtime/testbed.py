@@ -124,7 +124,7 @@ class Testbed:
         return results[1], results[0]
 
     def time_us(self, choice: Choice, addresses: Mapping[str, int]) -> float:
-        """As a layer meets it in a network: in a graph, right after another kernel, its weights prefetched."""
+        """As a layer runs in a network: in a graph, right after another kernel, its weights prefetched."""
         length = _CHAIN // 4 if self._operands["y"].nbytes > _LARGE_OUTPUT_BYTES else _CHAIN
         with closing(
             self._device.record([self._device.bind(self._problem, choice, addresses)] * length)

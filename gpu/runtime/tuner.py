@@ -44,9 +44,7 @@ class Tuner:
             if time.monotonic() > self.deadline:
                 break
         if left := len(pending.keys() - self.records.keys()):
-            log.warning(
-                "--tune-budget ran out. %d layers keep the heuristic's kernel; tune again to go on.", left
-            )
+            log.warning("--tune-budget ran out. %d layers keep the heuristic's kernel; tune again.", left)
 
     def usable(self, problem: ConvProblem) -> list[Choice]:
         return tuned.usable(problem, self.device.chip, self.records[problem], self.limits)

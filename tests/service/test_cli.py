@@ -37,6 +37,13 @@ def test_bench_needs_a_gpu_and_batch_sizes(path):
     assert "such as 1,8,32" in failure("bench", path, "--batch", "0,x")
 
 
+def test_tune_conv_and_diff_say_what_they_lack(path):
+    assert "cannot be used: " in failure("tune", path)
+    assert "no kernels to compare" in failure("plan", path, "--diff")
+    assert "measures time on a GPU" in failure("conv", "-c", "8", "-k", "8", "--size", "28×28")
+    assert "--size cannot be '0x4'" in failure("conv", "-c", "8", "-k", "8", "--size", "0x4")
+
+
 def test_a_port_that_is_taken_is_named(path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

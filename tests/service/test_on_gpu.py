@@ -10,7 +10,15 @@ from service.models.source import resolve_models
 from service.settings import Settings
 from tests import photos
 from tests.devices import TOLERANCE, loaded
-from tests.onnx_models import Builder, random_inputs, reference, relative_error, residual_network, save
+from tests.onnx_models import (
+    Builder,
+    bottlenecks,
+    random_inputs,
+    reference,
+    relative_error,
+    residual_network,
+    save,
+)
 from tests.servers import convserve, outputs_of, serving
 from tests.service.test_tritonclient import call_concurrently, triton_infer
 
@@ -95,12 +103,16 @@ def test_metrics_agree_with_the_driver_and_the_graphs(cuda, servers, resnet, mod
 
 def test_metrics_name_each_convolutions_kernel_as_the_plan_does(servers):
     programs = servers["on"].http.get("/v2/models/r18/plan").json()["programs"]
-    steps = [(p["shape"], s) for p in programs for s in p["steps"] if s["op"] in ("Conv", "Gemm")]
+    steps = [(p["shape"], s) for p in programs for s in p["steps"]]
     labels = [sample.labels for sample in servers["on"].samples("conv_plan_info")]
     assert len(programs) == 4
     assert {(label["shape"], label["layer"], label["provider"], label["algorithm"]) for label in labels} == {
-        (shape, step["name"], step["provider"], step["algorithm"]) for shape, step in steps
+        (shape, node, step["provider"], step["algorithm"])
+        for shape, step in steps
+        for node in step["nodes"]
+        if "conv" in node or "downsample" in node or node == "fc"
     }
+    assert len(labels) == 4 * 21
 
 
 def test_64_callers_get_their_own_answers_and_1000_requests_allocate_nothing(cuda, servers, resnet):
@@ -158,3 +170,43 @@ def test_plan_and_doctor_describe_the_gpu(cuda, tmp_path):
     assert doctor.returncode == 0, doctor.stdout
     assert cuda.description in doctor.stdout
     assert "can be set aside" in doctor.stdout
+
+
+def test_tune_stores_what_a_frozen_server_and_the_diff_then_use(tmp_path):
+    path = save(model := bottlenecks(), tmp_path / "net.onnx")
+    flags = ["--precision", "fp16", "--max-batch-size", "1", "--plan-store", tmp_path / "plans"]
+    assert "frozen" in convserve("plan", path, *flags, "--planner", "tuned", "--frozen-plans").stderr
+    tuned = convserve("tune", path, *flags)
+    assert tuned.returncode == 0, tuned.stderr
+    with serving(path, *flags, "--planner", "tuned", "--frozen-plans") as server:
+        inputs = random_inputs(model)
+        error = relative_error(outputs_of(server.infer("net", inputs))["y"], reference(model, inputs)["y"])
+        assert error < TOLERANCE["fp16"]
+        assert server.metric("rejected_kernels", reason="wrong_result") == 0
+        stem = server.http.get("/v2/models/net/plan").json()["programs"][0]["steps"][0]
+    diff = convserve(
+        "plan", path, *flags, "--planner", "tuned", "--deny", stem["algorithm"], "--diff", "--json"
+    )
+    assert (json.loads(diff.stdout)[0]["before"], stem["time_us"] > 0) == ([stem["algorithm"]], True)
+
+
+def test_conv_checks_and_times_both_providers():
+    shape = [
+        "-n",
+        "2",
+        "-c",
+        "64",
+        "-k",
+        "32",
+        "--size",
+        "9x7",
+        "--activation",
+        "silu",
+        "--precision",
+        "bf16",
+    ]
+    result = convserve("conv", *shape, "--json")
+    assert result.returncode == 0, result.stderr
+    rows = json.loads(result.stdout)
+    assert {row["provider"] for row in rows if row["time_us"]} == {"cudnn", "triton"}
+    assert not [row for row in rows if row["provider"] == "triton" and row["rejected"]]

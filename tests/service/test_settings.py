@@ -29,6 +29,12 @@ def test_flags_win_over_variables_and_variables_over_the_whole_file():
     assert (settings.port, settings.for_model("parts").precision, settings.l2_pinning) == (2, "bf16", "on")
 
 
+def test_deny_is_repeated_or_separated_by_commas():
+    assert load_settings({"deny": ["a", "b*, c"]}, {}, None).deny == ("a", "b*", "c")
+    settings = load_settings({}, {"CONVSERVE_DENY": "a,b", "CONVSERVE_FROZEN_PLANS": "1"}, None)
+    assert (settings.deny, settings.frozen_plans) == (("a", "b"), True)
+
+
 def test_kubernetes_service_variables_do_no_harm():
     environment = {"CONVSERVE_PORT": "tcp://10.0.0.1:80", "CONVSERVE_PORT_80_TCP_PROTO": "tcp"}
     assert load_settings({}, environment, None).port == 8000

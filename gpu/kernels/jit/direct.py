@@ -7,7 +7,8 @@ from gpu.kernels.jit.common import activate, await_inputs, jit, operand, prefetc
 
 @jit
 def direct(
-    x: tl.tensor, w: tl.tensor, bias: tl.tensor, residual: tl.tensor, y: tl.tensor, ahead: tl.tensor, ahead_bytes: tl.tensor,
+    x: tl.tensor, w: tl.tensor, bias: tl.tensor, residual: tl.tensor, y: tl.tensor,
+    ahead: tl.tensor, ahead_bytes: tl.tensor,
     images: tl.tensor, height: tl.tensor, width: tl.tensor, rows_each: tl.tensor,
     C: tl.constexpr, K: tl.constexpr, ROTATE: tl.constexpr, ACTIVATION: tl.constexpr, MATH: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, DEPENDENT: tl.constexpr,

@@ -17,7 +17,7 @@ def implicit_gemm(
     stride_h: tl.tensor, stride_w: tl.tensor, pad_h: tl.tensor, pad_w: tl.tensor,
     dilation_h: tl.tensor, dilation_w: tl.tensor,
     shortcut_units: tl.tensor, shortcut_height: tl.tensor, shortcut_width: tl.tensor,
-    shortcut_stride: tl.tensor, mode: tl.tensor,
+    shortcut_stride: tl.tensor, early: tl.tensor,
     C_UNIT: tl.constexpr, K_UNIT: tl.constexpr, GATHER: tl.constexpr, MEAN: tl.constexpr,
     ACTIVATION: tl.constexpr, MATH: tl.constexpr, MOST_SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -29,6 +29,7 @@ def implicit_gemm(
     A shortcut is a 1×1 convolution of a second tensor, and simply makes the product deeper.
     With MEAN a tile's rows are one image, and y has their mean.
     The grid's second axis splits the depth; see `_sum_splits`.
+    If `early`, the next kernel may start before this one's product instead of after it.
     """
     C, K = c_units * C_UNIT, k_units * K_UNIT
     depth, chunks, rows_each = C, tl.cdiv(C, BLOCK_K), BLOCK_M
@@ -65,10 +66,9 @@ def implicit_gemm(
         first = tl.program_id(1) * steps // tl.num_programs(1)
         last = (tl.program_id(1) + 1) * steps // tl.num_programs(1)
 
-    if mode & 2:
-        prefetch(ahead, ahead_bytes, DEPENDENT)
+    prefetch(ahead, ahead_bytes, DEPENDENT)
     await_inputs(DEPENDENT)
-    if mode & 1:
+    if early:
         start_next(DEPENDENT)
     # A small tile has the registers to hold its residual while the product runs.
     EARLY_RESIDUAL: tl.constexpr = residual is not None and BLOCK_M * BLOCK_N <= 8192
@@ -98,8 +98,6 @@ def implicit_gemm(
         b = tl.load(filters + start + (filter_at + along[:, None]), wanted & deep[:, None], 0.0)
         total = tl.dot(operand(a, MATH), b, total, input_precision=MATH)
     start_next(DEPENDENT)
-    if mode & 4:
-        prefetch(ahead, ahead_bytes, DEPENDENT)
 
     if MEAN:
         total = tl.sum(tl.where(real, total, 0.0), 0, keep_dims=True) / rows_each

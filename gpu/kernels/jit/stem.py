@@ -40,7 +40,7 @@ def stem(
     first_column = tl.program_id(0) % strips * (HALF - 1) - 1
     channel = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
 
-    # A thread holds rows m and m + 8 of a tensor-core result. Those get an even column and the odd one after it.
+    # A thread holds rows m and m + 8 of a tensor-core result, so those get neighbouring columns.
     lane = tl.arange(0, BLOCK_M)[:, None]
     conv_column = 2 * (first_column + lane // 16 * 8 + lane % 8) + lane // 8 % 2
     along = tl.arange(0, 32)

@@ -1,4 +1,4 @@
-"""Every provider, over odd shapes, against the float64 reference. On a GPU, run it under compute-sanitizer too."""
+"""Every provider, over odd shapes, against the float64 reference."""
 
 from contextlib import ExitStack
 
@@ -31,7 +31,9 @@ def pairs(least, most):
 
 def assert_right(device, problem, launches):
     assert launches
-    device.require({comparison(problem.operands()["y"]).kernel, *(launch.kernel for launch in launches)}, silent)
+    device.require(
+        {comparison(problem.operands()["y"]).kernel, *(launch.kernel for launch in launches)}, silent
+    )
     with ExitStack() as stack:
         testbed = Testbed(device, Example.of(problem), stack)
         for launch in launches:
@@ -51,11 +53,18 @@ def second_inputs(draw, y):
 @settings(max_examples=30)
 @given(st.data(), precisions, shapes, channels, activations, st.booleans())
 def test_implicit_gemm(interpreter, data, precision, x, k, activation, pointwise):
-    window = Window() if pointwise else data.draw(st.builds(Window, pairs(1, 3), pairs(1, 2), pairs(0, 2), pairs(0, 2), pairs(1, 2)))
+    window = (
+        Window()
+        if pointwise
+        else data.draw(st.builds(Window, pairs(1, 3), pairs(1, 2), pairs(0, 2), pairs(0, 2), pairs(1, 2)))
+    )
     x = x._replace(h=max(x.h, window.reach(0)), w=max(x.w, window.reach(1)))
-    extras = data.draw(second_inputs(window.output(x, k))) | {"scaled": data.draw(st.booleans())}
+    extras = data.draw(second_inputs(window.output(x, k)))
+    extras |= {"scaled": "shortcut" not in extras and data.draw(st.booleans())}
     problem = ConvProblem(precision, x, k, window, activation=activation, **extras)
-    tiling = implicit_gemm.Tiling(32, data.draw(blocks), data.draw(blocks), 4, 2, data.draw(st.integers(1, 3)))
+    tiling = implicit_gemm.Tiling(
+        32, data.draw(blocks), data.draw(blocks), 4, 2, data.draw(st.integers(1, 3))
+    )
     assert_right(interpreter, problem, [implicit_gemm.launch(problem, tiling)])
 
 
@@ -64,13 +73,24 @@ def test_implicit_gemm(interpreter, data, precision, x, k, activation, pointwise
 def test_implicit_gemm_of_a_mean(interpreter, precision, x, k, splits, output):
     output = None if precision is Precision.FP32 else output
     problem = ConvProblem(precision, x, k, Window(), mean=True, output_dtype=output)
-    assert_right(interpreter, problem, [implicit_gemm.launch(problem, implicit_gemm.Tiling(64, 16, 16, 4, 2, splits))])
+    assert_right(
+        interpreter, problem, [implicit_gemm.launch(problem, implicit_gemm.Tiling(64, 16, 16, 4, 2, splits))]
+    )
 
 
 @settings(max_examples=20)
-@given(st.data(), precisions, shapes, st.sampled_from([23, 32, 60]), activations, st.none() | st.builds(Chained, channels, activations))
+@given(
+    st.data(),
+    precisions,
+    shapes,
+    st.sampled_from([23, 32, 60]),
+    activations,
+    st.none() | st.builds(Chained, channels, activations),
+)
 def test_expansion(interpreter, data, precision, x, k, activation, chained):
-    problem = ConvProblem(precision, x, k, Window(), activation=activation, chained=chained, **data.draw(second_inputs(x)))
+    problem = ConvProblem(
+        precision, x, k, Window(), activation=activation, chained=chained, **data.draw(second_inputs(x))
+    )
     spans = 1 if chained else data.draw(st.integers(1, 2))
     assert_right(interpreter, problem, [expansion.launch(problem, expansion.Tiling(32, 16, 4, 2, spans))])
 
@@ -79,15 +99,28 @@ def test_expansion(interpreter, data, precision, x, k, activation, chained):
 @given(precisions, shapes, channels, activations, st.booleans(), blocks, st.integers(2, 7), st.booleans())
 def test_direct(interpreter, precision, x, k, activation, residual, block, rows, rotate):
     problem = ConvProblem(precision, x, k, direct.WINDOW, residual, activation)
-    assert_right(interpreter, problem, [direct.launch(problem, direct.Tiling(16, 32, block, 4, 1, rows, rotate))])
+    assert_right(
+        interpreter, problem, [direct.launch(problem, direct.Tiling(16, 32, block, 4, 1, rows, rotate))]
+    )
 
 
 @settings(max_examples=12)
-@given(precisions, st.integers(1, 2), st.integers(1, 4), st.integers(1, 14), st.integers(1, 70), channels, st.integers(1, 4), st.booleans())
+@given(
+    precisions,
+    st.integers(1, 2),
+    st.integers(1, 4),
+    st.integers(1, 14),
+    st.integers(1, 70),
+    channels,
+    st.integers(1, 4),
+    st.booleans(),
+)
 def test_stem(interpreter, precision, n, c, h, w, k, rows, relu):
     activation = "relu" if relu else "none"
-    problem = ConvProblem(precision, Shape(n, 4, h, w), k, STEM_WINDOW, activation=activation, stem=Stem(c, "float32"))
-    assert_right(interpreter, problem, [stem.launch(problem, stem.Tiling(32, 32, 4, 1, rows))])
+    problem = ConvProblem(
+        precision, Shape(n, 4, h, w), k, STEM_WINDOW, activation=activation, stem=Stem(c, "float32")
+    )
+    assert_right(interpreter, problem, [stem.launch(problem, stem.Tiling(32, 32, rows))])
 
 
 def test_the_reference_is_onnx_runtimes_convolution():
@@ -106,9 +139,13 @@ def gpu_problems(precision):
     odd, shortcut = Shape(5, 40, 17, 9), Shortcut(Shape(5, 24, 33, 18), 2)
     return [
         ConvProblem(precision, odd, 72, direct.WINDOW, True, "silu"),
-        ConvProblem(precision, Shape(2, 21, 7, 9), 13, Window((2, 3), (2, 1), (0, 2), (1, 0), (2, 1)), scaled=True),
+        ConvProblem(
+            precision, Shape(2, 21, 7, 9), 13, Window((2, 3), (2, 1), (0, 2), (1, 0), (2, 1)), scaled=True
+        ),
         ConvProblem(precision, odd, 136, Window(), True, "silu"),
-        ConvProblem(precision, odd, 136, Window(), False, "relu", shortcut=shortcut, chained=Chained(24, "relu")),
+        ConvProblem(
+            precision, odd, 136, Window(), False, "relu", shortcut=shortcut, chained=Chained(24, "relu")
+        ),
         ConvProblem(precision, Shape(3, 520, 5, 5), 10, Window(), mean=True, output_dtype="float32"),
         ConvProblem(precision, Shape(2, 4, 37, 131), 40, STEM_WINDOW, False, "relu", stem=Stem(3, "float32")),
         ConvProblem(precision, Shape(1, 128, 60, 80), 128, direct.WINDOW, False, "relu"),

@@ -15,7 +15,8 @@ def steps_of(device, model, **options):
 
 def test_the_heuristic_fuses_the_stem_the_shortcut_the_chain_and_the_head(device):
     assert steps_of(device, bottlenecks()) == [
-        ("stem",), ("reduce0",), ("middle0",), ("projection", "expand0", "reduce1"), ("middle1",), ("expand1",), ("classifier",),
+        ("stem",), ("reduce0",), ("middle0",), ("projection", "expand0", "reduce1"),
+        ("middle1",), ("expand1",), ("classifier",),
     ]  # fmt: skip
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from gpu.errors import DeviceError
 from gpu.graph.ir import Shape, Window
+from gpu.kernels.launch import Chip
 from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem
-from gpu.kernels.launch import Chip
 from gpu.plan import heuristic
 from gpu.plan.limits import Limits
 

@@ -19,7 +19,9 @@ from gpu.plan.program import Ranked
 from gpu.plan.store import KERNELS, L2_TRIALS, REPLAYS, WINNERS, PlanStore
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "plan-store-v1"
-PROBLEM = ConvProblem(Precision.FP16, Shape(8, 64, 56, 56), 256, Window(), shortcut=Shortcut(Shape(8, 64, 56, 56), 1))
+PROBLEM = ConvProblem(
+    Precision.FP16, Shape(8, 64, 56, 56), 256, Window(), shortcut=Shortcut(Shape(8, 64, 56, 56), 1)
+)
 SUBJECT = subjects.of_problem(PROBLEM)
 RECORD = (
     Ranked("triton", "fast", math="fp16", workspace_bytes=0, time_us=9.5, error=0.0004),

@@ -13,10 +13,16 @@ from tests.onnx_models import residual_network
 
 
 def one_kernel_of_each_function(chip):
-    [tasks] = lower_network(build_network(residual_network(size=128, softmax=True), [1]), Precision.BF16).values()
+    [tasks] = lower_network(
+        build_network(residual_network(size=128, softmax=True), [1]), Precision.BF16
+    ).values()
     launches = []
     for problem in (task.problem for starts in fusion.options(tasks) for task in starts):
-        launches += providers.launches(problem, chip) if isinstance(problem, ConvProblem) else [providers.only_launch(problem)]
+        launches += (
+            providers.launches(problem, chip)
+            if isinstance(problem, ConvProblem)
+            else [providers.only_launch(problem)]
+        )
     return list({launch.kernel.function: launch.kernel for launch in launches}.values())
 
 
@@ -35,7 +41,9 @@ def test_kernels_compile_for_sm90_once_and_again_only_where_the_cache_is_damaged
 
 
 def test_an_older_gpu_gets_no_dependent_launch_and_a_bad_kernel_costs_no_other(interpreter, tmp_path):
-    good = next(kernel for kernel in one_kernel_of_each_function(interpreter.chip) if "gemm" in kernel.function)
+    good = next(
+        kernel for kernel in one_kernel_of_each_function(interpreter.chip) if "gemm" in kernel.function
+    )
     bad = replace(good, warps=3)
     binaries, failures = compile_kernels([bad, good], 80, tmp_path, silent)
     assert not binaries[good].dependent

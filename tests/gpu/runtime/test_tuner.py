@@ -23,7 +23,9 @@ from tests.devices import loaded
 from tests.onnx_models import Builder, random_inputs, reference, relative_error
 
 _builder = Builder()
-MODEL = _builder.model(_builder.Relu(_builder.conv(_builder.input("N", 16, 3, 5), 16, 16, 1, name="conv"), name="y"))
+MODEL = _builder.model(
+    _builder.Relu(_builder.conv(_builder.input("N", 16, 3, 5), 16, 16, 1, name="conv"), name="y")
+)
 INPUTS = random_inputs(MODEL)
 QUICK = {"planner": "tuned", "replays": 3}
 
@@ -93,7 +95,9 @@ def test_wrong_kernels_are_rejected_untimed_recorded_and_counted(device, offer, 
     assert sum("rejected" in entry for entry in json.loads(record.read_text())["value"]) == 4
 
 
-def test_tuning_goes_on_past_a_crash_and_a_stall_and_never_tries_them_again(device, offer, tmp_path, monkeypatch):
+def test_tuning_goes_on_past_a_crash_and_a_stall_and_never_tries_them_again(
+    device, offer, tmp_path, monkeypatch
+):
     offer("crashes", "stalls")
     _, choice, _ = tune(device, store=tmp_path, stall_seconds=4)
     assert verdicts(choice) == {"crashes": "crashed", "stalls": "stalled"}
@@ -116,7 +120,9 @@ def test_a_kernel_that_is_right_but_not_repeatable_is_quarantined(device, offer,
     assert plan.failed_kernels == {"unstable": 1}
 
 
-def test_a_copied_store_starts_frozen_with_the_same_bits_and_a_miss_is_refused(device, offer, tmp_path, monkeypatch):
+def test_a_copied_store_starts_frozen_with_the_same_bits_and_a_miss_is_refused(
+    device, offer, tmp_path, monkeypatch
+):
     offer()
     plan, _, y = tune(device, store=tmp_path / "here", l2_mode="auto")
     shutil.copytree(tmp_path / "here", tmp_path / "there")
@@ -124,17 +130,26 @@ def test_a_copied_store_starts_frozen_with_the_same_bits_and_a_miss_is_refused(d
     again, _, y_again = tune(device, store=tmp_path / "there", frozen=True, l2_mode="auto")
     assert again == plan
     assert np.array_equal(y, y_again)
-    with pytest.raises(UserError, match="frozen"), loaded(device, MODEL, [1], store=tmp_path / "there", frozen=True, **QUICK):
+    with (
+        pytest.raises(UserError, match="frozen"),
+        loaded(device, MODEL, [1], store=tmp_path / "there", frozen=True, **QUICK),
+    ):
         pass
 
 
-def test_deny_takes_the_runner_up_with_no_timing_and_the_diff_gives_the_cost(device, offer, tmp_path, monkeypatch):
+def test_deny_takes_the_runner_up_with_no_timing_and_the_diff_gives_the_cost(
+    device, offer, tmp_path, monkeypatch
+):
     offer()
     before, winner, _ = tune(device, store=tmp_path)
     monkeypatch.setattr(device, "time", None)
     after, runner_up, _ = tune(device, store=tmp_path, deny=(winner.algorithm,))
     [change] = changes(plan_document(before), plan_document(after))
-    assert (change.layers, change.before, change.after) == (("conv",), (winner.algorithm,), (runner_up.algorithm,))
+    assert (change.layers, change.before, change.after) == (
+        ("conv",),
+        (winner.algorithm,),
+        (runner_up.algorithm,),
+    )
     assert (change.before_us, change.after_us) == (winner.time_us, runner_up.time_us)
     assert change.before != change.after
 
@@ -150,7 +165,9 @@ def test_changed_kernel_source_makes_a_record_stale(device, offer, tmp_path, mon
     assert "measured with other kernels or libraries" in caplog.text
 
 
-def test_with_no_time_to_tune_the_heuristic_serves_and_nothing_is_stored_as_tuned(device, offer, tmp_path, caplog):
+def test_with_no_time_to_tune_the_heuristic_serves_and_nothing_is_stored_as_tuned(
+    device, offer, tmp_path, caplog
+):
     offer()
     _, choice, _ = tune(device, store=tmp_path, tune_seconds=0)
     assert replace(choice, ranking=()) == replace(tune(device, planner="heuristic")[1], ranking=())
