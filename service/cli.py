@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that `--help` is quick."""
 
 import sys
+from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal
@@ -11,6 +12,7 @@ from rich.console import Console
 
 from gpu.errors import UserError
 from service.console import configure_logging, console, progress_bars
+from service.engine.launcher import EngineProcess, create_shared_memory
 from service.flags import with_settings
 from service.settings import FLAGS, Settings
 
@@ -38,9 +40,10 @@ class Peer(StrEnum):
 @with_settings(FLAGS)
 def serve(settings: Settings, models: Models = None) -> None:
     """Serve models over HTTP. With none named: those of the config file, or else microsoft/resnet-50."""
-    from service import server
+    with closing(EngineProcess(create_shared_memory(settings.max_body_size))) as engine:
+        from service import server
 
-    server.serve(models or [], settings)
+        server.serve(engine, models or [], settings)
 
 
 @app.command()

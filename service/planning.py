@@ -58,7 +58,7 @@ def diff_plan(source: ModelSource, settings: Settings, saved: Path | None) -> li
             raise UserError(f"{saved} is not the output of `convserve plan --json`")
         after = document()
     elif settings.deny:
-        after, before = document(), document(deny=())
+        before, after = document(deny=()), document()
     else:
         after, before = document(planner="tuned"), document(planner="heuristic")
     try:

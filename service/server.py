@@ -14,6 +14,7 @@ from gpu.errors import UserError
 from service.api.app import create_app
 from service.api.state import State
 from service.console import console
+from service.engine.launcher import EngineProcess
 from service.engine.messages import Ready, Start
 from service.engine.supervisor import Engine
 from service.metrics import Metrics
@@ -26,10 +27,10 @@ log = logging.getLogger(__name__)
 _DRAIN_SECONDS = 25
 
 
-def serve(models: Sequence[str], settings: Settings) -> None:
+def serve(first: EngineProcess, models: Sequence[str], settings: Settings) -> None:
     # A port that is taken is reported before a long download, not after it.
     with _bind(settings.host, settings.port) as listener:
-        uvloop.run(_serve(listener, resolve_models(models, settings), settings))
+        uvloop.run(_serve(first, listener, resolve_models(models, settings), settings))
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -41,9 +42,11 @@ def _bind(host: str, port: int) -> socket.socket:
         ) from error
 
 
-async def _serve(listener: socket.socket, sources: Sequence[ModelSource], settings: Settings) -> None:
+async def _serve(
+    first: EngineProcess, listener: socket.socket, sources: Sequence[ModelSource], settings: Settings
+) -> None:
     metrics = Metrics(sources)
-    engine = Engine(Start(settings, sources), metrics)
+    engine = Engine(first, Start(settings, sources), metrics)
     app = create_app(State(settings, {source.name: source for source in sources}, engine, metrics))
     config = uvicorn.Config(
         app, http="httptools", ws="none", lifespan="off", log_config=None, access_log=False,

@@ -147,7 +147,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         values = _underscored(tomllib.loads(read_text(path)), path)
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}") from error
-    if (version := values.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+    if str(version := values.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         raise UserError(f"{path} has version {version!r}, and this release reads version {CONFIG_VERSION}")
 
     def anchor(table: dict[str, Any], key: str) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-Length = Annotated[int, Field(ge=0, le=2**63 - 1, strict=True)]
+Length = Annotated[int, Field(ge=0, le=2**63 - 1)]
 
 
 class RequestInput(BaseModel):

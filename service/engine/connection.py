@@ -1,24 +1,19 @@
 """One engine process, as the HTTP process sees it."""
 
 import asyncio
-import os
-import signal
-import socket
-import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from service.engine import messages
+from service.engine.launcher import EngineProcess
 from service.engine.messages import Message
-from service.engine.shared_memory import SharedMemory
 
 _EXIT_SECONDS = 10
 
 
 @dataclass
 class Connection:
-    pid: int
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     loaded: bool = False
@@ -37,21 +32,11 @@ class Connection:
 
 
 @asynccontextmanager
-async def start_engine(memory: SharedMemory) -> AsyncIterator[Connection]:
+async def connect(process: EngineProcess) -> AsyncIterator[Connection]:
     """On exit the process is gone. One that has loaded gets time to release the GPU first."""
-    ours, theirs = socket.socketpair()
-    with theirs:
-        descriptors = (theirs.fileno(), memory.descriptor)
-        # -P keeps the working directory's packages out, and a session of its own keeps Ctrl-C out.
-        command = [sys.executable, "-P", "-m", "service.engine", *map(str, descriptors)]
-        process = await asyncio.create_subprocess_exec(*command, pass_fds=descriptors, start_new_session=True)
-    connection = Connection(process.pid, *await asyncio.open_unix_connection(sock=ours))
+    connection = Connection(*await asyncio.open_unix_connection(sock=process.socket))
     try:
         yield connection
     finally:
-        connection.writer.close()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(process.wait(), _EXIT_SECONDS if connection.loaded else 0)
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        await process.wait()
+        connection.writer.transport.abort()
+        await asyncio.to_thread(process.close, _EXIT_SECONDS if connection.loaded else 0)

@@ -1,13 +1,8 @@
-"""One block of memory that the HTTP process hands out and the engine reads and writes.
-
-It has no name, so it needs no room in /dev/shm and goes away with the last process that has it open.
-"""
+"""One block of memory that the HTTP process hands out and the engine reads and writes."""
 
 import asyncio
 import bisect
 import mmap
-import os
-import tempfile
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,18 +23,7 @@ class SharedTensor:
 
 class SharedMemory:
     def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
         self.bytes: Array = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
-
-    @classmethod
-    def create(cls, nbytes: int) -> "SharedMemory":
-        if hasattr(os, "memfd_create"):
-            descriptor = os.memfd_create("convserve")
-        else:
-            with tempfile.TemporaryFile() as file:
-                descriptor = os.dup(file.fileno())
-        os.ftruncate(descriptor, nbytes)
-        return cls(descriptor)
 
     def raw(self, tensor: SharedTensor) -> memoryview:
         return self.bytes[tensor.offset : tensor.offset + tensor.nbytes].data

@@ -13,7 +13,8 @@ import numpy as np
 
 from gpu.errors import InputError, UserError
 from gpu.graph.ir import Array
-from service.engine.connection import Connection, start_engine
+from service.engine.connection import Connection, connect
+from service.engine.launcher import EngineProcess
 from service.engine.messages import BatchRan, Cancel, Infer, LoadFailed, ModelInfo, Ready, Reply, Start
 from service.engine.shared_memory import Allocator, SharedMemory, SharedTensor, aligned
 from service.errors import RequestError, unavailable
@@ -22,7 +23,6 @@ from service.units import format_size
 
 log = logging.getLogger(__name__)
 
-_LEAST_SHARED_BYTES = 256 << 20
 # The pause before each restart. The count starts over once an engine has stayed up for a while.
 _BACKOFF_SECONDS = (0, 1, 2, 4, 8)
 _STABLE_SECONDS = 60
@@ -43,10 +43,11 @@ class _Pending:
 
 
 class Engine:
-    def __init__(self, start: Start, observer: Observer) -> None:
+    def __init__(self, first: EngineProcess, start: Start, observer: Observer) -> None:
         self._start, self._observer = start, observer
-        self._allocator = Allocator(max(_LEAST_SHARED_BYTES, 4 * start.settings.max_body_size))
-        self._memory = SharedMemory.create(self._allocator.capacity_bytes)
+        self._process = first
+        self._memory = SharedMemory(first.memory_descriptor)
+        self._allocator = Allocator(self._memory.bytes.nbytes)
         self._connection: Connection | None = None
         self._pending: dict[int, _Pending] = {}
         self._ids = itertools.count()
@@ -70,6 +71,7 @@ class Engine:
                 raise UserError(f"the engine failed {failures + 1} times in a row; the last time, {cause}")
             log.error("Restarting the engine, since %s.", cause)
             await asyncio.sleep(_BACKOFF_SECONDS[failures])
+            self._process = EngineProcess(self._process.memory_descriptor)
             self._observer.restarted()
             failures += 1
 
@@ -115,7 +117,7 @@ class Engine:
     async def _run_one(self, on_first_load: Callable[[Ready], None]) -> str:
         """Returns why the engine ended."""
         try:
-            async with start_engine(self._memory) as connection:
+            async with connect(self._process) as connection:
                 connection.send(self._start)
                 ready = await connection.receive()
                 if not isinstance(ready, Ready):

@@ -4,9 +4,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-import huggingface_hub
-from huggingface_hub import errors
-
 from gpu.errors import ModelError
 from gpu.graph.onnx_file import external_files, read_structure
 from service.models.resnet import WEIGHTS_FILE, is_resnet
@@ -53,8 +50,10 @@ def download(reference: HubReference) -> tuple[Path, Path]:
 
 
 def _fetch(reference: HubReference, name: str) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download  # slow to import, and only the hub needs it
+
     try:
-        return Path(huggingface_hub.hf_hub_download(reference.repo, name, revision=reference.revision))
+        return Path(hf_hub_download(reference.repo, name, revision=reference.revision))
     except errors.EntryNotFoundError:
         return None
     except errors.RevisionNotFoundError as error:

@@ -30,4 +30,6 @@ def read_labels(folder: Path, own: Path | list[str] | None) -> dict[int, str]:
 
 def _read_lines(path: Path) -> dict[int, str]:
     """One for each line. A blank line among them is a class without a name, and keeps its index."""
-    return dict(enumerate(line.strip() for line in read_text(path).rstrip().split("\n")))
+    if not (text := read_text(path).rstrip()):
+        raise UserError(f"{path} is empty; give one label on each line")
+    return dict(enumerate(line.strip() for line in text.split("\n")))
