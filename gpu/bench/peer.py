@@ -8,6 +8,7 @@ by side, but each has the GPU to itself while it picks its algorithms and while 
 import multiprocessing
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
@@ -18,6 +19,8 @@ from gpu.errors import UserError
 from gpu.graph.ir import Array, Graph
 from gpu.kernels.precision import Precision
 from gpu.runtime.timing import time_calls
+
+_EXIT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,9 @@ class Peer:
         return list(self._receive())
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.join()
         self._pipe.close()
+        self._process.join(_EXIT_SECONDS)
+        self._process.kill()
 
     def _receive(self) -> Any:
         try:
@@ -110,5 +113,6 @@ def _serve(pipe: Connection) -> None:
                 for output in (outputs if isinstance(outputs, list) else [outputs])
             ]
         )
-        while True:
-            pipe.send(time_calls(stream.cuda_stream, graph.replay, pipe.recv()))
+        with suppress(EOFError):
+            while True:
+                pipe.send(time_calls(stream.cuda_stream, graph.replay, pipe.recv()))

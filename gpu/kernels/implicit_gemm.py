@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from gpu.kernels.launch import MOST_COUNTERS, Chip, Launch, arithmetic, block_for, ceil_div, describe
 from gpu.kernels.precision import Precision
@@ -38,6 +39,7 @@ _SHORTLIST = 6
 EARLY = "_early"
 
 
+@lru_cache(1024)
 def candidates(problem: ConvProblem, chip: Chip) -> list[Launch]:
     """The most promising first. One that needs no workspace is always among them."""
     if problem.extras - {"scaled", "shortcut", "mean", "output_dtype"} or (
@@ -51,7 +53,7 @@ def candidates(problem: ConvProblem, chip: Chip) -> list[Launch]:
         programs, twin = _tiles(problem, tiling) * tiling.splits, replace(tiling, early=True)
         if chip.arch < 90 or programs > 3 * chip.multiprocessors:
             found += [tiling]
-        elif problem.is_pointwise and problem.y.pixels <= 256:
+        elif programs <= chip.multiprocessors and problem.y.pixels <= 256:
             found += [twin, tiling]
         else:
             found += [tiling, twin]

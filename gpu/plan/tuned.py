@@ -14,13 +14,13 @@ from gpu.plan.ranking import examine
 
 # The reasons that mean a kernel misbehaved, as opposed to being ruled out beforehand.
 FAILURES = ("wrong_result", "drops_nan", "crashed", "stalled", "unstable", "uncompilable")
-_RULED_OUT = ("denied", "workspace")
+RULED_OUT = ("denied", "workspace")
 _CUDNN_CANDIDATES = 5
 
 
 def is_complete(record: Sequence[Ranked], limits: Limits) -> bool:
     """Whether all that the limits kept from being measured is still ruled out."""
-    skipped = (ranked for ranked in record if ranked.rejected in _RULED_OUT)
+    skipped = (ranked for ranked in record if ranked.rejected in RULED_OUT)
     return all(limits.rejection(ranked.algorithm, ranked.workspace_bytes or 0) for ranked in skipped)
 
 
@@ -28,7 +28,7 @@ def to_measure(
     problem: ConvProblem, chip: Chip, rank: Rank, limits: Limits, record: Sequence[Ranked]
 ) -> tuple[list[Choice], list[Ranked]]:
     """The candidates that the record lacks, and the record with those added that need no trial."""
-    known = {ranked.algorithm: ranked for ranked in record if ranked.rejected not in _RULED_OUT}
+    known = {ranked.algorithm: ranked for ranked in record if ranked.rejected not in RULED_OUT}
     candidates = [Choice.of(launch, problem.precision.value) for launch in launches(problem, chip)]
     accepted = 0
     for ranked in () if problem.extras else examine(problem, rank(problem), limits, probe_nan=False):

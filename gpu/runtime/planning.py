@@ -19,7 +19,7 @@ from gpu.plan.tasks import Task
 from gpu.progress import Progress
 from gpu.runtime.arenas import uploaded
 from gpu.runtime.device import Device
-from gpu.runtime.refine import contenders, refine
+from gpu.runtime.refine import Contest, contenders
 from gpu.runtime.tuner import Tuner
 
 _Options = Sequence[Sequence[Task]]
@@ -105,30 +105,34 @@ def _refined(
     progress: Progress,
 ) -> dict[int, Selection]:
     """The store keeps each program's winners in place. One that is ruled out later yields to the fastest."""
-    device, store, results = tuner.device, tuner.store, {}
+    store, results = tuner.store, {}
     with ExitStack() as stack:
-        weights = cache(lambda: stack.enter_context(uploaded(device, arena)))
-        for batch, chosen in selections.items():
+        weights = cache(lambda: stack.enter_context(uploaded(tuner.device, arena)))
+        for done, (batch, chosen) in enumerate(selections.items()):
             usable: dict[Problem, list[Choice]] = {
                 p: tuner.usable(p) for p in chosen.choices if isinstance(p, ConvProblem)
             }
-            subject = subjects.of_steps([task.problem for task in chosen.tasks])
-            if store and (winners := store.find(WINNERS, subject)) is not None:
-                named = dict(zip(usable, winners, strict=False))
-                kept = {
-                    p: choice
-                    for p, choices in usable.items()
-                    for choice in choices
-                    if choice.algorithm == named.get(p)
+            steps = subjects.of_steps([task.problem for task in chosen.tasks])
+            # Winners of a contest that some kernels were kept out of must not stand for the open one.
+            barred = sorted(
+                {
+                    r.algorithm
+                    for c in chosen.choices.values()
+                    for r in c.ranking
+                    if r.rejected in tuned.RULED_OUT
                 }
+            )
+            subject = steps | ({"without": barred} if barred else {})
+            winners = store and (store.peek(WINNERS, steps) or store.find(WINNERS, subject))
+            if isinstance(winners, tuple):
+                named = dict(zip(usable, winners, strict=False))
+                kept = {p: c for p, choices in usable.items() for c in choices if c.algorithm == named.get(p)}
                 results[batch] = replace(chosen, choices={**chosen.choices, **kept})
                 continue
-            progress("Timing kernels in place", len(results), len(selections))
-            rivals = {problem: contenders(choices) for problem, choices in usable.items()}
-            every = [*chosen.choices.values(), *(choice for choices in rivals.values() for choice in choices)]
-            device.require({choice.launch.kernel for choice in every if choice.launch}, progress)
-            results[batch] = best = refine(
-                device, batch, network.graphs[batch], chosen, rivals, arena, weights(), tuner.deadline
+            progress("Timing kernels in place", done, len(selections))
+            contest = Contest(tuner.device, batch, network.graphs[batch], arena, weights(), tuner.deadline)
+            results[batch] = best = contest.refine(
+                chosen, {p: contenders(choices) for p, choices in usable.items()}
             )
             if store and time.monotonic() < tuner.deadline:
                 store.save(WINNERS, subject, tuple(best.choices[problem].algorithm for problem in usable))

@@ -5,15 +5,16 @@ on the multiprocessors changes a small layer's time by more than its candidates 
 """
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import median
 
 from gpu.graph.ir import Graph
 from gpu.kernels.implicit_gemm import EARLY
 from gpu.kernels.problems import Problem
 from gpu.plan.planner import Selection, WeightArena, build_program
-from gpu.plan.program import Choice
+from gpu.plan.program import Choice, Program
+from gpu.progress import silent
 from gpu.runtime.arenas import Arenas, recorded
 from gpu.runtime.device import Device
 
@@ -34,35 +35,60 @@ def contenders(choices: Sequence[Choice]) -> list[Choice]:
     return [choice for choice in choices if choice.algorithm.removesuffix(EARLY) in kernels]
 
 
-def refine(
-    device: Device, batch: int, graph: Graph, selection: Selection,
-    rivals: Mapping[Problem, Sequence[Choice]], arena: WeightArena, weights: int, deadline: float,
-) -> Selection:  # fmt: skip
-    """One problem at a time. A rival wins only if it beats the holder twice, timed turn about."""
-    activation_bytes = build_program(batch, graph, selection, arena).activation_bytes
-    needs = [
-        choice.workspace_bytes
-        for choices in (selection.choices.values(), *rivals.values())
-        for choice in choices
-    ]
-    with device.memory(activation_bytes) as activations, device.memory(max(needs)) as workspace:
-        arenas = Arenas(weights, activations, workspace)
-        with recorded(device, build_program(batch, graph, selection, arena), arenas) as first:
-            first.write_random_inputs()
-            repeats = max(_FEWEST_REPEATS, round(_TIMED_US / device.time(first.recording.replay, 1)[0]))
-        for problem, choices in rivals.items():
-            for rival in choices:
-                if rival == selection.choices[problem] or time.monotonic() > deadline:
-                    continue
-                challenge = replace(selection, choices={**selection.choices, problem: rival})
-                with (
-                    recorded(device, build_program(batch, graph, selection, arena), arenas) as holder,
-                    recorded(device, build_program(batch, graph, challenge, arena), arenas) as challenger,
-                ):
-                    timings = (
-                        [median(device.time(p.recording.replay, repeats)) for p in (holder, challenger)]
-                        for _ in range(2)
-                    )
-                    if all(new < (1 - _LEAST_GAIN) * old for old, new in timings):
-                        selection = challenge
-    return selection
+@dataclass(frozen=True)
+class Contest:
+    """One batch size's program, with its weights on the device. Nothing is begun after the deadline."""
+
+    device: Device
+    batch: int
+    graph: Graph
+    arena: WeightArena
+    weights: int
+    deadline: float
+
+    def refine(self, selection: Selection, rivals: Mapping[Problem, Sequence[Choice]]) -> Selection:
+        every = [*selection.choices.values(), *(choice for choices in rivals.values() for choice in choices)]
+        self.device.require({choice.launch.kernel for choice in every if choice.launch}, silent)
+        with (
+            self.device.memory(self._program(selection).activation_bytes) as activations,
+            self.device.memory(max(choice.workspace_bytes for choice in every)) as workspace,
+        ):
+            arenas = Arenas(self.weights, activations, workspace)
+            with recorded(self.device, self._program(selection), arenas) as first:
+                first.write_random_inputs()
+                repeats = max(
+                    _FEWEST_REPEATS, round(_TIMED_US / self.device.time(first.recording.replay, 1)[0])
+                )
+            for change in _changes(rivals):
+                challenge = replace(selection, choices={**selection.choices, **change})
+                in_time = time.monotonic() < self.deadline
+                if in_time and challenge != selection and self._wins(challenge, selection, arenas, repeats):
+                    selection = challenge
+        return selection
+
+    def _program(self, selection: Selection) -> Program:
+        return build_program(self.batch, self.graph, selection, self.arena)
+
+    def _wins(self, challenge: Selection, holder: Selection, arenas: Arenas, repeats: int) -> bool:
+        """Twice, timed turn about."""
+        with (
+            recorded(self.device, self._program(holder), arenas) as old,
+            recorded(self.device, self._program(challenge), arenas) as new,
+        ):
+            turns = (
+                [median(self.device.time(p.recording.replay, repeats)) for p in (old, new)] for _ in range(2)
+            )
+            return all(new_us < (1 - _LEAST_GAIN) * old_us for old_us, new_us in turns)
+
+
+def _changes(rivals: Mapping[Problem, Sequence[Choice]]) -> Iterator[dict[Problem, Choice]]:
+    """An early start pays or costs according to the neighbours, which one change at a time cannot find.
+    So all layers together are tried without it first; then each rival alone, the early ones last."""
+    late = {
+        problem: [c for c in choices if not c.algorithm.endswith(EARLY)]
+        for problem, choices in rivals.items()
+    }
+    yield {problem: choices[0] for problem, choices in late.items() if choices}
+    for among in (late, rivals):
+        for problem, choices in among.items():
+            yield from ({problem: choice} for choice in choices)

@@ -17,7 +17,7 @@ from gpu.plan.program import Choice
 from gpu.runtime.device import NAN_BYTE, Device
 
 # The most that any one element may be off, as a share of its own size plus the output's typical size.
-TOLERANCE = {Precision.FP32: 2e-5, Precision.TF32: 4e-3, Precision.FP16: 4e-3, Precision.BF16: 3e-2}
+_TOLERANCE = {Precision.FP32: 2e-5, Precision.TF32: 4e-3, Precision.FP16: 4e-3, Precision.BF16: 3e-2}
 # The batch repeats this many different images, so that the reference is quick and still covers every
 # element. No tile size is a multiple of it.
 _PERIOD = 3
@@ -49,6 +49,11 @@ class Example:
             role: array.astype(np.float32) for role, array in expected_outputs(problem, operands).items()
         }
         return cls(problem, period, operands, expected)
+
+
+def tolerance(problem: ConvProblem) -> float:
+    narrowed = problem.output_dtype == "float16"
+    return max(_TOLERANCE[problem.precision], _TOLERANCE[Precision.FP16] if narrowed else 0)
 
 
 def comparison(output: Operand, period: int = 1, first: int = 0) -> Launch:

@@ -16,7 +16,7 @@ from gpu.kernels.problems import ConvProblem
 from gpu.plan.program import Choice, Ranked
 from gpu.progress import silent
 from gpu.runtime.device import Opener
-from gpu.runtime.testbed import TOLERANCE, Example, Testbed, comparison
+from gpu.runtime.testbed import Example, Testbed, comparison, tolerance
 
 # For opening the device, and for a problem's reference, which no candidate is to blame for.
 _SET_UP_SECONDS = 300
@@ -113,12 +113,12 @@ def _examples(jobs: Sequence[Job]) -> Iterator[Example]:
 
 
 def _try(testbed: Testbed, problem: ConvProblem, candidate: Choice) -> Ranked:
-    tolerance = TOLERANCE[problem.precision]
+    most = tolerance(problem)
     with testbed.scratch(candidate) as addresses:
         error, error_with_nan = testbed.errors(candidate, addresses)
-        if error > tolerance:
-            return candidate.ranked("wrong_result", f"an element is off by {error:.2g}, over {tolerance:g}")
-        if error_with_nan > tolerance:
+        if error > most:
+            return candidate.ranked("wrong_result", f"an element is off by {error:.2g}, over {most:g}")
+        if error_with_nan > most:
             return candidate.ranked(
                 "drops_nan", "NaN in the input did not reach exactly the outputs that read it"
             )

@@ -57,7 +57,7 @@ class Tuner:
     def _pending(
         self, problems: Collection[ConvProblem], progress: Progress
     ) -> dict[ConvProblem, tuple[list[Choice], list[Ranked]]]:
-        """For each problem that the store cannot answer: its candidates, and what is known without a trial."""
+        """For each problem that the store cannot answer: its candidates, and what needs no trial."""
         pending = {}
         for done, problem in enumerate(problems, 1):
             record = self.store.find(KERNELS, subjects.of_problem(problem)) if self.store else None

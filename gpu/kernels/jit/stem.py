@@ -77,13 +77,14 @@ def stem(
         upper = maximum(above, upper)
         lower, near, middle, far = _two_rows(rows[2], rows[3], tap, bank, near, middle, far, MATH)
         above = tl.where(within(2 * out_row + 1, conv_height), lower, float("-inf"))
-        tallest = tl.where(within(conv_column, conv_width), maximum(upper, above), float("-inf"))
-        tallest = (tallest + shift).to(y.dtype.element_ty)
-        pairs = tl.permute(tl.reshape(tallest, (BLOCK_M // 16, 2, 8, BLOCK_N)), (0, 2, 3, 1))
-        even, odd = tl.split(tl.reshape(pairs, (HALF, BLOCK_N, 2)))
-        pooled = maximum(maximum(even, odd), tl.gather(odd, before, 0))
-        pixel = (image * out_height + out_row) * out_width + first_column + place
-        tl.store(y + pixel * K + channel, activate(pooled, ACTIVATION), stored & (out_row >= first_row))
+        if out_row >= first_row:
+            tallest = tl.where(within(conv_column, conv_width), maximum(upper, above), float("-inf"))
+            tallest = (tallest + shift).to(y.dtype.element_ty)
+            pairs = tl.permute(tl.reshape(tallest, (BLOCK_M // 16, 2, 8, BLOCK_N)), (0, 2, 3, 1))
+            even, odd = tl.split(tl.reshape(pairs, (HALF, BLOCK_N, 2)))
+            pooled = maximum(maximum(even, odd), tl.gather(odd, before, 0))
+            pixel = (image * out_height + out_row) * out_width + first_column + place
+            tl.store(y + pixel * K + channel, activate(pooled, ACTIVATION), stored)
     start_next(DEPENDENT)
 
 

@@ -15,7 +15,7 @@ from gpu.kernels.reference import expected_outputs, random_operands
 from gpu.plan import providers
 from gpu.plan.program import Choice
 from gpu.progress import silent
-from gpu.runtime.testbed import TOLERANCE, Example, Testbed, comparison
+from gpu.runtime.testbed import Example, Testbed, comparison, tolerance
 from tests.onnx_models import Builder, reference, relative_error
 
 precisions = st.sampled_from([Precision.FP32, Precision.TF32, Precision.FP16])
@@ -39,7 +39,7 @@ def assert_right(device, problem, launches):
         for launch in launches:
             choice = Choice.of(launch, "")
             with testbed.scratch(choice) as addresses:
-                assert max(testbed.errors(choice, addresses)) < TOLERANCE[problem.precision], launch.algorithm
+                assert max(testbed.errors(choice, addresses)) < tolerance(problem), launch.algorithm
 
 
 @st.composite
@@ -71,7 +71,6 @@ def test_implicit_gemm(interpreter, data, precision, x, k, activation, pointwise
 @settings(max_examples=8)
 @given(precisions, shapes, channels, st.integers(1, 3), st.sampled_from([None, "float32", "float16"]))
 def test_implicit_gemm_of_a_mean(interpreter, precision, x, k, splits, output):
-    output = None if precision is Precision.FP32 else output
     problem = ConvProblem(precision, x, k, Window(), mean=True, output_dtype=output)
     assert_right(
         interpreter, problem, [implicit_gemm.launch(problem, implicit_gemm.Tiling(64, 16, 16, 4, 2, splits))]
