@@ -23,51 +23,53 @@ class CudaGraph(Recording):
                 call()
         finally:
             captured = cu.cuStreamEndCapture(stream)
-        self._graph = check(captured)
-        self._executable = self._instantiate()
+        self._captured = self._graph, self._executable = self._instantiate(check(captured))
 
     def replay(self) -> None:
         check(cu.cuGraphLaunch(self._executable, self._stream))
 
     def close(self) -> None:
-        release(cu.cuGraphExecDestroy(self._executable))
-        release(cu.cuGraphDestroy(self._graph))
-
-    def node_types(self) -> list[str]:
-        """Such as "KERNEL" or "MEMSET", one for each node."""
-        return [node_type for _, node_type in self._nodes()]
+        self.set_window(0, L2Window())
+        self._destroy()
 
     def set_window(self, address: int, window: L2Window) -> None:
-        """It goes on the nodes, since a replay ignores the stream's own window."""
+        """It goes on the nodes of a copy, since a replay ignores the stream's own window. With an empty
+        window, the graph is again exactly the one that was captured."""
+        if self._graph is not self._captured[0]:
+            self._destroy()
+            self._graph, self._executable = self._captured
+        if not window.nbytes:
+            return
         value = cu.CUkernelNodeAttrValue()
-        if window.nbytes:
-            policy = value.accessPolicyWindow
-            policy.base_ptr, policy.num_bytes, policy.hitRatio = address, window.nbytes, window.ratio
-            policy.hitProp = cu.CUaccessProperty.CU_ACCESS_PROPERTY_PERSISTING
-            # The weights that do not persist are cached as they would be without a window.
-            policy.missProp = cu.CUaccessProperty.CU_ACCESS_PROPERTY_NORMAL
-        for node in self._kernel_nodes():
+        policy = value.accessPolicyWindow
+        policy.base_ptr, policy.num_bytes, policy.hitRatio = address, window.nbytes, window.ratio
+        policy.hitProp = cu.CUaccessProperty.CU_ACCESS_PROPERTY_PERSISTING
+        # The weights that do not persist are cached as they would be without a window.
+        policy.missProp = cu.CUaccessProperty.CU_ACCESS_PROPERTY_NORMAL
+        copy = check(cu.cuGraphClone(self._graph))
+        for node in _kernel_nodes(copy):
             check(cu.cuGraphKernelNodeSetAttribute(node, _WINDOW, value))
-        previous, self._executable = self._executable, self._instantiate()
-        check(cu.cuGraphExecDestroy(previous))
+        self._graph, self._executable = self._instantiate(copy)
 
     def windows(self) -> list[tuple[int, L2Window]]:
-        values = [check(cu.cuGraphKernelNodeGetAttribute(node, _WINDOW)) for node in self._kernel_nodes()]
+        values = [
+            check(cu.cuGraphKernelNodeGetAttribute(node, _WINDOW)) for node in _kernel_nodes(self._graph)
+        ]
         policies = [value.accessPolicyWindow for value in values]
         return [(int(policy.base_ptr), L2Window(policy.num_bytes, policy.hitRatio)) for policy in policies]
 
-    def _instantiate(self) -> Any:
-        executable = check(cu.cuGraphInstantiate(self._graph, 0))
+    def _instantiate(self, graph: Any) -> tuple[Any, Any]:
+        executable = check(cu.cuGraphInstantiate(graph, 0))
         check(cu.cuGraphUpload(executable, self._stream))
-        return executable
+        return graph, executable
 
-    def _nodes(self) -> list[tuple[Any, str]]:
-        _, count = check(cu.cuGraphGetNodes(self._graph, 0))
-        nodes, _ = check(cu.cuGraphGetNodes(self._graph, count))
-        return [
-            (node, check(cu.cuGraphNodeGetType(node)).name.removeprefix("CU_GRAPH_NODE_TYPE_"))
-            for node in nodes
-        ]
+    def _destroy(self) -> None:
+        release(cu.cuGraphExecDestroy(self._executable))
+        release(cu.cuGraphDestroy(self._graph))
 
-    def _kernel_nodes(self) -> list[Any]:
-        return [node for node, node_type in self._nodes() if node_type == "KERNEL"]
+
+def _kernel_nodes(graph: Any) -> list[Any]:
+    _, count = check(cu.cuGraphGetNodes(graph, 0))
+    nodes, _ = check(cu.cuGraphGetNodes(graph, count))
+    kernel = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
+    return [node for node in nodes if check(cu.cuGraphNodeGetType(node)) == kernel]
