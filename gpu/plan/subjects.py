@@ -26,10 +26,10 @@ def of_program(program: Program) -> dict[str, Any]:
     }
 
 
-def of_pinning(programs: Sequence[tuple[str, Program]], requested_bytes: int) -> dict[str, Any]:
+def of_pinning(programs: Sequence[tuple[str, Program]], budget_bytes: int | None) -> dict[str, Any]:
     return {
         "programs": [{"model": name} | of_program(program) for name, program in programs],
-        "requested_bytes": requested_bytes,
+        "budget_bytes": budget_bytes,
     }
 
 

@@ -9,9 +9,8 @@ from statistics import median
 from typing import Literal
 
 from gpu.errors import DeviceError
-from gpu.plan import l2, subjects
+from gpu.plan import l2
 from gpu.plan.l2 import L2Facts, L2Mode, L2Policy, L2Trial, L2Window
-from gpu.plan.store import L2_TRIALS, PlanStore
 from gpu.progress import Progress
 from gpu.runtime.device import Device
 from gpu.runtime.loaded import LoadedModel
@@ -27,10 +26,13 @@ def pinning(
     models: Mapping[str, LoadedModel],
     mode: L2Mode,
     budget_bytes: int | None,
-    store: PlanStore | None,
+    trials: tuple[L2Trial, ...],
     progress: Progress,
 ) -> Iterator[L2Policy]:
-    """On exit the lines are released, and the limit is the context's default again."""
+    """`auto` decides by the `trials`, or measures if there are none.
+
+    On exit the lines are released, and the limit is the context's default again.
+    """
     facts = device.l2
     if facts is None:
         yield l2.policy_without_gpu(mode)
@@ -52,7 +54,7 @@ def pinning(
         elif mode == "on":
             policy = L2Policy(mode, "forced", "--l2-pinning is on", requested)
         else:
-            trials = pinner.trials(store, progress)
+            trials = trials or pinner.measure(progress)
             policy = L2Policy(mode, *l2.verdict(trials), requested, trials=trials)
         if not policy.active:
             with suppress(DeviceError):
@@ -88,17 +90,7 @@ class _Pinner:
             model.set_window(L2Window())
         self.device.resize_set_aside(self.facts.default_set_aside_bytes)
 
-    def trials(self, store: PlanStore | None, progress: Progress) -> tuple[L2Trial, ...]:
-        programs = [(name, p.program) for name, model in self.models.items() for p in model.programs.values()]
-        subject = subjects.of_pinning(programs, self.requested_bytes)
-        trials = store.find(L2_TRIALS, subject) if store else None
-        if not trials:
-            trials = self._measure(progress)
-            if store:
-                store.save(L2_TRIALS, subject, trials)
-        return trials
-
-    def _measure(self, progress: Progress) -> tuple[L2Trial, ...]:
+    def measure(self, progress: Progress) -> tuple[L2Trial, ...]:
         """Off and on alternate, so that a drifting clock favours neither. It ends pinned."""
         off: _Times = defaultdict(list)
         on: _Times = defaultdict(list)

@@ -12,10 +12,10 @@ from typing import Literal
 from gpu.errors import DeviceError
 from gpu.kernels.problems import ConvProblem
 from gpu.plan import subjects
-from gpu.plan.l2 import L2Mode
+from gpu.plan.l2 import L2Mode, L2Policy, obstacle
 from gpu.plan.limits import Limits
 from gpu.plan.program import ModelPlan, Program
-from gpu.plan.store import REPLAYS, PlanStore
+from gpu.plan.store import L2_TRIALS, REPLAYS, PlanStore
 from gpu.progress import Progress, silent
 from gpu.runtime.arenas import Arenas, recorded, shared_memory, uploaded
 from gpu.runtime.compiler import toolchain
@@ -80,9 +80,7 @@ def open_session(
             if not tuner or _all_stable(models, tuner, options.replays, progress):
                 break
             stack.close()
-        policy = stack.enter_context(
-            pinning(device, models, options.l2_mode, options.l2_budget, store, progress)
-        )
+        models, policy = _pin(device, planned, models, options, store, stack, progress)
         programs = [program for model in planned.values() for program in model.programs]
         _check_denials(options.deny, programs)
         plans = {
@@ -119,6 +117,27 @@ def _load(
             progress("Capturing graphs", len(loaded), len(model.programs))
         models[name] = LoadedModel(arenas.weights, model.arena.nbytes, loaded)
     return models
+
+
+def _pin(
+    device: Device, planned: Mapping[str, PlannedModel], models: dict[str, LoadedModel],
+    options: Options, store: PlanStore | None, stack: ExitStack, progress: Progress,
+) -> tuple[dict[str, LoadedModel], L2Policy]:  # fmt: skip
+    """Graphs that went through the trials were seen to stay 6% slower, so the models are then loaded anew."""
+    mode, budget = options.l2_mode, options.l2_budget
+    subject = subjects.of_pinning(
+        [(name, p) for name, model in planned.items() for p in model.programs], budget
+    )
+    measures = mode == "auto" and not obstacle(mode, device.l2)
+    stored = (store.find(L2_TRIALS, subject) if store and measures else None) or ()
+    policy = stack.enter_context(pinning(device, models, mode, budget, stored, progress))
+    if stored or not policy.trials:
+        return models, policy
+    if store:
+        store.save(L2_TRIALS, subject, policy.trials)
+    stack.close()
+    models = _load(device, planned, stack, progress)
+    return models, stack.enter_context(pinning(device, models, mode, budget, policy.trials, progress))
 
 
 def _check_denials(patterns: Sequence[str], programs: Sequence[Program]) -> None:

@@ -111,10 +111,15 @@ def test_a_kernel_that_writes_to_a_bad_address_takes_down_the_child_alone(device
     assert verdicts(tune(device)[1]) == {"bad_address": "crashed"}
 
 
-def test_a_kernel_that_is_right_but_not_repeatable_is_quarantined(device, offer, tmp_path, monkeypatch):
+def test_a_kernel_that_is_right_but_not_repeatable_is_quarantined(device, offer, tmp_path):
     offer("rare_race")
-    tune(device, store=tmp_path, deny=("gemm*",), replays=0, tune_seconds=600)
-    monkeypatch.setattr("gpu.runtime.planning.contenders", lambda choices: [])
+    tune(device, store=tmp_path, replays=0)
+    # Make it the fastest, whichever that really was.
+    [path] = tmp_path.glob("kernels-*")
+    record = json.loads(path.read_text())
+    next(entry for entry in record["value"] if entry["algorithm"] == "rare_race")["time_us"] = 0.01
+    path.write_text(json.dumps(record))
+    next(tmp_path.glob("winners-*")).unlink()
     plan, choice, _ = tune(device, store=tmp_path, replays=120)
     assert verdicts(choice) == {"rare_race": "unstable"}
     assert plan.failed_kernels == {"unstable": 1}
