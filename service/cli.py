@@ -21,6 +21,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # the help has square brackets of its own
 )
 
 _MODEL_HELP = "FILE.onnx, NAME=FILE.onnx, a folder, or hf:OWNER/REPO[/FILE.onnx][@REVISION]."

@@ -4,7 +4,9 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
+from service.cli import app
 from tests.onnx_models import Builder, residual_network, save
 from tests.servers import convserve
 
@@ -21,6 +23,12 @@ def failure(*arguments):
     assert result.returncode == 1, result.stderr
     assert "Traceback" not in result.stderr
     return result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("command", ["serve", "plan", "tune", "conv", "bench", "doctor"])
+def test_each_command_has_help(command):
+    result = CliRunner().invoke(app, [command, "--help"])
+    assert (result.exit_code, "--cache-dir" in result.stdout) == (0, True)
 
 
 def test_plan_prints_json_alone_on_stdout(path):
