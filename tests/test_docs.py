@@ -1,0 +1,29 @@
+"""The reference pages name everything that the code offers."""
+
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from gpu.graph.operators import OPERATORS
+from gpu.plan.l2 import L2Reason
+from gpu.plan.tuned import FAILURES
+from gpu.runtime.nvml import READINGS
+from service.engine.messages import DeviceReason
+from service.metrics import PLAN_GAUGES
+from service.models.image_settings import ImageSettings
+from service.settings import FLAGS
+
+NAMES = {
+    "settings": [f"--{flag.replace('_', '-')}" for flag in FLAGS],
+    "metrics": [*PLAN_GAUGES, *(f"gpu_{name}" for name in READINGS)],
+    "models": [*OPERATORS, *get_args(DeviceReason), *ImageSettings.model_fields],
+    "planning": FAILURES,
+    "l2": get_args(L2Reason),
+}
+
+
+@pytest.mark.parametrize("page", NAMES)
+def test_a_page_leaves_nothing_out(page):
+    text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text()
+    assert [name for name in NAMES[page] if f"`{name}`" not in text] == []
