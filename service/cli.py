@@ -85,7 +85,7 @@ def tune(settings: Settings, models: Models = None) -> None:
     from service.models.source import resolve_models
     from service.planning import tune_models
 
-    _report(False, None, *tune_models(resolve_models(models or [], settings), settings))
+    _print(*tune_models(resolve_models(models or [], settings), settings))
 
 
 @app.command()
@@ -162,7 +162,11 @@ def main() -> None:
 def _report(as_json: bool, document: object, *parts: object) -> None:
     if as_json:
         print(orjson.dumps(document, option=orjson.OPT_INDENT_2).decode())
-        return
+    else:
+        _print(*parts)
+
+
+def _print(*parts: object) -> None:
     # Into a pipe, lines keep their length.
     stdout = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 250)
     for part in parts:

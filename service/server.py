@@ -1,7 +1,6 @@
 """`convserve serve`: listen, load, serve, drain."""
 
 import asyncio
-import logging
 import signal
 import socket
 from collections.abc import Sequence
@@ -21,8 +20,6 @@ from service.metrics import Metrics
 from service.models.source import ModelSource, resolve_models
 from service.settings import Settings
 from service.summary import start_up_summary
-
-log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 25
 
