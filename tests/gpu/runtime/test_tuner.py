@@ -99,7 +99,8 @@ def test_tuning_goes_on_past_a_crash_and_a_stall_and_never_tries_them_again(
     device, offer, tmp_path, monkeypatch
 ):
     offer("crashes", "stalls")
-    _, choice, _ = tune(device, store=tmp_path, stall_seconds=4)
+    # The good kernels have this deadline too, and their trials take seconds in the interpreter.
+    _, choice, _ = tune(device, store=tmp_path, stall_seconds=25)
     assert verdicts(choice) == {"crashes": "crashed", "stalls": "stalled"}
     assert sum(ranked.time_us is not None for ranked in choice.ranking) == 2
     forbid_measuring(monkeypatch, device)
