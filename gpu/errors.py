@@ -33,5 +33,9 @@ class DeviceError(UserError):
     """A call to the driver or to cuDNN failed."""
 
 
+class OutOfMemoryError(DeviceError):
+    """The device is full, but still works."""
+
+
 class InputError(UserError):
     """The model cannot take these tensors."""

@@ -7,10 +7,11 @@ from rich import box
 from rich.table import Table
 
 from gpu.errors import UserError
-from gpu.graph.network import buckets, build_network
+from gpu.graph.network import buckets
 from gpu.progress import Progress
 from gpu.runtime.session import open_session
-from service.engine.loading import model_request, require_device, session_options
+from service.engine.loading import require_device, session_options
+from service.engine.opened import open_model
 from service.models.source import ModelSource
 from service.settings import Settings
 
@@ -23,19 +24,18 @@ def run_bench(
 
         if against_torch:
             require_torch()
-        model = source.read()
-        network = build_network(model, batches or buckets(source.settings.max_batch_size))
-        if batches and set(batches) != set(network.graphs):
-            raise UserError(f"{source.name} has a fixed batch of {max(network.graphs)}; leave --batch out")
-        request = model_request(source, model, network)
+        request = open_model(source).request(batches or buckets(source.settings.max_batch_size))
+        if batches and not request.network.buckets and {*batches} != {shapes[0][0] for shapes in request.network.graphs}:
+            raise UserError(f"{source.name} does not run in buckets; leave --batch out, or name a --shape")
         with open_session(gpu, [request], session_options(settings), progress) as session:
             results = measure(request, session.models[source.name], against_torch, progress)
-            pinned = session.plans[source.name].l2.active
+            plan = session.plans[source.name]
     return [
         {
             "model": source.name,
             "batch": result.batch,
-            "precision": request.precision.value,
+            "shape": result.shape,
+            "precision": plan.precision,
             "device_us": round(result.device_us, 1),
             "peer_us": result.peer_us and round(result.peer_us, 1),
             "speedup": result.peer_us and round(result.peer_us / result.device_us, 3),
@@ -44,7 +44,7 @@ def run_bench(
             "floor_us": round(result.floor_us, 1),
             "steps": result.steps,
             "planner": settings.planner,
-            "l2_pinned": pinned,
+            "l2_pinned": plan.l2.active,
             "gpu": gpu.description,
         }
         for result in results
@@ -53,7 +53,7 @@ def run_bench(
 
 def bench_table(rows: Sequence[dict[str, Any]]) -> Table:
     headings = {
-        "batch": "batch",
+        "shape": "input",
         "device_us": "device µs",
         "rows_per_second": "rows/s",
         "floor_us": "floor µs",
@@ -65,5 +65,5 @@ def bench_table(rows: Sequence[dict[str, Any]]) -> Table:
     for heading in headings.values():
         table.add_column(heading, justify="right")
     for row in rows:
-        table.add_row(*(f"{row[key]:,}" for key in headings))
+        table.add_row(*(row[key] if key == "shape" else f"{row[key]:,}" for key in headings))
     return table

@@ -26,7 +26,7 @@ app = typer.Typer(
 
 _MODEL_HELP = "FILE.onnx, NAME=FILE.onnx, a folder, or hf:OWNER/REPO[/FILE.onnx][@REVISION]."
 _DIFF_HELP = "Show only what changed: through --deny, or else through tuning, or since the plan in --against."
-_SERVING_FLAGS = ("host", "port", "max_batch_delay", "max_queue", "max_body_size")
+_SERVING_FLAGS = ("host", "port", "max_batch_delay", "max_queue", "max_body_size", "max_shapes")
 _PLANNING_FLAGS = [name for name in FLAGS if name not in _SERVING_FLAGS]
 Model = Annotated[str, typer.Argument(help=_MODEL_HELP)]
 Models = Annotated[list[str] | None, typer.Argument(help=_MODEL_HELP)]
@@ -100,6 +100,7 @@ def conv(
     stride: Annotated[str, typer.Option(metavar="HxW")] = "1",
     dilation: Annotated[str, typer.Option(metavar="HxW")] = "1",
     pad: Annotated[str, typer.Option(metavar="HxW", help="By default, what keeps the size.")] = "",
+    groups: Annotated[int, typer.Option(min=1, help="As many as the channels is depthwise.")] = 1,
     residual: Annotated[bool, typer.Option("--residual", help="Add a second input.")] = False,
     activation: Literal["none", "relu", "silu"] = "relu",
     as_json: AsJson = False,
@@ -108,7 +109,7 @@ def conv(
     from service.conv import candidates_table, describe_problem, try_candidates
 
     pairs = {"size": size, "kernel": kernel, "stride": stride, "dilation": dilation, "pad": pad}
-    problem = describe_problem(settings, batch, (channels, out_channels), pairs, residual, activation)
+    problem = describe_problem(settings, batch, (channels, out_channels), pairs, residual, activation, groups)
     with progress_bars() as progress:
         rows = try_candidates(problem, settings, progress)
     _report(as_json, rows, candidates_table(rows))

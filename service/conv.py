@@ -12,7 +12,7 @@ from gpu.errors import UserError
 from gpu.graph.ir import Activation, Shape, Window
 from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem
-from gpu.plan.planner import fits_indices
+from gpu.plan.tasks import MOST_ELEMENTS
 from gpu.progress import Progress
 from gpu.runtime.tuner import Tuner
 from service.engine.loading import require_device, session_options
@@ -26,6 +26,7 @@ def describe_problem(
     pairs: dict[str, str],
     residual: bool,
     activation: Activation,
+    groups: int = 1,
 ) -> ConvProblem:
     """`pairs` has the text of --size, --kernel, --stride, --dilation and --pad. No pad keeps the size."""
     size, kernel, stride, dilation = (
@@ -35,12 +36,13 @@ def describe_problem(
     pad = _pair("pad", pairs["pad"], 0) if pairs["pad"] else same
     precision = Precision("tf32" if settings.precision == "auto" else settings.precision)
     window = Window(kernel, stride, pad, pad, dilation)
-    problem = ConvProblem(
-        precision, Shape(batch, channels[0], *size), channels[1], window, residual, activation
-    )
+    if channels[0] % groups or channels[1] % groups:
+        raise UserError("--groups must divide --channels and --out-channels")
+    x = Shape(batch, channels[0], *size)
+    problem = ConvProblem(precision, x, channels[1], window, residual, activation, groups=groups)
     if min(problem.y) < 1:
         raise UserError("the filter is larger than the padded input; raise --size or --pad")
-    if not fits_indices(problem):
+    if any(operand.size > MOST_ELEMENTS for operand in problem.operands().values()):
         raise UserError("a tensor would have over 2³¹ elements; lower --batch")
     return problem
 

@@ -10,6 +10,7 @@ import typer
 
 from service.settings import Settings, load_settings
 
+_LISTED = {"deny": "NAME", "shape": "CxHxW"}
 Command = Callable[..., None]
 
 
@@ -41,7 +42,7 @@ def _flag(name: str) -> inspect.Parameter:
     if field.annotation is bool:
         return _parameter(name, bool, typer.Option(f"{flag}/--no-{flag[2:]}", help=field.description))
     if get_origin(field.annotation) is tuple:
-        return _parameter(name, list[str], typer.Option(flag, metavar="NAME", help=field.description))
+        return _parameter(name, list[str], typer.Option(flag, metavar=_LISTED[name], help=field.description))
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     default = False if field.default_factory or field.default is None else str(field.default)
     metavar = "|".join(choices) or name.rpartition("_")[2].upper()

@@ -1,8 +1,10 @@
 """Prometheus metrics. No label takes its value from a request."""
 
+import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import get_args
 
 import prometheus_client
@@ -12,7 +14,7 @@ from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from gpu.errors import InputError
 from gpu.plan.tuned import FAILURES
 from gpu.runtime.nvml import READINGS, Monitor
-from service.engine.messages import BatchRan, Ready
+from service.engine.messages import BatchRan, ModelInfo, Ready, ShapePlanned
 from service.errors import Outcome, RequestError
 from service.models.source import ModelSource
 
@@ -27,6 +29,10 @@ PLAN_GAUGES = {
     "model_info": ("Where a model runs, and why there", (*_MODEL, "device", "precision", "reason")),
     "conv_plan_info": ("The kernel chosen for a convolution", (*_LAYER, "provider", "algorithm", "math")),
     "conv_workspace_bytes": ("Workspace that a convolution needs", _LAYER),
+    "host_node_info": ("A node that ONNX Runtime runs, in a model on the GPU", (*_MODEL, "node", "op")),
+    "precision_error": ("The error against ONNX Runtime, in the check at load", (*_MODEL, "precision")),
+    "precision_fallback": ("1 if the precision that was asked for failed that check, and gave way", _MODEL),
+    "cached_shapes": ("Shapes that came after load, and are planned now", _MODEL),
     "rejected_kernels": ("Candidates that failed the tuner's checks", (*_MODEL, "reason")),
     "workspace_bytes": ("The workspace that all layers and models share", ("device",)),
     "activation_bytes": ("The activation arena that all models share", ("device",)),
@@ -58,6 +64,12 @@ class Metrics:
         self._requests = counter("requests", "Inference and image requests", (*_MODEL, "outcome"))
         self._replays = counter("graph_replays", "CUDA graph replays, one for each batch", _MODEL)
         self._restarts = counter("engine_restarts", "Times that the engine was started again", ("device",))
+        self._late_convolutions = counter(
+            "late_conv_plans", "Convolutions planned after load", (*_MODEL, "provider", "algorithm")
+        )
+        self._evictions = counter("shape_evictions", "Shapes that left the cache to make room", _MODEL)
+        self._non_finite = counter("non_finite_outputs", "Answers with NaN or infinity to finite inputs", _MODEL)
+        self._plan_seconds = histogram("shape_plan_seconds", "How long a shape took to plan after load")
         self._request_seconds = histogram("request_seconds", "From a request's headers to its answer, if ok")
         self._queue_seconds = histogram("queue_seconds", "How long a request waited in the engine")
         self._compute_seconds = histogram("compute_seconds", "How long a batch took, copies included")
@@ -80,9 +92,11 @@ class Metrics:
                 self._queue_seconds,
                 self._compute_seconds,
                 self._batch_size,
+                self._plan_seconds,
             ):
                 metric.labels(*model)
-            self._replays.labels(*model)
+            for count in (self._replays, self._evictions, self._non_finite):
+                count.labels(*model)
             self.queue_depth.labels(*model)
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -109,6 +123,16 @@ class Metrics:
             self._monitor = Monitor(ready.gpu.uuid)
             self._allocations.labels(ready.gpu.name).set(ready.allocations)
 
+    def planned(self, shape: ShapePlanned, models: Mapping[str, ModelInfo]) -> None:
+        model = shape.model, self._versions[shape.model]
+        self._ready = self._ready and replace(self._ready, models=models)
+        self._plan_seconds.labels(*model).observe(shape.seconds)
+        self._evictions.labels(*model).inc(shape.evicted is not None)
+        for step in (step for step in shape.program.steps if step.convolutions):
+            # A kernel's tile depends on the request's shape, so only its kind is a label.
+            kind = re.sub(r"_\d.*", "", step.choice.algorithm)
+            self._late_convolutions.labels(*model, step.choice.provider, kind).inc(len(step.convolutions))
+
     def restarted(self) -> None:
         for device in self._devices():
             self._restarts.labels(device).inc()
@@ -116,6 +140,7 @@ class Metrics:
     def ran(self, batch: BatchRan) -> None:
         model = batch.model, self._versions[batch.model]
         self._batch_size.labels(*model).observe(batch.rows)
+        self._non_finite.labels(*model).inc(batch.non_finite)
         self._compute_seconds.labels(*model).observe(batch.compute_seconds)
         for seconds in batch.queue_seconds:
             self._queue_seconds.labels(*model).observe(seconds)
@@ -159,8 +184,14 @@ class Metrics:
             yield ("l2_window_persisting_ratio", *model, device), plan.l2_window.ratio
             for reason in FAILURES:
                 yield ("rejected_kernels", *model, reason), plan.failed_kernels.get(reason, 0)
+            yield ("cached_shapes", *model), len(plan.later_programs)
+            yield ("precision_fallback", *model), len(plan.checks) > 1
+            for check in plan.checks:
+                yield ("precision_error", *model, check.precision), check.error
             for program in plan.programs:
                 for step in program.steps:
+                    if step.choice.algorithm == "onnxruntime":
+                        yield ("host_node_info", *model, step.name, step.op_type), 1
                     for convolution in step.convolutions:
                         layer, choice = (*model, program.shape, convolution), step.choice
                         yield ("conv_plan_info", *layer, choice.provider, choice.algorithm, choice.math), 1

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from gpu.errors import UserError
 from service.models.image_settings import ImageSettings
 from service.text_files import read_text
-from service.units import parse_duration, parse_size
+from service.units import parse_duration, parse_shapes, parse_size
 
 CONFIG_VERSION = 1
 ENVIRONMENT_PREFIX = "CONVSERVE_"
@@ -57,6 +57,16 @@ class RunSettings(_Strict):
     max_batch_delay: Duration = Field(
         "0ms",  # type: ignore[assignment]
         description="How long a request may wait for others to join it.",
+    )
+    shape: Annotated[tuple[tuple[tuple[int, ...], ...], ...], BeforeValidator(parse_shapes)] = Field(
+        (), description="An input shape to plan at load, such as 3x48x320. Repeat it for more."
+    )
+    max_shapes: int = Field(64, ge=1, description="Most shapes that stay planned, of those that come later.")
+    sample_input: Folder | None = Field(
+        None, description="A picture, .npy or .npz file for the check at load, in place of noise."
+    )
+    tolerance: float | None = Field(
+        None, gt=0, description="Relative error that the check at load allows, in place of the precision's."
     )
 
 
@@ -159,10 +169,12 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}: give each model a table of its own, such as [models.resnet]")
     anchor(values, "cache_dir")
     anchor(values, "plan_store")
+    anchor(values, "sample_input")
     for name in models:
         models[name] = model = _underscored(models[name], path)
         anchor(model, "source")
         anchor(model, "labels")
+        anchor(model, "sample_input")
         if isinstance(model.get("image"), dict):
             model["image"] = _underscored(model["image"], path)
     return values

@@ -9,7 +9,9 @@ from rich import box
 from rich.table import Table
 
 from gpu.errors import InputError
-from gpu.plan.program import ModelPlan, Program
+from gpu.graph.ir import format_shapes
+from gpu.graph.onnx_file import DYNAMIC
+from gpu.plan.program import Check, ModelPlan, Program
 from service.api.preprocess import image_input
 from service.engine.messages import ModelInfo, Ready
 from service.models.source import ModelSource
@@ -47,14 +49,17 @@ def describe(name: str, info: ModelInfo, gpu: str) -> list[str]:
         device = f"cpu (ONNX Runtime) in the file's own {plan.precision}: {info.detail}"
         memory = "none on a GPU"
     batching = "requests are merged" if info.mergeable else "each request runs alone"
-    if plan.programs:
-        batching += ", at batch " + ", ".join(str(program.batch) for program in plan.programs)
+    if plan.programs and info.mergeable:
+        batching += ", at batch " + ", ".join(dict.fromkeys(str(program.batch) for program in plan.programs))
     return [
         name,
         f"  device   {device}",
         f"  memory   {memory}",
         f"  batches  {batching}",
+        *_shapes(info),
         *_kernels(plan),
+        *_host_nodes(plan),
+        *map(_check, plan.checks),
         f"  L2       {_l2(plan)}",
     ]
 
@@ -81,7 +86,7 @@ def steps_table(program: Program) -> Table:
         table.add_row(
             step.name + (f" (+{len(step.nodes) - 1} fused)" if len(step.nodes) > 1 else ""),
             step.op_type,
-            "x".join(map(str, step.problem.operands()["y"].dims)),
+            "x".join(map(str, y.dims)) if (y := step.problem.operands().get("y")) else "",
             choice.provider,
             choice.algorithm,
             choice.math,
@@ -90,6 +95,26 @@ def steps_table(program: Program) -> Table:
             ", ".join(f"{count} {reason}" for reason, count in rejected.items()),
         )
     return table
+
+
+def _shapes(info: ModelInfo) -> list[str]:
+    first = int(info.mergeable)
+    if not info.plan.programs or not any(DYNAMIC in (spec.dims or (DYNAMIC,))[first:] for spec in info.signature.inputs):
+        return []
+    planned = dict.fromkeys(format_shapes(dims[first:] for dims in p.shapes) for p in info.plan.programs)
+    return [f"  shapes   {' and '.join(planned)} now; others as they come (--shape names them ahead)"]
+
+
+def _host_nodes(plan: ModelPlan) -> list[str]:
+    nodes = {s.name: s.op_type for p in plan.programs for s in p.steps if s.choice.algorithm == "onnxruntime"}
+    counts = ", ".join(f"{count} {op_type}" for op_type, count in Counter(nodes.values()).most_common())
+    return [f"  host     ONNX Runtime runs {counts}"] if nodes else []
+
+
+def _check(check: Check) -> str:
+    verdict = "within" if check.passed else "over"
+    data = "the sample" if check.on_sample else "noise"
+    return f"  error    {check.error:.2g} in {check.precision} on {data}, {verdict} the tolerance of {check.tolerance:g}"
 
 
 def _kernels(plan: ModelPlan) -> list[str]:

@@ -6,7 +6,7 @@ import struct
 import numpy as np
 
 from gpu.errors import InputError
-from gpu.graph.ir import Array
+from gpu.graph.tensors import Array
 
 STRINGS = "object"
 DATATYPES = {

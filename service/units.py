@@ -1,4 +1,4 @@
-"""Sizes and durations, which always carry a unit."""
+"""Sizes and durations, which always carry a unit, and shapes."""
 
 import re
 from collections.abc import Mapping
@@ -14,6 +14,19 @@ def parse_size(text: object) -> int:
 def parse_duration(text: object) -> float:
     """In seconds."""
     return _parse(text, _SECONDS, "2ms")
+
+
+def parse_shapes(value: object) -> list[list[list[int]]]:
+    """Shapes are parted by spaces or semicolons, and the inputs of one by commas. A scalar input has no text."""
+    advice = "give lengths from 1 up as text, such as 3x48x320, with a comma between a model's inputs"
+    texts = [value] if isinstance(value, str) else value
+    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
+        raise ValueError(advice)
+    joined = re.sub(r"\s*([,x])\s*", r"\1", ";".join(texts).lower().replace("×", "x"))
+    shapes = [shape.split(",") for shape in re.findall(r"[^;\s]+", joined)]
+    if not all(re.fullmatch(r"([1-9]\d{0,8}(x[1-9]\d{0,8})*)?", dims) for shape in shapes for dims in shape):
+        raise ValueError(advice)
+    return [[[int(length) for length in dims.split("x") if length] for dims in shape] for shape in shapes]
 
 
 def format_size(nbytes: int) -> str:

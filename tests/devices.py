@@ -4,8 +4,13 @@ from contextlib import contextmanager
 
 import pytest
 
+from gpu.graph.host import HostModel
 from gpu.graph.network import build_network
+from gpu.graph.onnx_file import signature
+from gpu.graph.probe import probe_model
 from gpu.kernels.precision import Precision
+from gpu.plan.tasks import lower
+from gpu.plan.weights import ConvWeights
 from gpu.runtime.planning import ModelRequest
 from gpu.runtime.session import Options, open_session
 from tests.onnx_models import random_inputs, reference, relative_error
@@ -13,26 +18,51 @@ from tests.onnx_models import random_inputs, reference, relative_error
 TOLERANCE = {"fp32": 1e-5, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2}
 
 
+def network_of(model, batches=(1,), shapes=(), sample=None):
+    return build_network(model, probe_model(HostModel(model, 1), signature(model), shapes, sample), batches, shapes)
+
+
+def tasks_of(model, precision="fp16", batch=1):
+    [graph] = network_of(model, [batch]).graphs.values()
+    return lower(graph, ConvWeights(Precision(precision))).tasks
+
+
+@contextmanager
+def session_of(device, network, precision="fp32", **options):
+    """It is not checked at load unless a test asks, since the test itself compares."""
+    if precision == "bf16" and device.name == "interpreter":
+        pytest.skip("the interpreter has no bfloat16")
+    own = {key: options.pop(key) for key in ("tolerance", "max_shapes") if key in options}
+    request = ModelRequest("model", network, Precision(precision), **own)
+    with open_session(device, [request], Options(**{"l2_mode": "off", "check": False} | options)) as session:
+        yield session
+
+
 @contextmanager
 def loaded(device, model, batches, precision="fp32", **options):
     """The loaded model and its plan."""
-    if precision == "bf16" and device.name == "interpreter":
-        pytest.skip("the interpreter has no bfloat16")
-    request = ModelRequest("model", build_network(model, batches), Precision(precision))
-    with open_session(device, [request], Options(**{"l2_mode": "off"} | options)) as session:
+    with session_of(device, network_of(model, batches), precision, **options) as session:
         yield session.models["model"], session.plans["model"]
 
 
 def run(device, model, inputs, precision="fp32", **options):
-    batch = len(next(iter(inputs.values())))
-    with loaded(device, model, [batch], precision, **options) as (on_device, _):
-        return on_device.program_for(batch).infer(inputs)
+    return run_with_plan(device, model, inputs, precision, **options)[0]
+
+
+def run_with_plan(device, model, inputs, precision="fp32", **options):
+    """The outputs, and the steps that gave them."""
+    network = network_of(model, [(*next(iter(inputs.values())).shape, 1)[0]], sample=inputs)
+    with session_of(device, network, precision, **options) as session:
+        program = session.models["model"].program_for(0)
+        return program.infer(inputs), program.program.steps
 
 
 def assert_matches_reference(device, model, precision="fp32", batch=2, **options):
     inputs = random_inputs(model, batch)
-    actual, expected = run(device, model, inputs, precision, **options), reference(model, inputs)
+    actual, steps = run_with_plan(device, model, inputs, precision, **options)
+    expected = reference(model, inputs)
     assert actual.keys() == expected.keys()
     for name in expected:
         assert actual[name].dtype == expected[name].dtype
         assert relative_error(actual[name], expected[name]) < TOLERANCE[precision]
+    return steps

@@ -1,20 +1,21 @@
 """Timing programs, in rounds that alternate with the peer's."""
 
 import importlib.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
-import numpy as np
-
 from gpu.bench.floor import floor_us
+from gpu.bench.listing import list_model
 from gpu.bench.peer import Case, Peer, rebuild
 from gpu.errors import UserError
-from gpu.graph.ir import Array
+from gpu.graph.ir import InputShapes
+from gpu.graph.probe import distance
+from gpu.graph.tensors import Array
 from gpu.progress import Progress
-from gpu.runtime.loaded import LoadedModel, LoadedProgram
+from gpu.runtime.loaded import LoadedModel, LoadedProgram, noise
 from gpu.runtime.planning import ModelRequest
 
 ROUNDS = 7
@@ -23,9 +24,10 @@ REPEATS = 30
 
 @dataclass(frozen=True)
 class Measurement:
-    """`peer_difference` is the relative L2 distance between the two outputs: both ran the same model."""
+    """`peer_difference` is the largest relative L2 distance between their outputs: both ran the same model."""
 
     batch: int
+    shape: str
     steps: int
     device_us: float
     floor_us: float
@@ -43,12 +45,15 @@ def require_torch() -> None:
 def measure(
     request: ModelRequest, model: LoadedModel, against_torch: bool, progress: Progress
 ) -> list[Measurement]:
-    inputs = {batch: _random_inputs(program) for batch, program in model.programs.items()}
+    inputs = {
+        shapes: {name: noise(port.dims, port.dtype) for name, port in loaded.program.inputs.items()}
+        for shapes, loaded in model.programs.items()
+    }
     with ExitStack() as stack:
-        peers: dict[int, Peer] = {}
-        for batch, program in model.programs.items() if against_torch else ():
-            build = partial(rebuild, request.network.graphs[batch])
-            case = Case(build, list(inputs[batch].values()), request.precision, program.device.name)
+        peers: dict[InputShapes, Peer] = {}
+        for shapes, program in model.programs.items() if against_torch else ():
+            build = partial(rebuild, list_model(request.network, shapes))
+            case = Case(build, list(inputs[shapes].values()), request.precision, program.device.name)
             peers[batch] = stack.enter_context(closing(Peer(case)))
         for done, peer in enumerate(peers.values()):
             progress("Compiling the peer", done, len(peers))
@@ -56,14 +61,14 @@ def measure(
             progress("Compiling the peer", done + 1, len(peers))
         results = []
         for batch, program in model.programs.items():
-            results.append(_measure_one(program, inputs[batch], peers.get(batch)))
+            results.append(_measure_one(program, inputs[batch], peers.get(shapes)))
             progress("Timing", len(results), len(model.programs))
         return results
 
 
 def _measure_one(loaded: LoadedProgram, inputs: Mapping[str, Array], peer: Peer | None) -> Measurement:
-    outputs = list(loaded.infer(inputs).values())
-    difference = _relative_distance(outputs, peer.capture()) if peer else None
+    difference = max(map(distance, loaded.infer(inputs).values(), peer.capture())) if peer else None
+    loaded.write_random_inputs()
     ours: list[float] = []
     theirs: list[float] = []
     for _ in range(ROUNDS):
@@ -72,22 +77,10 @@ def _measure_one(loaded: LoadedProgram, inputs: Mapping[str, Array], peer: Peer 
     program = loaded.program
     return Measurement(
         program.batch,
+        program.shape,
         len(program.steps),
         median(ours),
         floor_us(program),
         median(theirs) if peer else None,
         difference,
     )
-
-
-def _random_inputs(loaded: LoadedProgram) -> dict[str, Array]:
-    generator = np.random.default_rng(0)
-    ports = loaded.program.inputs.items()
-    return {name: generator.standard_normal(port.dims, np.float32).astype(port.dtype) for name, port in ports}
-
-
-def _relative_distance(ours: Sequence[Array], theirs: Sequence[Array]) -> float:
-    a, b = (
-        np.concatenate([array.ravel() for array in arrays]).astype(np.float64) for arrays in (ours, theirs)
-    )
-    return float(np.linalg.norm(a - b) / np.linalg.norm(b))

@@ -15,8 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from gpu.bench.listing import Listing
 from gpu.errors import UserError
-from gpu.graph.ir import Array, Graph
+from gpu.graph.tensors import Array
 from gpu.kernels.precision import Precision
 from gpu.runtime.timing import time_calls
 
@@ -61,15 +62,18 @@ class Peer:
 
     def _receive(self) -> Any:
         try:
-            return self._pipe.recv()
+            answer = self._pipe.recv()
         except EOFError:
             raise UserError("the PyTorch process ended; its error is above") from None
+        if isinstance(answer, UserError):
+            raise answer
+        return answer
 
 
-def rebuild(graph: Graph) -> Any:
-    from gpu.bench.torch_module import GraphModule
+def rebuild(listing: Listing) -> Any:
+    from gpu.bench.torch_module import rebuild_module
 
-    return GraphModule(graph)
+    return rebuild_module(listing)
 
 
 def _serve(pipe: Connection) -> None:
@@ -88,7 +92,11 @@ def _serve(pipe: Connection) -> None:
         case.precision is not Precision.FP32
     )
     dtype = getattr(torch, case.precision.dtype)
-    module = case.build().eval().to(case.device, dtype, memory_format=torch.channels_last)
+    try:
+        module = case.build().eval().to(case.device, dtype, memory_format=torch.channels_last)
+    except UserError as error:
+        pipe.send(error)
+        return
     inputs = [torch.from_numpy(array).to(case.device, dtype) for array in case.inputs]
     inputs = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]
 

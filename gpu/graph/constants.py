@@ -1,76 +1,94 @@
-"""Constant folding: all that does not depend on an input is computed once, on the host."""
+"""Constant folding: all that depends neither on an input nor on its shape is computed once, on the host."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
-from onnx import helper, numpy_helper
+import onnx.inliner
+from onnx import numpy_helper
 
-from gpu.errors import UnsupportedModelError
-from gpu.graph.ir import Array
-from gpu.graph.onnx_file import Signature, signature
+from gpu.errors import InputError, ModelError, UnsupportedModelError
+from gpu.graph.host import STANDARD_DOMAINS, OnnxNode
+from gpu.graph.tensors import Array
 
-STANDARD_DOMAINS = ("", "ai.onnx")
-# Their value differs from run to run, or depends on names that their inputs do not list.
-_NEVER_CONSTANT = {
-    "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike",
-    "If", "Loop", "Scan",
-}  # fmt: skip
+# Before opset 7, operators broadcast by rules of their own.
+_OLDEST_OPSET = 7
+_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
 @dataclass(frozen=True, eq=False)
-class FoldedModel:
-    """The nodes that depend on an input, and the values of everything else."""
+class FoldedGraph:
+    """The nodes that depend on an input, and the values of everything else.
 
-    signature: Signature
-    opset: int
-    nodes: tuple[onnx.NodeProto, ...]
+    `memo` keeps what the importer derives from constants alone, for the shapes that come later.
+    """
+
+    opsets: Sequence[onnx.OperatorSetIdProto]
+    nodes: tuple[OnnxNode, ...]
     constants: Mapping[str, Array]
+    outputs: tuple[str, ...]
+    memo: dict[object, Any] = field(default_factory=dict)
+
+    @property
+    def opset(self) -> int:
+        return _opset(self.opsets)
+
+    def branch(self, node: OnnxNode, name: str) -> "FoldedGraph":
+        if (node, name) not in self.memo:
+            self.memo[node, name] = _fold(node.attributes[name], self.opsets, self.constants)
+        branch: FoldedGraph = self.memo[node, name]
+        return branch
 
 
-def fold_constants(model: onnx.ModelProto) -> FoldedModel:
-    opset = max((use.version for use in model.opset_import if use.domain in STANDARD_DOMAINS), default=0)
+def fold_constants(model: onnx.ModelProto) -> FoldedGraph:
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    return _fold(model.graph, list(model.opset_import), {})
+
+
+def with_usable_opset(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Converts a model from before the opsets that ONNX Runtime and the importer know."""
+    if not 0 < (opset := _opset(model.opset_import)) < _OLDEST_OPSET:
+        return model
     try:
-        constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+        return onnx.version_converter.convert_version(model, _OLDEST_OPSET)
+    except Exception as error:  # the converter's errors share no narrower base
+        raise ModelError(f"its opset {opset} cannot be converted to {_OLDEST_OPSET}; export it again") from error
+
+
+def evaluate(node: OnnxNode, known: Mapping[str, Array]) -> dict[str, Array] | None:
+    """The outputs of a node whose inputs are all known. None if they are no tensors, or are random."""
+    if not node.is_standard or node.op_type in _RANDOM:
+        return None
+    if node.op_type == "Identity":
+        return {node.outputs[0]: known[node.inputs[0]]}
+    if node.op_type == "Constant" and "value" in node.attributes:
+        return {node.outputs[0]: numpy_helper.to_array(node.attributes["value"])}
+    outputs = node.run(known)
+    return outputs if all(isinstance(value, np.ndarray) for value in outputs.values()) else None
+
+
+def _fold(
+    graph: onnx.GraphProto, opsets: Sequence[onnx.OperatorSetIdProto], outer: Mapping[str, Array]
+) -> FoldedGraph:
+    try:
+        constants = dict(outer) | {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     except (TypeError, ValueError) as error:
         raise UnsupportedModelError(f"a weight cannot be read: {error}") from error
     nodes = []
-    for node in model.graph.node:
-        if is_foldable(node, constants):
-            constants.update(evaluate(node, constants, opset))
-        else:
+    for node in (OnnxNode(proto, opsets, constants) for proto in graph.node):
+        values = None
+        if all(name in constants for name in node.reads):
+            with suppress(InputError, ModelError):
+                values = evaluate(node, constants)
+        if values is None:
             nodes.append(node)
-    return FoldedModel(signature(model), opset, tuple(nodes), constants)
+        constants.update(values or {})
+    return FoldedGraph(opsets, tuple(nodes), constants, tuple(output.name for output in graph.output))
 
 
-def is_foldable(node: onnx.NodeProto, known: Mapping[str, object]) -> bool:
-    return (
-        node.domain in STANDARD_DOMAINS
-        and node.op_type not in _NEVER_CONSTANT
-        and all(name in known for name in node.input if name)
-    )
-
-
-def evaluate(node: onnx.NodeProto, known: Mapping[str, Array], opset: int) -> dict[str, Array]:
-    """The node's outputs, by ONNX Runtime."""
-    if node.op_type == "Identity":
-        return {node.output[0]: known[node.input[0]]}
-    if node.op_type == "Constant" and node.attribute[0].name == "value":
-        return {node.output[0]: numpy_helper.to_array(node.attribute[0].t)}
-    feeds = {name: known[name] for name in node.input if name}
-    outputs = [name for name in node.output if name]
-    inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
-        for name, value in feeds.items()
-    ]
-    graph = helper.make_graph([node], "fold", inputs, list(map(helper.make_empty_tensor_value_info, outputs)))
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    try:
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        return dict(zip(outputs, map(np.asarray, session.run(outputs, feeds)), strict=True))
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
-        raise UnsupportedModelError(f"the {node.op_type} node {node.name!r} cannot be folded") from error
+def _opset(opsets: Sequence[onnx.OperatorSetIdProto]) -> int:
+    return max((use.version for use in opsets if use.domain in STANDARD_DOMAINS), default=0)

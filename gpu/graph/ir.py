@@ -1,18 +1,22 @@
 """The graph: a few operators over tensors of one concrete shape each.
 
-Every tensor has four axes; a matrix is a tensor whose height and width are 1. Between `Pack` and
-`Unpack`, tensors are stored as NHWC in the type of the precision that is chosen later.
-Every operator treats the rows of a batch separately, which is what makes merging requests safe.
+A node knows its tensors by role. Convolutions and pools take [N, C, H, W] stored as NHWC; every other
+operator takes any strides.
 """
 
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from gpu.graph.formula import COPY, Formula, parse
+from gpu.graph.host import OnnxNode
+from gpu.graph.tensors import Array, Buffer, Dims, Tensor
 
-Array = NDArray[Any]
-Activation = Literal["none", "relu", "silu"]
+Activation = Literal["none", "relu", "silu"] | Formula
+Reduction = Literal["sum", "mean", "max", "min", "argmax"]
+# The shape of each of a model's inputs, in their order.
+InputShapes = tuple[Dims, ...]
 
 
 class Shape(NamedTuple):
@@ -28,12 +32,6 @@ class Shape(NamedTuple):
     @property
     def size(self) -> int:
         return self.pixels * self.c
-
-
-@dataclass(frozen=True)
-class Tensor:
-    id: int
-    shape: Shape
 
 
 @dataclass(frozen=True)
@@ -66,50 +64,35 @@ class Window:
         return Shape(x.n, channels, self.positions(0, x.h, ceil_mode), self.positions(1, x.w, ceil_mode))
 
 
-@dataclass(frozen=True, eq=False)
-class Epilogue:
+class Epilogue(NamedTuple):
     """`activation(x * scale + bias + residual)`, with one float64 scale and bias for each channel.
 
-    The residual, if there is one, is the node's second input.
+    A formula adds no residual. Its inputs are the sum, the residual if the node has one, and the `vectors`,
+    which have one value for each channel.
     """
 
     scale: Array
     bias: Array
-    residual: bool = False
     activation: Activation = "none"
-
-    @classmethod
-    def identity(cls, channels: int) -> "Epilogue":
-        return cls(np.ones(channels), np.zeros(channels))
-
-    def then(self, other: "Epilogue") -> "Epilogue | None":
-        """The one epilogue that does this and then `other`, if there is one."""
-        if self.activation != "none":
-            return None
-        if self.residual and (other.residual or np.any(other.scale != 1)):
-            return None
-        return Epilogue(
-            self.scale * other.scale,
-            self.bias * other.scale + other.bias,
-            self.residual or other.residual,
-            other.activation,
-        )
+    vectors: tuple[Array, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Conv:
-    """`weight` is [out channels, in channels, height, width], as the file has it."""
+    """`weight` is [out channels, in channels of a group, height, width], as the file has it.
+
+    It may also read a "residual", and a "gate", [N, C], that multiplies x. It may also write "mean_y",
+    the mean of y over each image.
+    """
 
     weight: Array
     window: Window
     epilogue: Epilogue
+    groups: int = 1
 
-
-@dataclass(frozen=True)
-class Pointwise:
-    """An epilogue on its own: BatchNorm, an addition or an activation."""
-
-    epilogue: Epilogue
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.weight.shape[:2] == (self.groups, 1)
 
 
 @dataclass(frozen=True)
@@ -121,59 +104,115 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class GlobalMean:
-    """The mean over height and width."""
+class Pack:
+    """From a row-major image of under four channels to NHWC with four. The added channels are zero."""
+
+
+@dataclass(frozen=True)
+class Map:
+    """A formula of "x.0", "x.1" and so on, which have one shape. It may be reduced to length 1 along `axes`."""
+
+    formula: Formula = COPY
+    reduction: Reduction | None = None
+    axes: Dims = ()
 
 
 @dataclass(frozen=True)
 class Softmax:
-    """Softmax over the channels."""
+    axis: int
+    log: bool = False
 
 
 @dataclass(frozen=True)
-class Pack:
-    """From a model input, NCHW in `dtype`, to NHWC. Channels that the output adds are zero."""
-
-    dtype: str
+class MatMul:
+    """Of "a" and "b", whose leading axes are alike."""
 
 
 @dataclass(frozen=True)
-class Unpack:
-    """From NHWC to a model output, NCHW in `dtype`."""
-
-    dtype: str
+class Transfer:
+    """Between a row-major tensor on the device and a value on the host, in either direction."""
 
 
-Op = Conv | Pointwise | Pool | GlobalMean | Softmax | Pack | Unpack
+@dataclass(frozen=True, eq=False)
+class Host:
+    """An ONNX node that ONNX Runtime runs. Roles are its own names; `known` has its constant inputs."""
+
+    node: OnnxNode
+    known: Mapping[str, Array]
+    reason: str
 
 
-@dataclass(frozen=True)
-class Node:
+Op = Conv | Pool | Pack | Map | Softmax | MatMul | Transfer | Host
+
+
+class Node(NamedTuple):
     """`name` is unique in its graph. `op_type` is the ONNX type of the main node that it came from."""
 
     name: str
     op_type: str
     op: Op
-    inputs: tuple[Tensor, ...]
-    output: Tensor
+    reads: Mapping[str, Tensor]
+    writes: Mapping[str, Tensor]
+
+    @property
+    def is_copy(self) -> bool:
+        return isinstance(self.op, Map) and self.op.formula == COPY and not self.op.reduction
+
+    @property
+    def is_global_mean(self) -> bool:
+        """Over the height and width of a tensor that a convolution could read, into one that it could."""
+        if self.op != _GLOBAL_MEAN or self.writes["y"].ndim != 4:
+            return False
+        x, y = self.reads["x.0"], self.writes["y"]
+        return x.pitch == y.pitch == x.shape[1]
 
 
-@dataclass(frozen=True)
-class Port:
-    """A model input or output, with the axes and type that callers see."""
-
-    name: str
-    dims: tuple[int, ...]
-    dtype: str
-    tensor: Tensor
+_GLOBAL_MEAN = Map(COPY, "mean", (2, 3))
 
 
 @dataclass(frozen=True)
 class Graph:
-    inputs: tuple[Port, ...]
-    nodes: tuple[Node, ...]
-    outputs: tuple[Port, ...]
+    """Its inputs and outputs are row-major and of the model's own types, or else on the host.
 
-    def readers(self, tensor: Tensor) -> list[Node]:
-        """A node is listed once for each of its inputs that is `tensor`."""
-        return [node for node in self.nodes for read in node.inputs if read.id == tensor.id]
+    Several nodes may each write a part of one buffer, as the inputs of a Concat do.
+    """
+
+    inputs: Mapping[str, Tensor]
+    nodes: tuple[Node, ...]
+    outputs: Mapping[str, Tensor]
+
+    def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
+        return Graph(self.inputs, tuple(nodes), self.outputs)
+
+    def readers(self) -> dict[Buffer, list[Node]]:
+        """Each node is listed once for a buffer, however many of its roles read that."""
+        return self._by_buffer("reads")
+
+    def writers(self) -> dict[Buffer, list[Node]]:
+        return self._by_buffer("writes")
+
+    def _by_buffer(self, side: str) -> dict[Buffer, list[Node]]:
+        found: dict[Buffer, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for tensor in getattr(node, side).values():
+                nodes = found[tensor.buffer]
+                if not nodes or nodes[-1] is not node:
+                    nodes.append(node)
+        return found
+
+
+def as_formula(activation: Activation, residual: bool) -> Formula:
+    if not isinstance(activation, str):
+        return activation
+    text = "x + r" if residual else "x"
+    return parse(text if activation == "none" else f"{activation}({text})", ("x", "r")[: 1 + residual])
+
+
+def numbered(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
+    """The roles of a `Map`'s inputs."""
+    return {f"x.{index}": tensor for index, tensor in enumerate(tensors)}
+
+
+def format_shapes(shapes: Iterable[Dims]) -> str:
+    """Such as "8x3x224x224", with a comma between inputs."""
+    return ",".join("x".join(map(str, dims)) for dims in shapes)

@@ -1,28 +1,40 @@
-"""A model as one optimised graph for each batch size that it will run at."""
+"""A model as one optimised graph for each shape that is planned at load, and the means to make more."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 
-from gpu.errors import UnsupportedModelError
-from gpu.graph.constants import FoldedModel, fold_constants
+from gpu.errors import InputError, ModelError, UnsupportedModelError
+from gpu.graph.constants import FoldedGraph, fold_constants
 from gpu.graph.importer import import_graph
-from gpu.graph.ir import Graph, Port
-from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec
+from gpu.graph.ir import Conv, Graph, Host, InputShapes, Transfer, format_shapes
+from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec, signature
 from gpu.graph.passes import optimise
+from gpu.graph.probe import Probe
+from gpu.graph.tensors import Tensor
 
 
 @dataclass(frozen=True)
 class Network:
-    """`graphs` is keyed by batch size, in rising order. A file with a fixed batch has that one alone.
+    """`buckets` are the batch sizes that merged rows run at, in rising order. A model whose rows cannot be
+    merged has none, and runs at each request's own shape."""
 
-    `mergeable` means that the first axis of every input and output is a batch of independent rows.
-    """
-
+    folded: FoldedGraph
     signature: Signature
-    graphs: Mapping[int, Graph]
-    mergeable: bool
+    probe: Probe
+    buckets: tuple[int, ...]
+    graphs: Mapping[InputShapes, Graph]
+
+    def graph(self, shapes: InputShapes) -> Graph:
+        """Raises InputError if the model cannot take them."""
+        return optimise(import_graph(self.folded, self.signature.inputs, shapes))
+
+    def padded(self, shapes: InputShapes) -> InputShapes:
+        """The shapes that these run at: theirs, with spare rows up to the next bucket."""
+        if not self.buckets:
+            return shapes
+        return with_rows(shapes, next(size for size in self.buckets if size >= shapes[0][0]))
 
 
 def buckets(max_batch_size: int) -> tuple[int, ...]:
@@ -30,40 +42,68 @@ def buckets(max_batch_size: int) -> tuple[int, ...]:
     return (*(1 << power for power in range((max_batch_size - 1).bit_length())), max_batch_size)
 
 
-def build_network(model: onnx.ModelProto, batch_sizes: Sequence[int]) -> Network:
-    folded = fold_constants(model)
-    inputs = {spec.name: _declared_dims(spec) for spec in folded.signature.inputs}
-    leading = {dims[0] for dims in inputs.values()}
-    mergeable = DYNAMIC in leading
-    if not inputs or (mergeable and len(leading) > 1):
-        raise UnsupportedModelError("its inputs do not share a batch axis", "dynamic_shape")
-    if mergeable:
-        # A batch size baked into a Reshape can fit one size, but not two.
-        for probe in {1, 2} - set(batch_sizes):
-            _graph(folded, inputs, probe)
-    sizes = sorted(set(batch_sizes)) if mergeable else [max(leading)]
-    graphs = {size: optimise(_graph(folded, inputs, size)) for size in sizes}
-    first = graphs[sizes[0]]
-    signature = Signature(_specs(first.inputs, mergeable), _specs(first.outputs, mergeable))
-    return Network(signature, graphs, mergeable)
+def with_rows(shapes: InputShapes, rows: int) -> InputShapes:
+    return tuple((rows, *dims[1:]) for dims in shapes)
 
 
-def _declared_dims(spec: TensorSpec) -> tuple[int, ...]:
-    if spec.dims == ():
-        raise UnsupportedModelError(f"the input {spec.name!r} is a scalar")
-    if spec.dims is None or DYNAMIC in spec.dims[1:]:
-        detail = f"the input {spec.name!r} has a dynamic axis other than the batch"
-        raise UnsupportedModelError(detail, "dynamic_shape")
-    return spec.dims
+def build_network(
+    model: onnx.ModelProto, probe: Probe | None, batch_sizes: Sequence[int], named: Sequence[InputShapes] = ()
+) -> Network:
+    """Raises UnsupportedModelError for a model that is better left to the CPU."""
+    if probe is None:
+        raise UnsupportedModelError("it takes none of the probe shapes; name one with --shape", "dynamic_shape")
+    network = Network(fold_constants(model), signature(model), probe, (), {})
+    first = _graph(network, probe.shapes)
+    _require_gpu_work(first)
+    wanted = [*named, probe.shapes]
+    on_host = any(tensor.buffer.host and tensor.dtype == object for tensor in _ports(first))
+    if probe.mergeable and not on_host:
+        network = replace(network, buckets=tuple(sorted(set(batch_sizes))))
+        wanted = [with_rows(shapes, rows) for shapes in wanted for rows in network.buckets]
+    graphs = {s: first if s == probe.shapes else _graph(network, s) for s in dict.fromkeys(wanted)}
+    return replace(network, graphs=graphs, signature=_settled(network, first))
 
 
-def _graph(model: FoldedModel, inputs: Mapping[str, tuple[int, ...]], batch: int) -> Graph:
-    sized = {name: (batch if dims[0] == DYNAMIC else dims[0], *dims[1:]) for name, dims in inputs.items()}
-    return import_graph(model, sized)
-
-
-def _specs(ports: Sequence[Port], mergeable: bool) -> tuple[TensorSpec, ...]:
-    return tuple(
-        TensorSpec(port.name, port.dtype, (DYNAMIC, *port.dims[1:]) if mergeable else port.dims)
-        for port in ports
+def with_probed_outputs(declared: Signature, probe: Probe | None) -> Signature:
+    """Where independent rows of one fixed shape go in, the probe shows the shape of those that come out."""
+    if not (probe and probe.mergeable) or any(DYNAMIC in (spec.dims or ())[1:] for spec in declared.inputs):
+        return declared
+    outputs = (
+        replace(spec, dims=(DYNAMIC, *probe.outputs[spec.name].shape[1:])) for spec in declared.outputs
     )
+    return Signature(declared.inputs, tuple(outputs))
+
+
+def _graph(network: Network, shapes: InputShapes) -> Graph:
+    try:
+        return network.graph(shapes)
+    except InputError as error:
+        raise ModelError(f"it cannot take {format_shapes(shapes)}: {error}") from error
+
+
+def _ports(graph: Graph) -> list[Tensor]:
+    return [*graph.inputs.values(), *graph.outputs.values()]
+
+
+def _require_gpu_work(graph: Graph) -> None:
+    hosted = [node for node in graph.nodes if isinstance(node.op, Host)]
+    heavy = [node for node in hosted if "Conv" in node.op_type]
+    if heavy:
+        is_useful = any(isinstance(node.op, Conv) and "Conv" in node.op_type for node in graph.nodes)
+    else:
+        is_useful = any(not isinstance(node.op, Host | Transfer) and not node.is_copy for node in graph.nodes)
+    for node in () if is_useful else heavy or hosted:
+        if isinstance(node.op, Host):
+            raise UnsupportedModelError(f"the {node.op_type} node {node.name!r} needs the host: {node.op.reason}")
+
+
+def _settled(network: Network, graph: Graph) -> Signature:
+    """Files often declare less of their outputs than their inputs settle."""
+    declared = network.signature
+    if any(spec.dims is None or DYNAMIC in spec.dims for spec in declared.inputs):
+        return with_probed_outputs(declared, network.probe)
+    outputs = (
+        spec if y.buffer.host else TensorSpec(spec.name, spec.dtype, y.shape)
+        for spec, y in zip(declared.outputs, graph.outputs.values(), strict=True)
+    )
+    return Signature(declared.inputs, tuple(outputs))

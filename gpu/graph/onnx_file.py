@@ -1,5 +1,6 @@
 """Reading an ONNX file, and what it declares about its inputs and outputs."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -83,6 +84,14 @@ def signature(model: onnx.ModelProto) -> Signature:
         tuple(_spec(value) for value in graph.input if value.name not in weights),
         tuple(_spec(value) for value in graph.output),
     )
+
+
+def file_precision(model: onnx.ModelProto) -> str:
+    """The type of the largest weight, or else of the first input."""
+    graph, names = model.graph, {"FLOAT16": "fp16", "BFLOAT16": "bf16", "DOUBLE": "fp64", "INT8": "int8"}
+    weights = ((len(tensor.dims), math.prod(tensor.dims), tensor.data_type) for tensor in _tensors(graph))
+    first = next((value.type.tensor_type.elem_type for value in graph.input), 0)
+    return names.get(onnx.TensorProto.DataType.Name(max(weights, default=(0, 0, first))[2]), "fp32")
 
 
 def ends_in_probabilities(model: onnx.ModelProto) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpu.graph.ir import Window
-from gpu.kernels.launch import Chip, Launch, arithmetic, block_for, ceil_div, describe
+from gpu.kernels.launch import Chip, Launch, arithmetic, block_for, ceil_div, conv_launch
 from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem
 
@@ -24,7 +24,7 @@ class Tiling:
 def candidates(problem: ConvProblem, chip: Chip) -> list[Launch]:
     """Where the rows are long enough to pay for the two that each band reads beyond its own."""
     x, y, precision = problem.x, problem.y, problem.precision
-    if problem.extras or problem.window != WINDOW or x.h < 16:
+    if problem.extras - {"pitches", "formula"} or problem.window != WINDOW or x.h < 16:
         return []
     m, n = (32, 32) if precision is Precision.FP32 else (64, block_for(y.c, 16, 64))
     c = block_for(x.c, 16, 16 if precision is Precision.FP32 else 128 // precision.itemsize)
@@ -35,25 +35,27 @@ def candidates(problem: ConvProblem, chip: Chip) -> list[Launch]:
 def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
     x, y, edge = problem.x, problem.y, int(tiling.rotate)
     name = f"direct_{tiling.m}x{tiling.n}x{tiling.c}_w{tiling.warps}_s{tiling.stages}_rows{tiling.rows}"
-    return describe(
+    return conv_launch(
+        problem,
         name + ("_rotate" if tiling.rotate else ""),
         ".direct.direct",
         (
             ceil_div(x.n * (x.w + edge), tiling.m - 2 * edge) * ceil_div(y.c, tiling.n),
             ceil_div(x.h, tiling.rows),
         ),
-        problem.operands(),
         {"images": x.n, "height": x.h, "width": x.w, "rows_each": tiling.rows},
         {
             "C": x.c,
             "K": y.c,
+            "X_PITCH": problem.pitch.x,
+            "RESIDUAL_PITCH": problem.pitch.residual,
+            "Y_PITCH": problem.pitch.y,
             "ROTATE": tiling.rotate,
             "BLOCK_M": tiling.m,
             "BLOCK_N": tiling.n,
             "BLOCK_C": tiling.c,
         }
-        | arithmetic(problem),
+        | arithmetic(problem.precision),
         tiling.warps,
         tiling.stages,
-        prefetches=True,
     )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from gpu.kernels.launch import Chip, Constant, Launch, arithmetic, block_for, ceil_div, describe
+from gpu.kernels.launch import Chip, Constant, Launch, arithmetic, block_for, ceil_div, conv_launch
 from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem
 
@@ -29,7 +29,7 @@ _TILINGS = (
 def candidates(problem: ConvProblem, chip: Chip) -> list[Launch]:
     """The most promising first."""
     y = problem.y
-    if problem.extras - {"shortcut", "chained"} or not problem.is_pointwise or problem.x.c >= y.c:
+    if problem.extras - {"shortcut", "chained", "formula"} or not problem.is_pointwise or problem.x.c >= y.c:
         return []
     if problem.depth > _DEEPEST or (problem.chained and problem.chained.out_channels > _DEEPEST):
         return []
@@ -50,7 +50,7 @@ def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
     y, shortcut, chained = problem.y, problem.shortcut, problem.chained
     sizes = {"pixels": y.pixels, "span": ceil_div(y.c, tiling.n) // tiling.spans * tiling.n}
     constants: dict[str, Constant] = {"C": problem.x.c, "K": y.c, "BLOCK_C": _whole(problem.x.c)}
-    constants |= arithmetic(problem)
+    constants |= arithmetic(problem.precision)
     constants |= {"BLOCK_M": tiling.m, "BLOCK_N": tiling.n, "STAGES": tiling.stages}
     if shortcut:
         sizes |= {"out_height": y.h, "out_width": y.w, "shortcut_stride": shortcut.stride}
@@ -58,18 +58,16 @@ def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
         constants |= {"SHORTCUT_C": shortcut.x.c, "BLOCK_SHORTCUT": _whole(shortcut.x.c)}
     if chained:
         constants |= {"CHAINED_K": chained.out_channels, "BLOCK_CHAINED": _whole(chained.out_channels)}
-        constants |= {"CHAINED_ACTIVATION": chained.activation}
     name = f"{'chain' if chained else 'expansion'}_{tiling.m}x{tiling.n}_w{tiling.warps}_s{tiling.stages}"
-    return describe(
+    return conv_launch(
+        problem,
         name + (f"_span{tiling.spans}" if tiling.spans > 1 else ""),
         ".expansion.expansion",
         (ceil_div(y.pixels, tiling.m) * tiling.spans,),
-        problem.operands(),
         sizes,
         constants,
         tiling.warps,
         tiling.stages,
-        prefetches=True,
     )
 
 

@@ -6,14 +6,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from gpu.graph.ir import Array
+from gpu.graph.tensors import Array
 
 DTYPES: dict[str, np.dtype[Any]] = {
-    "float32": np.dtype(np.float32),
-    "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "int16": np.dtype(np.int16),
-    "int32": np.dtype(np.int32),
+    **{np.dtype(code).name: np.dtype(code) for code in "?bBhHiIqQefd"},
 }
 
 
@@ -25,7 +22,7 @@ class Precision(StrEnum):
 
     @property
     def dtype(self) -> str:
-        return {"fp16": "float16", "bf16": "bfloat16"}.get(self, "float32")
+        return "float16" if self == "fp16" else "bfloat16" if self == "bf16" else "float32"
 
     @property
     def itemsize(self) -> int:

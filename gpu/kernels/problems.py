@@ -6,15 +6,24 @@ known by role ("x", "w", "y"); tensors are NHWC and filters are [out, height, wi
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
 
-from gpu.graph.ir import Activation, Pool, Shape, Window
+from gpu.graph.ir import Activation, Map, MatMul, Pool, Shape, Softmax, Window
+from gpu.graph.tensors import Dims
 from gpu.kernels.precision import DTYPES, Precision
 
 
-@dataclass(frozen=True)
-class Operand:
-    dims: tuple[int, ...]
+class Operand(NamedTuple):
+    """With a `pitch`, its last axis is the first part of one of that length."""
+
+    dims: Dims
     dtype: str
+    pitch: int = 0
+
+    @property
+    def with_gaps(self) -> "Operand":
+        return Operand((*self.dims[:-1], self.pitch), self.dtype) if self.pitch else self
 
     @property
     def size(self) -> int:
@@ -25,8 +34,16 @@ class Operand:
         return self.size * DTYPES[self.dtype].itemsize
 
 
-def nhwc(shape: Shape, precision: Precision) -> Operand:
-    return Operand((shape.n, shape.h, shape.w, shape.c), precision.dtype)
+def nhwc(shape: Shape, precision: Precision, pitch: int = 0) -> Operand:
+    return Operand((shape.n, shape.h, shape.w, shape.c), precision.dtype, 0 if pitch == shape.c else pitch)
+
+
+class Pitches(NamedTuple):
+    """From one pixel to the next in each tensor, which may be some of the channels of a wider one."""
+
+    x: int
+    residual: int
+    y: int
 
 
 @dataclass(frozen=True)
@@ -46,13 +63,14 @@ class Chained:
 
 
 @dataclass(frozen=True)
-class Stem:
-    """The input is the model's own, NCHW with `channels` channels, and STEM_POOL follows."""
+class Planar:
+    """The input is NCHW with `channels` channels, as the model's own is."""
 
     channels: int
     dtype: str
 
 
+POINTWISE = Window()
 STEM_WINDOW = Window((7, 7), (2, 2), (3, 3), (3, 3))
 STEM_POOL = Pool("max", Window((3, 3), (2, 2), (1, 1), (1, 1)))
 
@@ -62,7 +80,9 @@ class ConvProblem:
     """`y = activation(conv(x, w) * scale + bias + residual)`, and the neighbours that are fused with it.
 
     The scale is folded into the weights unless `scaled`. With `mean`, x is averaged over each image
-    first. With `output_dtype`, y is a model output.
+    first. With `output_dtype`, y is a model output. A `stem` is a planar input, and STEM_POOL after the
+    convolution. If `gated`, x is multiplied by a value for each image and channel. If `averaged`, "mean_y"
+    gets y's mean over each image. An activation that is a formula places the residual itself.
     """
 
     precision: Precision
@@ -74,21 +94,41 @@ class ConvProblem:
     scaled: bool = False
     shortcut: Shortcut | None = None
     chained: Chained | None = None
-    stem: Stem | None = None
+    stem: Planar | None = None
     mean: bool = False
     output_dtype: str | None = None
+    groups: int = 1
+    pitches: Pitches | None = None
+    planar: Planar | None = None
+    gated: bool = False
+    averaged: bool = False
 
-    @property
+    @cached_property
     def extras(self) -> frozenset[str]:
         """What a provider must support beyond a plain convolution."""
-        names = ("scaled", "shortcut", "chained", "stem", "mean", "output_dtype")
-        return frozenset(name for name in names if getattr(self, name))
+        names = ("scaled", "shortcut", "chained", "stem", "mean", "output_dtype", "pitches", "planar")
+        found = {name for name in (*names, "gated", "averaged") if getattr(self, name)}
+        found |= {"depthwise" if self.is_depthwise else "groups"} if self.groups > 1 else set()
+        return frozenset(found if isinstance(self.activation, str) else found | {"formula"})
+
+    @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.groups == self.x.c == self.out_channels
+
+    @property
+    def pitch(self) -> Pitches:
+        return self.pitches or Pitches(self.x.c, self.out_channels, self.out_channels)
+
+    @property
+    def vectors(self) -> int:
+        """How many constants for each channel its activation reads."""
+        return 0 if isinstance(self.activation, str) else self.activation.inputs - 1 - self.residual
 
     @property
     def is_pointwise(self) -> bool:
-        return self.window == Window()
+        return self.window == POINTWISE
 
-    @property
+    @cached_property
     def y(self) -> Shape:
         y = self.window.output(self.x, self.out_channels)
         return STEM_POOL.window.output(y, y.c) if self.stem else y._replace(h=1, w=1) if self.mean else y
@@ -96,30 +136,41 @@ class ConvProblem:
     @property
     def depth(self) -> int:
         """Products in each output element."""
-        return self.window.taps * self.x.c + (self.shortcut.x.c if self.shortcut else 0)
+        return self.window.taps * self.x.c // self.groups + (self.shortcut.x.c if self.shortcut else 0)
 
     @property
     def operations(self) -> int:
         """The multiplications and additions that the model asks for."""
         y = self.window.output(self.x, self.out_channels) if self.stem else self.y
-        depth = self.window.taps * self.stem.channels if self.stem else self.depth
+        planar = self.stem or self.planar
+        depth = self.window.taps * planar.channels if planar else self.depth
         return 2 * y.size * (depth + (self.chained.out_channels if self.chained else 0))
 
     def operands(self) -> dict[str, Operand]:
         precision, k = self.precision, self.out_channels
-        dtype, y = precision.dtype, nhwc(self.y, precision)
+        dtype, pitch = precision.dtype, self.pitch
+        y = nhwc(self.y, precision, pitch.y)
         operands = {
-            "x": nhwc(self.x, precision),
-            "w": Operand((k, *self.window.size, self.x.c), dtype),
+            "x": nhwc(self.x, precision, pitch.x),
+            "w": Operand((k, *self.window.size, self.x.c // self.groups), dtype),
             "bias": Operand((k,), dtype),
-            "y": Operand(y.dims, self.output_dtype or dtype),
+            "y": Operand(y.dims, self.output_dtype or dtype, y.pitch),
         }
         if self.residual:
-            operands["residual"] = y
+            operands["residual"] = nhwc(self.y, precision, pitch.residual)
+        if self.vectors:
+            operands["vectors"] = Operand((self.vectors, k), "float32")
+        if self.is_depthwise:
+            operands["w"] = Operand((*self.window.size, k), dtype)
+        if self.gated:
+            operands["gate"] = Operand((self.x.n, 1, 1, self.x.c), dtype)
+        if self.averaged:
+            operands["mean_y"] = Operand((self.x.n, 1, 1, k), dtype)
         if self.scaled:
             operands["scale"] = Operand((k,), "float32")
+        if planar := self.stem or self.planar:
+            operands["x"] = Operand(tuple(self.x._replace(c=planar.channels)), planar.dtype)
         if self.stem:
-            operands["x"] = Operand(tuple(self.x._replace(c=self.stem.channels)), self.stem.dtype)
             operands["w"] = Operand((7, k, 4, 8), dtype)
         if self.shortcut:
             operands["shortcut_x"] = nhwc(self.shortcut.x, precision)
@@ -133,63 +184,65 @@ class ConvProblem:
 
 
 @dataclass(frozen=True)
-class PointwiseProblem:
-    """`y = activation(x * scale + bias + residual)`."""
-
-    precision: Precision
-    x: Shape
-    residual: bool
-    activation: Activation
-
-    def operands(self) -> dict[str, Operand]:
-        x, vector = nhwc(self.x, self.precision), Operand((self.x.c,), "float32")
-        return {"x": x, "scale": vector, "bias": vector, **({"residual": x} if self.residual else {}), "y": x}
-
-
-@dataclass(frozen=True)
 class PoolProblem:
     precision: Precision
     x: Shape
     y: Shape
     pool: Pool
+    x_pitch: int
+    y_pitch: int
 
     def operands(self) -> dict[str, Operand]:
-        return {"x": nhwc(self.x, self.precision), "y": nhwc(self.y, self.precision)}
+        return {"x": nhwc(self.x, self.precision, self.x_pitch), "y": nhwc(self.y, self.precision, self.y_pitch)}
 
 
 @dataclass(frozen=True)
-class GlobalMeanProblem:
+class PackProblem:
+    """From NCHW in `dtype`, with under four channels, to NHWC with four."""
+
     precision: Precision
     x: Shape
+    dtype: str
 
     def operands(self) -> dict[str, Operand]:
-        return {"x": nhwc(self.x, self.precision), "y": nhwc(self.x._replace(h=1, w=1), self.precision)}
+        return {"x": Operand(tuple(self.x), self.dtype), "y": nhwc(self.x._replace(c=4), self.precision)}
+
+
+class View(NamedTuple):
+    """A tensor with any strides. Unless it is `aligned` to 16 bytes, it is read an element at a time."""
+
+    shape: Dims
+    strides: Dims
+    dtype: str
+    aligned: bool
 
 
 @dataclass(frozen=True)
-class SoftmaxProblem:
+class StridedProblem:
+    """An operator that takes any strides. `views` has its roles, with "y" last."""
+
     precision: Precision
-    x: Shape
+    op: Map | Softmax | MatMul
+    views: tuple[tuple[str, View], ...]
 
     def operands(self) -> dict[str, Operand]:
-        return dict.fromkeys(("x", "y"), nhwc(self.x, self.precision))
+        """An axis that is broadcast has length 1."""
+        return {
+            role: Operand(tuple([n if step else 1 for n, step in zip(x.shape, x.strides, strict=True)]), x.dtype)
+            for role, x in self.views
+        }
 
 
 @dataclass(frozen=True)
-class LayoutProblem:
-    """Between the model's own NCHW tensor and NHWC, where `packed_channels` may add zero channels."""
+class HostProblem:
+    """A copy between the device and the host, or a node that ONNX Runtime runs, and why it does."""
 
-    precision: Precision
-    planar: Shape
-    planar_dtype: str
-    packed_channels: int
-    pack: bool
+    algorithm: Literal["to_host", "to_device", "onnxruntime"]
+    reason: str | None = None
 
     def operands(self) -> dict[str, Operand]:
-        planar = Operand(tuple(self.planar), self.planar_dtype)
-        packed = nhwc(self.planar._replace(c=self.packed_channels), self.precision)
-        return {"x": planar, "y": packed} if self.pack else {"x": packed, "y": planar}
+        return {}
 
 
-SimpleProblem = PointwiseProblem | PoolProblem | GlobalMeanProblem | SoftmaxProblem | LayoutProblem
-Problem = ConvProblem | SimpleProblem
+SimpleProblem = PoolProblem | PackProblem | StridedProblem
+Problem = ConvProblem | SimpleProblem | HostProblem

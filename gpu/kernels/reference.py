@@ -1,16 +1,35 @@
 """What a convolution problem should give, in float64, by NumPy. It shares no code with the kernels."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gpu.graph.ir import Activation, Array, Window
+from gpu.graph.ir import Activation, Window, as_formula
+from gpu.graph.tensors import Array
 from gpu.kernels.precision import DTYPES
 from gpu.kernels.problems import STEM_POOL, ConvProblem
 
-BATCHED_INPUTS = ("x", "residual", "shortcut_x")
-OUTPUTS = ("y", "chained_y")
+BATCHED_INPUTS = ("x", "residual", "shortcut_x", "gate")
+OUTPUTS = ("y", "chained_y", "mean_y")
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "abs": np.abs,
+    "minimum": np.minimum,
+    "maximum": np.maximum,
+    "tanh": np.tanh,
+    "erf": np.vectorize(math.erf),
+    "relu": lambda x: np.maximum(x, 0),
+    "leaky": lambda x, slope: np.where(x < 0, x * slope, x),
+    "elu": lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "softplus": lambda x: np.logaddexp(x, 0),
+}
 
 
 def random_operands(problem: ConvProblem, images: int) -> dict[str, Array]:
@@ -22,7 +41,8 @@ def random_operands(problem: ConvProblem, images: int) -> dict[str, Array]:
         dims = (images, *operand.dims[1:]) if role in BATCHED_INPUTS else operand.dims
         values = generator.random(dims, np.float32) * np.float32(3.5) - np.float32(1.75)
         if role.endswith("w"):
-            values /= np.float32(np.sqrt(operand.size / (dims[1] if problem.stem else dims[0])))
+            filters = dims[1] if problem.stem else dims[-1] if problem.is_depthwise else dims[0]
+            values /= np.float32(np.sqrt(operand.size / filters))
         arrays[role] = problem.precision.round_weights(values).astype(DTYPES[operand.dtype], copy=False)
     if problem.stem:
         arrays["w"][..., 0] = arrays["w"][:, :, problem.stem.channels :] = 0
@@ -34,19 +54,30 @@ def expected_outputs(problem: ConvProblem, operands: Mapping[str, Array]) -> dic
     x, w = given["x"], given["w"]
     if problem.stem:
         x, w = x.transpose(0, 2, 3, 1), w[:, :, : problem.stem.channels, 1:].transpose(1, 0, 3, 2)
+    if problem.planar:
+        x, w = x.transpose(0, 2, 3, 1), w[..., : problem.planar.channels]
+    if problem.gated:
+        x = x * given["gate"]
     if problem.mean:
         x = x.mean((1, 2), keepdims=True)
-    y = _convolve(x, w, problem.window) * given.get("scale", 1) + given["bias"] + given.get("residual", 0)
+    if problem.is_depthwise:
+        y = np.asarray(sum(patch * w[tap] for tap, patch in _taps(x, problem.window, 0)))
+    else:
+        groups = zip(np.split(x, problem.groups, 3), np.split(w, problem.groups), strict=True)
+        y = np.concatenate([_convolve(*group, problem.window) for group in groups], 3)
+    y = y * given.get("scale", 1) + given["bias"]
     if problem.shortcut:
         window = Window(stride=(problem.shortcut.stride,) * 2)
         y += _convolve(given["shortcut_x"], given["shortcut_w"], window) + given["shortcut_bias"]
-    y = _activate(y, problem.activation)
+    y = _activate(y, problem.activation, given.get("residual"), *given.get("vectors", ()))
     if problem.stem:
         y = np.max([patch for _, patch in _taps(y, STEM_POOL.window, -np.inf)], axis=0)
+    if problem.averaged:
+        return {"y": y, "mean_y": y.mean((1, 2), keepdims=True)}
     if not problem.chained:
         return {"y": y}
     chained = _convolve(y, given["chained_w"], Window()) + given["chained_bias"]
-    return {"y": y, "chained_y": _activate(chained, problem.chained.activation)}
+    return {"y": y, "chained_y": _activate(chained, problem.chained.activation, None)}
 
 
 def _convolve(x: Array, w: Array, window: Window) -> Array:
@@ -71,11 +102,10 @@ def _taps(x: Array, window: Window, padding: float) -> Iterator[tuple[tuple[int,
         yield (row, column), views[..., row, column]
 
 
-def _activate(values: Array, activation: Activation) -> Array:
-    match activation:
-        case "relu":
-            return np.asarray(np.maximum(values, 0))
-        case "silu":
-            return np.asarray(values / (1 + np.exp(-values)))
-        case "none":
-            return values
+def _activate(sums: Array, activation: Activation, residual: Array | None, *vectors: Array) -> Array:
+    formula = as_formula(activation, residual is not None)
+    values = [sums, *([] if residual is None else [residual]), *vectors, *formula.numbers]
+    with np.errstate(all="ignore"):
+        for function, *arguments in formula.steps:
+            values.append(_FUNCTIONS[function](*(values[index] for index in arguments)))
+    return np.asarray(values[-1])

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpu.graph.ir import Array
-from gpu.kernels.launch import Chip, Launch, arithmetic, block_for, ceil_div, describe
+from gpu.graph.tensors import Array
+from gpu.kernels.launch import Chip, Launch, arithmetic, block_for, ceil_div, conv_launch
 from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem
 
@@ -45,11 +45,11 @@ def candidates(problem: ConvProblem, chip: Chip) -> list[Launch]:
 def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
     x, y, operands = problem.x, problem.y, problem.operands()
     width_unit, block_n = math.gcd(x.w, 2), block_for(y.c, 16, tiling.n)
-    return describe(
+    return conv_launch(
+        problem,
         f"stem_{tiling.m}x{block_n}_rows{tiling.rows}",
         ".stem.stem",
         (y.n * ceil_div(y.w, tiling.m // 2 - 1) * ceil_div(y.h, tiling.rows), ceil_div(y.c, block_n)),
-        operands,
         {"height": x.h, "width_units": x.w // width_unit, "rows_each": tiling.rows},
         {
             "C": operands["x"].dims[1],
@@ -58,7 +58,6 @@ def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
             "BLOCK_M": tiling.m,
             "BLOCK_N": block_n,
         }
-        | arithmetic(problem),
+        | arithmetic(problem.precision),
         rereads=True,
-        prefetches=True,
     )

@@ -9,20 +9,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from gpu.graph.ir import Window
+from gpu.graph.ir import Shape, Window
 from gpu.kernels import stem
 from gpu.kernels.problems import (
     STEM_POOL,
     STEM_WINDOW,
     Chained,
     ConvProblem,
-    GlobalMeanProblem,
-    LayoutProblem,
+    PackProblem,
+    Planar,
     PoolProblem,
     Shortcut,
-    Stem,
 )
-from gpu.plan.tasks import Task, Weight
+from gpu.plan.tasks import Task
+from gpu.plan.weights import Weight
 
 _Value = TypeVar("_Value")
 
@@ -45,64 +45,95 @@ def expansion_into_reduction(first: Task, second: Task, only_reader: bool) -> Ta
     a, b = first.problem, second.problem
     if not (isinstance(a, ConvProblem) and isinstance(b, ConvProblem) and a.is_pointwise and b.is_pointwise):
         return None
-    if a.extras - {"shortcut"} or b.extras or b.residual or second.tensors["x"] != first.tensors["y"]:
+    if a.extras - {"shortcut", "formula"} or max(a.x.c, b.out_channels) >= a.out_channels:
         return None
-    if max(a.x.c, b.out_channels) >= a.out_channels:
+    return _chained(first, second, a, b)
+
+
+def squeeze_into_excite(first: Task, second: Task, only_reader: bool) -> Task | None:
+    """Two layers of one pixel an image, with few channels between them."""
+    a, b = first.problem, second.problem
+    if not (isinstance(a, ConvProblem) and isinstance(b, ConvProblem) and a.is_pointwise and b.is_pointwise):
         return None
-    problem = replace(a, chained=Chained(b.out_channels, b.activation))
-    tensors = {**first.tensors, "chained_y": second.tensors["y"]}
-    weights = {**first.weights, **_prefixed("chained", second.weights)}
-    return _joined(first, second, first, problem=problem, tensors=tensors, weights=weights)
+    if a.x.pixels > a.x.n or a.out_channels >= a.x.c or a.residual:
+        return None
+    return None if a.extras - {"formula"} else _chained(first, second, a, b)
 
 
 def mean_into_classifier(first: Task, second: Task, only_reader: bool) -> Task | None:
-    a, b = first.problem, second.problem
-    if not (isinstance(a, GlobalMeanProblem) and isinstance(b, ConvProblem) and only_reader):
+    b = second.problem
+    if not (first.main.is_global_mean and isinstance(b, ConvProblem) and only_reader):
         return None
-    if not b.is_pointwise or b.residual:
+    if not b.is_pointwise or b.residual or b.extras - {"scaled", "formula"} or second.tensors["x"] != first.tensors["y"]:
         return None
-    tensors = {**second.tensors, "x": first.tensors["x"]}
-    return _joined(first, second, second, problem=replace(b, x=a.x, mean=True), tensors=tensors)
+    x = first.tensors["x.0"]
+    problem = replace(b, x=Shape(*x.shape), mean=True)
+    return _joined(first, second, second, problem=problem, tensors={**second.tensors, "x": x})
 
 
 def classifier_into_output(first: Task, second: Task, only_reader: bool) -> Task | None:
-    """With one pixel an image, NHWC is NCHW already."""
+    """With one pixel an image, NHWC is row-major already."""
+    a = first.problem
+    if not (isinstance(a, ConvProblem) and second.main.is_copy and only_reader):
+        return None
+    x, y = second.tensors["x.0"], second.tensors["y"]
+    if a.y.pixels != a.y.n or a.extras - {"mean", "scaled", "formula"} or not y.buffer.dtype:
+        return None
+    if not (x.is_row_major and y.is_row_major and x.size == a.y.size):
+        return None
+    problem = replace(a, output_dtype=y.buffer.dtype)
+    return _joined(first, second, first, problem=problem, tensors={**first.tensors, "y": y})
+
+
+def input_into_first_convolution(first: Task, second: Task, only_reader: bool) -> Task | None:
     a, b = first.problem, second.problem
-    if not (isinstance(a, ConvProblem) and isinstance(b, LayoutProblem) and only_reader):
+    if not (isinstance(a, PackProblem) and isinstance(b, ConvProblem) and only_reader):
         return None
-    if a.y.pixels != a.y.n or a.extras - {"mean", "scaled"}:
+    problem = replace(b, planar=Planar(a.x.c, a.dtype))
+    return _joined(first, second, second, problem=problem, tensors={**second.tensors, "x": first.tensors["x"]})
+
+
+def pool_into_stem(first: Task, second: Task, only_reader: bool) -> Task | None:
+    a, b = first.problem, second.problem
+    if not (isinstance(a, ConvProblem) and isinstance(b, PoolProblem) and only_reader):
         return None
-    tensors = {**first.tensors, "y": second.tensors["y"]}
-    return _joined(first, second, first, problem=replace(a, output_dtype=b.planar_dtype), tensors=tensors)
+    if a.extras != {"planar"} or a.residual or a.activation == "silu" or a.window != STEM_WINDOW:
+        return None
+    problem = replace(a, planar=None, stem=a.planar)
+    if (b.pool, b.y, b.y_pitch) != (STEM_POOL, problem.y, b.y.c) or second.tensors["x"] != first.tensors["y"]:
+        return None
+    plain = first.weights["w"]
+    packed = Weight((plain.key, "stem"), problem.operands()["w"].nbytes, lambda: stem.pack_filters(plain.values()))
+    tensors, weights = {"x": first.tensors["x"], "y": second.tensors["y"]}, {**first.weights, "w": packed}
+    return _joined(first, second, first, problem=problem, tensors=tensors, weights=weights)
 
 
 RULES = (
     shortcut_into_last_convolution,
     expansion_into_reduction,
+    squeeze_into_excite,
     mean_into_classifier,
     classifier_into_output,
+    input_into_first_convolution,
+    pool_into_stem,
 )
 
 
 def options(tasks: Sequence[Task]) -> list[list[Task]]:
     """For each task, every step that could start with it, the shortest first."""
-    reads = Counter(tensor.id for task in tasks for role, tensor in task.tensors.items() if role != "y")
-
-    def only_reader(first: Task, second: Task) -> bool:
-        output = first.tensors["y"]
-        return reads[output.id] == 1 and output in second.tensors.values()
+    reads = Counter(x.buffer for task in tasks for x in task.main.reads.values())
 
     def starting_at(index: int) -> Iterator[Task]:
         task: Task | None = tasks[index]
         while task:
             yield task
             following = index + len(task.nodes)
-            first, task = task, None
-            for rule in RULES if following < len(tasks) else ():
-                task = task or rule(first, tasks[following], only_reader(first, tasks[following]))
-        three = tasks[index : index + 3]
-        if len(three) == 3 and all(map(only_reader, three, three[1:])) and (fused := _whole_stem(*three)):
-            yield fused
+            if following == len(tasks) or "y" not in task.tensors:
+                return
+            first, second, buffer, task = task, tasks[following], task.tensors["y"].buffer, None
+            only_reader = reads[buffer] == 1 and any(x.buffer is buffer for x in second.main.reads.values())
+            for rule in RULES:
+                task = task or rule(first, second, only_reader)
 
     return [list(starting_at(index)) for index in range(len(tasks))]
 
@@ -120,20 +151,13 @@ def cheapest_cover(choices: Sequence[Sequence[Task]], cost: Callable[[Task], flo
     return steps
 
 
-def _whole_stem(pack: Task, conv: Task, pool: Task) -> Task | None:
-    a, b, c = pack.problem, conv.problem, pool.problem
-    if not (isinstance(a, LayoutProblem) and isinstance(b, ConvProblem) and isinstance(c, PoolProblem)):
+def _chained(first: Task, second: Task, a: ConvProblem, b: ConvProblem) -> Task | None:
+    if b.extras - {"formula"} or b.residual or b.vectors or second.tensors["x"] != first.tensors["y"]:
         return None
-    if b.extras or b.residual or b.activation == "silu" or b.x.c > 4 or b.window != STEM_WINDOW:
-        return None
-    problem = replace(b, stem=Stem(a.planar.c, a.planar_dtype))
-    if c.pool != STEM_POOL or c.y != problem.y:
-        return None
-    plain = conv.weights["w"]
-    weights = {**conv.weights, "w": Weight(f"{plain.key}:stem", lambda: stem.pack_filters(plain.values()))}
-    tensors = {"x": pack.tensors["x"], "y": pool.tensors["y"]}
-    nodes = pack.nodes + conv.nodes + pool.nodes
-    return replace(conv, problem=problem, tensors=tensors, weights=weights, nodes=nodes)
+    problem = replace(a, chained=Chained(b.out_channels, b.activation))
+    tensors = {**first.tensors, "chained_y": second.tensors["y"]}
+    weights = {**first.weights, **_prefixed("chained", second.weights)}
+    return _joined(first, second, first, problem=problem, tensors=tensors, weights=weights)
 
 
 def _joined(first: Task, second: Task, main: Task, **changes: Any) -> Task:

@@ -1,10 +1,10 @@
 """Choosing a kernel by rules on the shape, with no timing.
 
-The rules come from timing every candidate for ResNet layers on an H100. On any other architecture
-nothing is fused, and cuDNN's ranking decides.
+The rules come from timing every candidate for the layers of ResNets, mobile nets and a detector on an H100.
+On any other architecture nothing is fused across layers, and cuDNN's ranking decides.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from gpu.kernels import expansion
@@ -13,7 +13,7 @@ from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem
 from gpu.plan.limits import Limits
 from gpu.plan.program import Choice, Ranked
-from gpu.plan.providers import launches
+from gpu.plan.providers import launches, suits_cudnn
 from gpu.plan.ranking import Engine, examine
 
 Rank = Callable[[ConvProblem], Sequence[Engine]]
@@ -22,7 +22,7 @@ Rank = Callable[[ConvProblem], Sequence[Engine]]
 def worth_fusing(problem: ConvProblem, chip: Chip) -> bool:
     if not _is_tuned_for(problem, chip):
         return False
-    if problem.chained and not _chain_pays(problem, chip):
+    if problem.chained and problem.x.pixels > problem.x.n and not _chain_pays(problem, chip):
         return False
     if problem.mean and problem.x.n > 4:
         return False
@@ -32,11 +32,11 @@ def worth_fusing(problem: ConvProblem, chip: Chip) -> bool:
 
 def choose(problem: ConvProblem, chip: Chip, rank: Rank, limits: Limits) -> Choice | None:
     """The first acceptable candidate in the order that the rules give. None if there is none."""
-    own = [_own(launch, problem, limits) for launch in _in_order(problem, chip)]
+    own = [_own(launch, problem, limits) for launch in dict.fromkeys(_in_order(problem, chip))]
     own_first = _is_tuned_for(problem, chip) and not _cudnn_is_faster(problem)
     best_own = next((choice for choice, ranked in own if not ranked.rejected), None)
     own_ranking = [ranked for _, ranked in own]
-    if problem.extras or (own_first and best_own):
+    if not suits_cudnn(problem) or (own_first and best_own):
         return best_own and replace(best_own, ranking=tuple(own_ranking))
     engines = rank(problem)
     ranking = [Ranked("cudnn", engine.algorithm) for engine in engines]
@@ -51,16 +51,22 @@ def choose(problem: ConvProblem, chip: Chip, rank: Rank, limits: Limits) -> Choi
     )
 
 
+def choose_quickly(problem: ConvProblem, chip: Chip, limits: Limits) -> Choice | None:
+    """For a shape that a caller waits for. Asking cuDNN would take 10 ms a layer."""
+    allowed = (c for c in _in_order(problem, chip) if not limits.rejection(c.algorithm, c.workspace_bytes))
+    return next((Choice.of(launch, problem.precision.value) for launch in allowed), None)
+
+
 def _own(launch: Launch, problem: ConvProblem, limits: Limits) -> tuple[Choice, Ranked]:
     choice = Choice.of(launch, problem.precision.value)
     return choice, choice.ranked(*(limits.rejection(launch.algorithm, launch.workspace_bytes) or ()))
 
 
-def _in_order(problem: ConvProblem, chip: Chip) -> list[Launch]:
+def _in_order(problem: ConvProblem, chip: Chip) -> Iterator[Launch]:
     # With a product this shallow, the time goes to the residual and the output, which `expansion` streams.
-    streams = problem.x.c <= 64 and problem.y.pixels >= 128 * chip.multiprocessors
-    preferred = expansion.candidates(problem, chip) if streams else []
-    return list(dict.fromkeys(preferred + launches(problem, chip)))
+    if problem.x.c <= 64 and problem.y.pixels >= 128 * chip.multiprocessors:
+        yield from expansion.candidates(problem, chip)
+    yield from launches(problem, chip)
 
 
 def _is_tuned_for(problem: ConvProblem, chip: Chip) -> bool:
@@ -69,7 +75,7 @@ def _is_tuned_for(problem: ConvProblem, chip: Chip) -> bool:
 
 def _cudnn_is_faster(problem: ConvProblem) -> bool:
     """Its kernels reach a higher peak, but start more slowly and stream less well."""
-    if problem.x.c < 16:
+    if problem.x.c == 4:
         return True
     work = problem.operations * (problem.precision.itemsize // 2)
     if problem.window.taps > 1:

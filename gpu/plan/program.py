@@ -1,14 +1,17 @@
 """A plan is data. The runtime, the metrics, the plan route and `convserve plan` all read these."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
+from gpu.graph.ir import Graph, InputShapes, format_shapes
 from gpu.kernels.launch import Launch
 from gpu.kernels.problems import Problem
 from gpu.plan.l2 import L2Policy, L2Window
 
-Provider = Literal["cudnn", "triton"]
+Provider = Literal["cudnn", "triton", "host"]
+# Constants are those of one shape that came after load.
+Arena = Literal["activations", "weights", "constants"]
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,10 @@ class Choice:
         return Ranked(self.provider, self.algorithm, rejected, detail, self.math, self.workspace_bytes)
 
 
-@dataclass(frozen=True)
-class Place:
-    arena: Literal["activations", "weights"]
+class Place(NamedTuple):
+    """From a tensor's first element to the end of its buffer."""
+
+    arena: Arena
     offset: int
     nbytes: int
 
@@ -74,36 +78,70 @@ class Step:
 
 @dataclass(frozen=True)
 class PlacedPort:
+    """One with no place is on the host, and an output there may have a shape that depends on the data."""
+
     dims: tuple[int, ...]
     dtype: str
-    place: Place
+    place: Place | None
 
 
 @dataclass(frozen=True)
 class Program:
-    """The steps for one batch size, which become one CUDA graph."""
+    """The steps for one shape, which become one CUDA graph, or one between each two runs of host steps.
 
-    batch: int
+    A program with work for the host keeps its `graph`, which says what that work is.
+    """
+
     inputs: Mapping[str, PlacedPort]
     steps: tuple[Step, ...]
     outputs: Mapping[str, PlacedPort]
     activation_bytes: int
+    graph: Graph | None = None
+
+    @property
+    def shapes(self) -> InputShapes:
+        return tuple(port.dims for port in self.inputs.values())
 
     @property
     def shape(self) -> str:
-        """Such as "8x3x224x224", with a comma between inputs."""
-        return ",".join("x".join(map(str, port.dims)) for port in self.inputs.values())
+        return format_shapes(self.shapes)
+
+    @property
+    def batch(self) -> int:
+        return next((dims[0] for dims in self.shapes if dims), 1)
+
+    @property
+    def description(self) -> "Program":
+        """All that is shown of it, and nothing that cannot be sent to another process."""
+        return replace(self, graph=None)
 
     @property
     def workspace_bytes(self) -> int:
-        return max(step.choice.workspace_bytes for step in self.steps)
+        return max((step.choice.workspace_bytes for step in self.steps), default=0)
+
+
+@dataclass(frozen=True)
+class Check:
+    """How far the planned program's worst output was from ONNX Runtime's, on the user's sample or on noise."""
+
+    precision: str
+    error: float
+    tolerance: float
+    on_sample: bool
+    detail: str
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
 
 
 @dataclass(frozen=True)
 class ModelPlan:
     """A model on the CPU has no programs. The workspace and the arena are the device's, and shared.
 
-    `failed_kernels` counts, by reason, the candidates that did not pass the tuner's checks.
+    `failed_kernels` counts, by reason, the candidates that did not pass the tuner's checks. The last of
+    the `checks` is of the precision in use; one before it is of the precision that was asked for, and failed.
+    `programs` were planned at load, and `later_programs` are the shapes that are in the cache now.
     """
 
     device: str
@@ -116,3 +154,5 @@ class ModelPlan:
     workspace_bytes: int = 0
     planner: str = "heuristic"
     failed_kernels: Mapping[str, int] = field(default_factory=dict)
+    checks: tuple[Check, ...] = ()
+    later_programs: tuple[Program, ...] = ()

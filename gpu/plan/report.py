@@ -1,10 +1,12 @@
 """A plan as the JSON document that the plan route and `convserve plan --json` give."""
 
+import math
 from dataclasses import asdict
 from statistics import median
 from typing import Any
 
-from gpu.plan.program import ModelPlan, Program, Step
+from gpu.kernels.problems import HostProblem
+from gpu.plan.program import Check, ModelPlan, Program, Step
 
 SCHEMA_VERSION = 1
 
@@ -15,6 +17,7 @@ def plan_document(plan: ModelPlan) -> dict[str, Any]:
         "schema_version": SCHEMA_VERSION,
         "device": plan.device,
         "precision": plan.precision,
+        "precision_checks": [_check(check) for check in plan.checks],
         "planner": plan.planner,
         "failed_kernels": dict(plan.failed_kernels),
         "workspace_bytes": plan.workspace_bytes,
@@ -36,14 +39,21 @@ def plan_document(plan: ModelPlan) -> dict[str, Any]:
                 for trial in l2.trials
             ],
         },
-        "programs": [_program(program) for program in plan.programs],
+        "programs": [_program(program, True) for program in plan.programs]
+        + [_program(program, False) for program in plan.later_programs],
     }
 
 
-def _program(program: Program) -> dict[str, Any]:
+def _check(check: Check) -> dict[str, Any]:
+    """JSON has no infinity."""
+    return asdict(check) | {"error": check.error if math.isfinite(check.error) else None, "passed": check.passed}
+
+
+def _program(program: Program, at_load: bool) -> dict[str, Any]:
     return {
         "shape": program.shape,
         "batch": program.batch,
+        "planned_at_load": at_load,
         "activation_bytes": program.activation_bytes,
         "workspace_bytes": program.workspace_bytes,
         "steps": [_step(step) for step in program.steps],
@@ -58,12 +68,13 @@ def _step(step: Step) -> dict[str, Any]:
         "nodes": step.nodes,
         "provider": choice.provider,
         "algorithm": choice.algorithm,
+        **({"reason": step.problem.reason} if isinstance(step.problem, HostProblem) else {}),
         "math": choice.math,
         "time_us": choice.time_us,
         "workspace_bytes": choice.workspace_bytes,
         "buffers": {
             role: {"arena": place.arena, "offset": place.offset, "bytes": place.nbytes}
-            | (asdict(operands[role]) if role in operands else {})
+            | ({"dims": operands[role].dims, "dtype": operands[role].dtype} if role in operands else {})
             for role, place in step.buffers.items()
         },
         "ranking": [

@@ -11,7 +11,8 @@ from gpu.plan.program import Program
 
 def of_problem(problem: ConvProblem) -> dict[str, Any]:
     """Fields that are unset are left out, so that a new kind of fusion changes no other record's name."""
-    return {name: _plain(value) for name, value in asdict(problem).items() if value}
+    fields = asdict(problem) | ({} if problem.groups > 1 else {"groups": None})
+    return {name: _plain(value) for name, value in fields.items() if value}
 
 
 def of_steps(problems: Sequence[Problem]) -> dict[str, Any]:
@@ -36,4 +37,4 @@ def of_pinning(programs: Sequence[tuple[str, Program]], budget_bytes: int | None
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _plain(item) for name, item in value.items()}
-    return list(value) if isinstance(value, tuple) else value
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value

@@ -1,99 +1,128 @@
 """From graph nodes to problems, with the tensors and weights that fill their roles."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import assert_never
 
-import numpy as np
-
-from gpu.errors import ModelError
+from gpu.errors import InputError
 from gpu.graph import ir
-from gpu.graph.ir import Array, Node, Tensor
+from gpu.graph.ir import Graph, Node, Shape
+from gpu.graph.tensors import VECTOR, Buffer, Tensor
 from gpu.kernels import problems
-from gpu.kernels.precision import Precision
-from gpu.kernels.problems import Problem
+from gpu.kernels.precision import DTYPES, Precision
+from gpu.kernels.problems import ConvProblem, Pitches, Problem
+from gpu.plan.weights import ConvWeights, Weight, constant_weight
 
-_FLOAT16_PEAKS = (2.0**-10, 65504.0)
-
-
-@dataclass(frozen=True)
-class Weight:
-    """A constant operand. `key` is the same in every bucket, and `values` is called once, to upload it."""
-
-    key: str
-    values: Callable[[], Array]
+# The kernels index with 32 bits, and a tile may reach a little past the end of its tensor.
+MOST_ELEMENTS = 2**31 - 2**24
+# Groups are joined until they have this many channels, since tensor cores multiply no fewer as fast.
+_JOINED_CHANNELS = 32
 
 
 @dataclass(frozen=True)
 class Task:
-    """`nodes` names every graph node that it computes, and `convolutions` those of them that are one."""
+    """`main` is the node that it is named after. `nodes` names every graph node that it computes, and
+    `convolutions` those of them that are one. A constant tensor's role is among the weights too."""
 
-    name: str
-    op_type: str
+    main: Node
     problem: Problem
     tensors: Mapping[str, Tensor]
     weights: Mapping[str, Weight]
     nodes: tuple[str, ...]
-    convolutions: tuple[str, ...]
+    convolutions: tuple[str, ...] = ()
 
 
-def lower(node: Node, precision: Precision) -> Task:
-    op, x, y = node.op, node.inputs[0].shape, node.output.shape
-    values: dict[str, Callable[[], Array]] = {}
+@dataclass(frozen=True)
+class Lowered:
+    """A graph's tasks, and the type that each buffer on the device is stored in."""
+
+    graph: Graph
+    tasks: tuple[Task, ...]
+    dtypes: Mapping[Buffer, str]
+
+
+def lower(graph: Graph, weights: ConvWeights) -> Lowered:
+    """Raises InputError if a tensor is too large."""
+    dtypes = _storage(graph, weights.precision)
+    if (largest := max((buffer.size for buffer in dtypes), default=0)) > MOST_ELEMENTS:
+        raise InputError(f"a tensor would have {largest:,} elements, and the most is {MOST_ELEMENTS:,}")
+    return Lowered(graph, tuple(_task(node, weights, dtypes) for node in graph.nodes), dtypes)
+
+
+def _storage(graph: Graph, precision: Precision) -> dict[Buffer, str]:
+    """What a convolution or a pool touches is as narrow as the precision, and so is a copy of that. Other
+    floats stay float32, which keeps variances, softmax and decoded boxes clear of float16's limits."""
+    dtypes = {x.buffer: x.buffer.dtype or "" for x in graph.inputs.values() if not x.buffer.host}
+    narrow = set()
+    for node in graph.nodes:
+        buffers = [x.buffer for x in (*node.reads.values(), *node.writes.values()) if not x.buffer.host]
+        dtypes.update((buffer, buffer.dtype or "") for buffer in buffers)
+        if isinstance(node.op, ir.Conv | ir.Pool):
+            narrow.update(buffers)
+    for buffer, writers in graph.writers().items():
+        if all(node.is_copy and node.reads["x.0"].buffer in narrow for node in writers) and not buffer.dtype:
+            narrow.add(buffer)
+    return {b: dtype or (precision.dtype if b in narrow else "float32") for b, dtype in dtypes.items()}
+
+
+def _task(node: Node, conv_weights: ConvWeights, dtypes: Mapping[Buffer, str]) -> Task:
+    precision, tensors = conv_weights.precision, {**node.reads, **node.writes}
     problem: Problem
-    match op:
-        case ir.Conv(_, window, epilogue):
-            kept = _scale_to_keep(op) if precision is Precision.FP16 else None
-            shape = (precision, x, y.c, window, epilogue.residual, epilogue.activation)
-            problem = problems.ConvProblem(*shape, scaled=kept is not None)
-            folded = epilogue.scale if kept is None else epilogue.scale / kept
-            values["w"] = partial(_filters, node.name, op.weight, folded, x.c, precision)
-            if kept is not None:
-                values["scale"] = partial(_narrow, node.name, kept, Precision.FP32)
-            values["bias"] = partial(_narrow, node.name, epilogue.bias, precision)
-        case ir.Pointwise(epilogue):
-            problem = problems.PointwiseProblem(precision, x, epilogue.residual, epilogue.activation)
-            values["scale"] = partial(_narrow, node.name, epilogue.scale, Precision.FP32)
-            values["bias"] = partial(_narrow, node.name, epilogue.bias, Precision.FP32)
+    match op := node.op:
+        case ir.Conv():
+            kept = conv_weights.scale_to_keep(op)
+            problem = _convolution(op, tensors, precision, scaled=kept is not None)
+            weights = conv_weights.of(node.name, op, problem, kept)
+            return Task(node, problem, tensors, weights, (node.name,), (node.name,))
         case ir.Pool():
-            problem = problems.PoolProblem(precision, x, y, op)
-        case ir.GlobalMean():
-            problem = problems.GlobalMeanProblem(precision, x)
-        case ir.Softmax():
-            problem = problems.SoftmaxProblem(precision, x)
-        case ir.Pack(dtype):
-            problem = problems.LayoutProblem(precision, x, dtype, y.c, pack=True)
-        case ir.Unpack(dtype):
-            problem = problems.LayoutProblem(precision, y, dtype, x.c, pack=False)
+            x, y = tensors["x"], tensors["y"]
+            problem = problems.PoolProblem(precision, Shape(*x.shape), Shape(*y.shape), op, x.pitch or 0, y.pitch or 0)
+        case ir.Pack():
+            problem = problems.PackProblem(precision, Shape(*tensors["x"].shape), dtypes[tensors["x"].buffer])
+        case ir.Map() | ir.Softmax() | ir.MatMul():
+            views = tuple(
+                (role, problems.View(x.shape, x.strides, dtypes[x.buffer], _is_aligned(x, dtypes[x.buffer])))
+                for role, x in tensors.items()
+            )
+            problem = problems.StridedProblem(precision, op, views)
+        case ir.Transfer():
+            problem = problems.HostProblem("to_host" if tensors["y"].buffer.host else "to_device")
+        case ir.Host():
+            problem = problems.HostProblem("onnxruntime", op.reason)
         case _:
             assert_never(op)
-    tensors = dict(zip(("x", "residual"), node.inputs, strict=False), y=node.output)
-    weights = {role: Weight(f"{node.name}:{role}", make) for role, make in values.items()}
-    convolutions = (node.name,) if isinstance(op, ir.Conv) else ()
-    return Task(node.name, node.op_type, problem, tensors, weights, (node.name,), convolutions)
+    tensors = {role: x for role, x in tensors.items() if not x.buffer.host}
+    weights = {
+        role: constant_weight(node.name, x.buffer.values, dtypes[x.buffer])
+        for role, x in tensors.items()
+        if x.buffer.values is not None
+    }
+    return Task(node, problem, tensors, weights, (node.name,))
 
 
-def _scale_to_keep(conv: ir.Conv) -> Array | None:
-    """Where the folded weights would overflow float16 or be subnormal in it, each filter is stored with a
-    peak of 1, and this scale is applied to its sums."""
-    rows = conv.weight.reshape(len(conv.weight), -1)
-    peaks = np.maximum(rows.max(1), -rows.min(1)) * np.abs(conv.epilogue.scale)
-    peak = peaks.max()
-    if not np.isfinite(peak) or peak == 0 or _FLOAT16_PEAKS[0] <= peak <= _FLOAT16_PEAKS[1]:
-        return None
-    return np.where(peaks > 0, peaks, 1)
+def _convolution(op: ir.Conv, tensors: Mapping[str, Tensor], precision: Precision, scaled: bool) -> ConvProblem:
+    x, y, residual = tensors["x"], tensors["y"], tensors.get("residual")
+    c, k = x.shape[1], y.shape[1]
+    pitches = Pitches(x.pitch or 0, (residual.pitch or 0) if residual else k, y.pitch or 0)
+    return ConvProblem(
+        precision,
+        Shape(*x.shape),
+        k,
+        op.window,
+        residual is not None,
+        op.epilogue.activation,
+        scaled,
+        groups=op.groups if op.is_depthwise else _joined_groups(op.groups, c),
+        pitches=None if pitches == (c, k, k) else pitches,
+        gated="gate" in tensors,
+        averaged="mean_y" in tensors,
+    )
 
 
-def _filters(layer: str, weight: Array, scale: Array, in_channels: int, precision: Precision) -> Array:
-    """The scale is folded in float64, before any rounding."""
-    scaled = weight.transpose(0, 2, 3, 1) * scale[:, None, None, None]
-    added = in_channels - scaled.shape[3]
-    return _narrow(layer, np.pad(scaled, [(0, 0)] * 3 + [(0, added)]) if added else scaled, precision)
+def _joined_groups(groups: int, channels: int) -> int:
+    most = min(groups, channels // _JOINED_CHANNELS)
+    return next((count for count in range(most, 1, -1) if groups % count == 0), 1)
 
 
-def _narrow(layer: str, values: Array, precision: Precision) -> Array:
-    stored = precision.round_weights(values)
-    if np.isinf(stored).any() and not np.isinf(values).any():
-        raise ModelError(f"the weights of {layer!r} are too large for {precision}; use --precision tf32")
-    return stored
+def _is_aligned(x: Tensor, dtype: str) -> bool:
+    return x.offset * DTYPES[dtype].itemsize % (2 * VECTOR) == 0

@@ -9,7 +9,7 @@ from gpu.kernels.problems import ConvProblem, Problem
 from gpu.plan.heuristic import Rank
 from gpu.plan.limits import Limits
 from gpu.plan.program import Choice, Ranked
-from gpu.plan.providers import launches
+from gpu.plan.providers import launches, suits_cudnn
 from gpu.plan.ranking import examine
 
 # The reasons that mean a kernel misbehaved, as opposed to being ruled out beforehand.
@@ -31,7 +31,7 @@ def to_measure(
     known = {ranked.algorithm: ranked for ranked in record if ranked.rejected not in RULED_OUT}
     candidates = [Choice.of(launch, problem.precision.value) for launch in launches(problem, chip)]
     accepted = 0
-    for ranked in () if problem.extras else examine(problem, rank(problem), limits, probe_nan=False):
+    for ranked in examine(problem, rank(problem), limits, probe_nan=False) if suits_cudnn(problem) else ():
         if ranked.rejected:
             known.setdefault(ranked.algorithm, ranked)
             continue

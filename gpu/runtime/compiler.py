@@ -23,12 +23,14 @@ import orjson
 
 from gpu import kernels
 from gpu.files import write_atomically
-from gpu.kernels.launch import Kernel
+from gpu.kernels.launch import Kernel, nested
 from gpu.progress import Progress
 
 log = logging.getLogger(__name__)
 
-_TRITON_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int16": "i16", "int32": "i32"}
+_TRITON_TYPES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "bool": "u8"} | {
+    f"{sign}int{bits}": f"{sign or 'i'}{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
 _MOST_WORKERS = 16
 # Why a kernel cannot be used, and the detail.
 Failure = tuple[str, str]
@@ -90,7 +92,10 @@ def _try_to_compile(kernel: Kernel, arch: int, deadline: float) -> Binary | Fail
     try:
         return _compile(kernel, arch)
     except Exception as error:  # each stage of the compiler has errors of its own
-        return "uncompilable", " ".join(str(error).split())[-300:]
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        return "uncompilable", " ".join(str(cause).split())[-300:]
 
 
 def _start_worker(scratch: str) -> None:
@@ -107,15 +112,20 @@ def _compile(kernel: Kernel, arch: int) -> Binary:
     names = function.arg_names
     types = {role: f"*{_TRITON_TYPES[dtype]}" for role, dtype in kernel.pointers}
     # Without the promise of alignment, loads are neither vectorised nor pipelined.
-    aligned = {(names.index(role),): [["tt.divisibility", 16]] for role in types}
+    paths = (role.split(".") for role in types if role not in kernel.unaligned)
+    aligned = {(names.index(name), *map(int, items)): [["tt.divisibility", 16]] for name, *items in paths}
     types |= dict.fromkeys(kernel.sizes, "i32")
-    constants = {name: None for name in names if name not in types} | dict(kernel.constants)
+    signature = nested(types)
+    constants: dict[str, Any] = {name: None for name in names if name not in signature}
+    for name, value in kernel.constants:
+        # A tuple inside a constant must be marked as one itself.
+        constants[name] = tuple(map(triton.language.constexpr, value)) if isinstance(value, tuple) else value
     dependent = "DEPENDENT" in names and arch >= 90
     constants |= {"DEPENDENT": True} if dependent else {}
-    source = ASTSource(function, {name: types.get(name, "constexpr") for name in names}, constants, aligned)
+    source = ASTSource(function, {name: signature.get(name, "constexpr") for name in names}, constants, aligned)
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
     compiled = triton.compile(source, GPUTarget("cuda", arch, 32), options)
-    parameters = tuple(name for name in names if name in types)
+    parameters = tuple(sorted(types, key=lambda name: names.index(name.partition(".")[0])))
     return Binary(
         compiled.metadata.name, parameters, compiled.metadata.shared, dependent, compiled.asm["cubin"]
     )

@@ -1,15 +1,16 @@
 """One GPU: its context, its stream, its memory and its kernels."""
 
 import math
+import threading
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from gpu.errors import DeviceError
-from gpu.graph.ir import Array
+from gpu.graph.tensors import Array
 from gpu.kernels.launch import Chip, Kernel, Launch
 from gpu.kernels.problems import ConvProblem
 from gpu.plan.l2 import L2Facts
@@ -18,8 +19,9 @@ from gpu.progress import Progress
 from gpu.runtime.compiler import Failure, compile_kernels
 from gpu.runtime.cuda_graph import CudaGraph
 from gpu.runtime.cuda_kernel import LoadedKernel
+from gpu.runtime.cuda_memory import VirtualArena, check_allocation
 from gpu.runtime.cudnn_engines import Cudnn
-from gpu.runtime.device import Call, Device, Opener
+from gpu.runtime.device import Call, Device, Growable, Opener
 from gpu.runtime.discovery import open_gpu
 from gpu.runtime.driver import check, cu, release
 from gpu.runtime.timing import time_calls
@@ -43,7 +45,9 @@ class CudaDevice(Device):
         self.chip = Chip(10 * major + minor, self.attribute("MULTIPROCESSOR_COUNT"), shared_bytes)
         self._context = check(cu.cuDevicePrimaryCtxRetain(self._handle))
         self.make_current()
-        self.stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+        self._main_stream, self._side_stream = (check(cu.cuStreamCreate(flags)) for _ in range(2))
+        self._thread_aside: int | None = None
         self.l2: L2Facts = L2Facts(
             capability=(major, minor),
             cache_bytes=self.attribute("L2_CACHE_SIZE"),
@@ -63,8 +67,23 @@ class CudaDevice(Device):
         self._cudnn.close()
         for kernel in self._kernels.values():
             kernel.close()
-        release(cu.cuStreamDestroy(self.stream))
+        release(cu.cuStreamDestroy(self._main_stream))
+        release(cu.cuStreamDestroy(self._side_stream))
         release(cu.cuDevicePrimaryCtxRelease(self._handle))
+
+    @property
+    def stream(self) -> Any:
+        return self._side_stream if threading.get_ident() == self._thread_aside else self._main_stream
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        self.make_current()
+        self._thread_aside = threading.get_ident()
+        try:
+            yield
+            self.synchronize()
+        finally:
+            self._thread_aside = None
 
     def make_current(self) -> None:
         check(cu.cuCtxSetCurrent(self._context))
@@ -85,14 +104,11 @@ class CudaDevice(Device):
         finally:
             release(cu.cuMemHostUnregister(host.ctypes.data))
 
+    def _reserve(self) -> AbstractContextManager[Growable]:
+        return closing(VirtualArena(self._index))
+
     def _allocate(self, nbytes: int) -> int:
-        result = cu.cuMemAlloc(nbytes)
-        if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise DeviceError(
-                f"{self.name} has {self.free_bytes() >> 20} MiB free, and {nbytes >> 20} MiB are needed; "
-                "lower --max-batch-size or --workspace-limit"
-            )
-        return int(check(result))
+        return int(check_allocation(cu.cuMemAlloc(nbytes), nbytes))
 
     def _free(self, address: int) -> None:
         release(cu.cuStreamSynchronize(self.stream))
@@ -151,7 +167,7 @@ class CudaDevice(Device):
         return self._cudnn.build(problem, algorithm).bind(addresses)
 
     def record(self, calls: Sequence[Call]) -> CudaGraph:
-        return CudaGraph(self.stream, calls)
+        return CudaGraph(self._main_stream, self.stream, calls)
 
     def time(self, call: Call, repeats: int, before: Call | None = None) -> list[float]:
         return time_calls(self.stream, call, repeats, before)

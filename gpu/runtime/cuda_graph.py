@@ -11,11 +11,13 @@ _WINDOW = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW
 
 
 class CudaGraph(Recording):
-    def __init__(self, stream: Any, calls: Sequence[Call]) -> None:
-        self._stream = stream
+    """It is replayed on `main`, and captured on `stream`, which is the one that the calls use."""
+
+    def __init__(self, main: Any, stream: Any, calls: Sequence[Call]) -> None:
+        self._stream = main
         self._calls = calls  # they own the library plans that the graph's nodes point into
         # Libraries load their modules at the first launch, which must not happen under capture.
-        for call in calls:
+        for call in calls if stream is main else ():
             call()
         check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
         try:

@@ -135,9 +135,10 @@ class _Engine:
     def keeps_nan(self) -> bool:
         """Runs the engine on operands that are all NaN, into zeros, and looks at both ends of the output."""
         device, operands = self.ranking.library.device, self.ranking.problem.operands()
-        y = operands.pop("y")
-        read_bytes = max(operand.nbytes for operand in operands.values())
-        ends = np.zeros((2, min(y.size, _PROBED_ELEMENTS)), DTYPES[y.dtype])
+        channels, y = operands["y"].dims[-1], operands.pop("y").with_gaps
+        read_bytes = max(operand.with_gaps.nbytes for operand in operands.values())
+        pixels = max(1, min(y.size, _PROBED_ELEMENTS) // y.dims[-1])
+        ends = np.zeros((2, pixels, y.dims[-1]), DTYPES[y.dtype])
         with ExitStack() as stack:
             sizes = (read_bytes, y.nbytes, self._plan.workspace_bytes)
             nans, output, workspace = (stack.enter_context(device.memory(nbytes)) for nbytes in sizes)
@@ -147,7 +148,7 @@ class _Engine:
             device.read(output, ends[0])
             device.read(output + y.nbytes - ends[1].nbytes, ends[1])
             device.synchronize()
-        return bool(np.isnan(ends.astype(np.float32)).all())
+        return bool(np.isnan(ends[..., :channels].astype(np.float32)).all())
 
 
 def _operation_graph(problem: ConvProblem, handle: Any) -> Any:
@@ -186,7 +187,8 @@ def _operation_graph(problem: ConvProblem, handle: Any) -> Any:
 def _dims_and_strides(operand: Operand) -> tuple[list[int], list[int]]:
     """cuDNN lists axes as NCHW, whatever their order in memory."""
     n, h, w, c = (1, 1, 1, *operand.dims)[-4:]
-    return [n, c, h, w], [h * w * c, 1, w * c, c]
+    pitch = operand.pitch or c
+    return [n, c, h, w], [h * w * pitch, 1, w * pitch, pitch]
 
 
 @contextmanager

@@ -3,10 +3,10 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from gpu.errors import DeviceError
-from gpu.graph.ir import Array
+from gpu.graph.tensors import Array
 from gpu.kernels.launch import Chip, Kernel, Launch
 from gpu.kernels.problems import ConvProblem, Problem
 from gpu.plan.l2 import L2Facts, L2Window
@@ -19,6 +19,17 @@ from gpu.runtime.compiler import Failure
 Call = Callable[[], None]
 # A byte that makes NaN when it fills a float of any width.
 NAN_BYTE = 0xFF
+
+
+class Growable(ABC):
+    """Memory that keeps its address as it grows, so that the graphs which point into it stay valid."""
+
+    address: int
+    nbytes = 0
+
+    @abstractmethod
+    def grow(self, nbytes: int) -> None:
+        """To at least that size. Work that uses it may be running."""
 
 
 class Device(ABC):
@@ -37,6 +48,21 @@ class Device(ABC):
             yield address
         finally:
             self._free(address)
+
+    @contextmanager
+    def growable(self, nbytes: int) -> Iterator[Growable]:
+        with self._reserve() as arena:
+            arena.grow(nbytes)
+            self.allocations += 1
+            yield arena
+
+    def aside(self) -> AbstractContextManager[None]:
+        """Within it, this thread can upload and record while another runs programs. Recording then runs
+        nothing, which only convserve's own kernels allow."""
+        return nullcontext()
+
+    @abstractmethod
+    def _reserve(self) -> AbstractContextManager[Growable]: ...
 
     @abstractmethod
     def _allocate(self, nbytes: int) -> int: ...

@@ -5,22 +5,25 @@ It needs TRITON_INTERPRET=1 before Triton is first imported, and has no bfloat16
 
 import ctypes
 import math
+import mmap
 import time
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 
-from gpu.errors import DeviceError
-from gpu.graph.ir import Array
-from gpu.kernels.launch import Chip, Kernel, Launch
+from gpu.errors import DeviceError, OutOfMemoryError
+from gpu.graph.tensors import Array
+from gpu.kernels.launch import Chip, Kernel, Launch, nested
 from gpu.kernels.problems import ConvProblem
 from gpu.plan.l2 import L2Window
 from gpu.plan.ranking import Engine
 from gpu.progress import Progress
 from gpu.runtime.compiler import Failure, jit_function
-from gpu.runtime.device import NAN_BYTE, Call, Device, Opener, Recording
+from gpu.runtime.device import NAN_BYTE, Call, Device, Growable, Opener, Recording
+
+_ARENA_BYTES = 256 << 20
 
 
 class InterpreterDevice(Device):
@@ -39,6 +42,10 @@ class InterpreterDevice(Device):
 
     def _free(self, address: int) -> None:
         del self._blocks[address]
+
+    @contextmanager
+    def _reserve(self) -> Iterator[Growable]:
+        yield _HostArena()
 
     def write(self, address: int, array: Array) -> None:
         ctypes.memmove(address, array.ctypes.data, array.nbytes)
@@ -76,9 +83,12 @@ class InterpreterDevice(Device):
         import triton.language as tl
 
         function = jit_function(launch.kernel)
-        arguments = dict.fromkeys(function.arg_names) | dict(launch.sizes) | dict(launch.kernel.constants)
-        for role, dtype in launch.kernel.pointers:
-            arguments[role] = _pointer(addresses[role], getattr(tl, dtype))
+        pointers = {
+            role: _pointer(addresses[role], tl.uint8 if dtype == "bool" else getattr(tl, dtype))
+            for role, dtype in launch.kernel.pointers
+        }
+        arguments = dict.fromkeys(function.arg_names) | nested(pointers | dict(launch.sizes))
+        arguments |= dict(launch.kernel.constants)
 
         def call() -> None:
             with np.errstate(all="ignore"):
@@ -98,6 +108,18 @@ class InterpreterDevice(Device):
             call()
             times.append(1e6 * (time.perf_counter() - start))
         return times
+
+
+class _HostArena(Growable):
+    def __init__(self) -> None:
+        self._pages = np.frombuffer(mmap.mmap(-1, _ARENA_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8)
+        self.address = self._pages.ctypes.data
+
+    def grow(self, nbytes: int) -> None:
+        if nbytes > _ARENA_BYTES:
+            raise OutOfMemoryError(f"{nbytes >> 20} MiB are needed, and the interpreter has {_ARENA_BYTES >> 20}")
+        self._pages[self.nbytes : nbytes] = NAN_BYTE
+        self.nbytes = max(self.nbytes, nbytes)
 
 
 def _open() -> nullcontext[Device]:

@@ -104,8 +104,10 @@ class _Pinner:
         return tuple(L2Trial(*case, tuple(off[case]), tuple(on[case])) for case in off)
 
     def _time_round(self, times: _Times, sweep: partial[None]) -> None:
+        """Of a model with several heights and widths, the first stands for all."""
         for name, model in self.models.items():
-            for batch, program in model.programs.items():
+            for batch in dict.fromkeys(loaded.program.batch for loaded in model.programs.values()):
+                program = next(loaded for loaded in model.programs.values() if loaded.program.batch == batch)
                 program.write_random_inputs()
                 replay = program.recording.replay
                 times[name, batch, "warm"].append(median(self.device.time(replay, _REPEATS)))

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from gpu.graph.ir import Graph
 from gpu.kernels.implicit_gemm import EARLY
 from gpu.kernels.problems import Problem
 from gpu.plan.planner import Selection, WeightArena, build_program
@@ -37,11 +36,9 @@ def contenders(choices: Sequence[Choice]) -> list[Choice]:
 
 @dataclass(frozen=True)
 class Contest:
-    """One batch size's program, with its weights on the device. Nothing is begun after the deadline."""
+    """One shape's program, with its weights on the device. Nothing is begun after the deadline."""
 
     device: Device
-    batch: int
-    graph: Graph
     arena: WeightArena
     weights: int
     deadline: float
@@ -67,7 +64,7 @@ class Contest:
         return selection
 
     def _program(self, selection: Selection) -> Program:
-        return build_program(self.batch, self.graph, selection, self.arena)
+        return build_program(selection, self.arena)
 
     def _wins(self, challenge: Selection, holder: Selection, arenas: Arenas, repeats: int) -> bool:
         """Twice, timed turn about."""

@@ -4,25 +4,29 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from gpu.errors import DeviceError
+from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem
 from gpu.plan import subjects
 from gpu.plan.l2 import L2Mode, L2Policy, obstacle
 from gpu.plan.limits import Limits
-from gpu.plan.program import ModelPlan, Program
+from gpu.plan.program import Check, ModelPlan, Program
 from gpu.plan.store import L2_TRIALS, REPLAYS, PlanStore
+from gpu.plan.weights import TooLargeError
 from gpu.progress import Progress, silent
-from gpu.runtime.arenas import Arenas, recorded, shared_memory, uploaded
+from gpu.runtime.accuracy import check_model, verdict
+from gpu.runtime.arenas import Arenas, recorded, uploaded
 from gpu.runtime.compiler import toolchain
-from gpu.runtime.device import Device
+from gpu.runtime.device import Device, Growable
 from gpu.runtime.loaded import LoadedModel
 from gpu.runtime.pinning import pinning
 from gpu.runtime.planning import ModelRequest, PlannedModel, plan_model
+from gpu.runtime.shapes import ShapeCache
 from gpu.runtime.stability import first_unstable_step, is_stable
 from gpu.runtime.tuner import Tuner
 
@@ -41,6 +45,7 @@ class Options:
     tune_seconds: float = math.inf
     stall_seconds: float = 30
     replays: int = 1000
+    check: bool = True
 
     @property
     def limits(self) -> Limits:
@@ -52,6 +57,7 @@ class Session:
     """Models that share one activation arena and one workspace, and so must run one at a time."""
 
     models: Mapping[str, LoadedModel]
+    caches: Mapping[str, ShapeCache]
     plans: Mapping[str, ModelPlan]
 
 
@@ -71,57 +77,88 @@ def open_session(
         tuner = Tuner(
             device, store, options.limits, time.monotonic() + options.tune_seconds, options.stall_seconds
         )
-    with ExitStack() as stack:
+    wanted = {request.name: request for request in requests}
+    checks: dict[str, list[Check]] = {name: [] for name in wanted}
+    with ExitStack() as outer:
+        shared = {name: outer.enter_context(device.growable(0)) for name in ("activations", "workspace")}
+        stack = outer.enter_context(ExitStack())
         while True:
-            planned = {
-                r.name: plan_model(device, r, options.limits, store, tuner, progress) for r in requests
-            }
-            models = _load(device, planned, stack, progress)
-            if not tuner or _all_stable(models, tuner, options.replays, progress):
+            planned, models, found = {}, {}, {}
+            for name, request in wanted.items():
+                try:
+                    planned[name] = plan_model(device, request, options.limits, store, tuner, progress)
+                    models[name] = _load(device, planned[name], shared, stack, progress)
+                    found[name] = [check_model(request, models[name])] if options.check else []
+                except TooLargeError as error:
+                    if request.precision.itemsize > 2:
+                        raise
+                    found[name] = [verdict(request, math.inf, str(error))]
+            widened = [name for name in wanted if _must_widen(wanted[name], found[name])]
+            for name in widened:
+                wanted[name] = replace(wanted[name], precision=Precision.TF32)
+                checks[name] += found[name]
+            if not widened and (not tuner or _all_stable(models, tuner, options.replays, progress)):
                 break
             stack.close()
-        models, policy = _pin(device, planned, models, options, store, stack, progress)
+        models, policy = _pin(device, planned, models, shared, options, store, stack, progress)
         programs = [program for model in planned.values() for program in model.programs]
         _check_denials(options.deny, programs)
-        plans = {
-            request.name: ModelPlan(
+        plans, caches = {}, {}
+        for name, request in wanted.items():
+            window = models[name].window()
+            cache = ShapeCache(device, request, planned[name], models[name], shared, options.limits, window)
+            caches[name] = stack.enter_context(closing(cache))
+            plans[name] = ModelPlan(
                 device.name,
                 request.precision.value,
                 policy,
-                models[request.name].window(),
-                planned[request.name].programs,
-                planned[request.name].arena.nbytes,
+                window,
+                tuple(program.description for program in planned[name].programs),
+                planned[name].arena.nbytes,
                 max(program.activation_bytes for program in programs),
                 max(program.workspace_bytes for program in programs),
                 options.planner,
-                planned[request.name].failed_kernels,
+                planned[name].failed_kernels,
+                (*checks[name], *found[name]),
             )
-            for request in requests
-        }
-        yield Session(models, plans)
+        yield Session(models, caches, plans)
 
 
 def _load(
-    device: Device, planned: Mapping[str, PlannedModel], stack: ExitStack, progress: Progress
-) -> dict[str, LoadedModel]:
-    programs = [program for model in planned.values() for program in model.programs]
-    launches = (step.choice.launch for program in programs for step in program.steps)
+    device: Device, model: PlannedModel, shared: Mapping[str, Growable], stack: ExitStack, progress: Progress
+) -> LoadedModel:
+    launches = (step.choice.launch for program in model.programs for step in program.steps)
+    weights = stack.enter_context(uploaded(device, model.arena))
     device.require({launch.kernel for launch in launches if launch}, progress)
-    activations, workspace = stack.enter_context(shared_memory(device, programs))
-    models = {}
-    for name, model in planned.items():
-        arenas = Arenas(stack.enter_context(uploaded(device, model.arena)), activations, workspace)
-        loaded = {}
-        for program in model.programs:
-            loaded[program.batch] = stack.enter_context(recorded(device, program, arenas))
-            progress("Capturing graphs", len(loaded), len(model.programs))
-        models[name] = LoadedModel(arenas.weights, model.arena.nbytes, loaded)
-    return models
+    activations, workspace = shared["activations"], shared["workspace"]
+    activations.grow(max(program.activation_bytes for program in model.programs))
+    workspace.grow(max(program.workspace_bytes for program in model.programs))
+    arenas, loaded = Arenas(weights, activations.address, workspace.address), {}
+    for program in model.programs:
+        loaded[program.shapes] = stack.enter_context(recorded(device, program, arenas))
+        progress("Capturing graphs", len(loaded), len(model.programs))
+    return LoadedModel(weights, model.arena.nbytes, loaded)
+
+
+def _must_widen(request: ModelRequest, checks: Sequence[Check]) -> bool:
+    """Says so if a check failed. A 16-bit precision then gives way to tf32; a wider one has nowhere to go."""
+    for check in checks:
+        if not check.passed:
+            narrow = request.precision.itemsize == 2
+            outcome = "It runs in tf32 instead" if narrow else "It is served all the same"
+            advice = "" if check.on_sample else "; give --sample-input to check on real data in place of noise"
+            log.warning(
+                "%s fails its check in %s: %s, and the tolerance is %g. %s%s.",
+                *(request.name, check.precision, check.detail, check.tolerance, outcome, advice),
+            )
+            return narrow
+    return False
 
 
 def _pin(
     device: Device, planned: Mapping[str, PlannedModel], models: dict[str, LoadedModel],
-    options: Options, store: PlanStore | None, stack: ExitStack, progress: Progress,
+    shared: Mapping[str, Growable], options: Options, store: PlanStore | None, stack: ExitStack,
+    progress: Progress,
 ) -> tuple[dict[str, LoadedModel], L2Policy]:  # fmt: skip
     """Graphs that went through the trials were seen to stay 6% slower, so the models are then loaded anew."""
     mode, budget = options.l2_mode, options.l2_budget
@@ -136,7 +173,7 @@ def _pin(
     if store:
         store.save(L2_TRIALS, subject, policy.trials)
     stack.close()
-    models = _load(device, planned, stack, progress)
+    models = {name: _load(device, model, shared, stack, progress) for name, model in planned.items()}
     return models, stack.enter_context(pinning(device, models, mode, budget, policy.trials, progress))
 
 

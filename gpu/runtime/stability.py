@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 
-from gpu.kernels.problems import Operand
 from gpu.kernels.reference import OUTPUTS
 from gpu.plan.program import Step
 from gpu.progress import silent
@@ -17,36 +16,32 @@ from gpu.runtime.testbed import bit_comparison
 def is_stable(loaded: LoadedProgram, replays: int) -> bool:
     loaded.write_random_inputs()
     ports = loaded.program.outputs.values()
-    outputs = [(loaded.activations + port.place.offset, Operand(port.dims, port.dtype)) for port in ports]
+    outputs = [(loaded.activations + port.place.offset, port.place.nbytes) for port in ports if port.place]
     return _same_bits(loaded.device, loaded.recording.replay, outputs, replays)
 
 
 def first_unstable_step(loaded: LoadedProgram, replays: int) -> Step | None:
     """Replays ever longer beginnings of the program, since a race may need the step before it."""
     for count, step in enumerate(loaded.program.steps, 1):
-        operands = step.problem.operands()
-        outputs = [
-            (loaded.activations + step.buffers[role].offset, operands[role])
-            for role in OUTPUTS
-            if role in operands
-        ]
+        places = [step.buffers[role] for role in OUTPUTS if role in step.buffers]
+        outputs = [(loaded.activations + place.offset, place.nbytes) for place in places]
         with closing(loaded.device.record(loaded.calls[:count])) as beginning:
             if not _same_bits(loaded.device, beginning.replay, outputs, replays):
                 return step
     return None
 
 
-def _same_bits(device: Device, replay: Call, outputs: Sequence[tuple[int, Operand]], replays: int) -> bool:
-    """The comparisons are queued like the replays, so the GPU never rests between them."""
-    launches = [bit_comparison(operand) for _, operand in outputs]
+def _same_bits(device: Device, replay: Call, outputs: Sequence[tuple[int, int]], replays: int) -> bool:
+    """Outputs are addresses and sizes. The comparisons are queued like the replays, so the GPU never rests between them."""
+    launches = [bit_comparison(nbytes) for _, nbytes in outputs]
     device.require({launch.kernel for launch in launches}, silent)
     with ExitStack() as stack:
         differs = stack.enter_context(device.memory(4))
         device.fill(differs, 0, 4)
         replay()
         calls = [replay]
-        for launch, (address, operand) in zip(launches, outputs, strict=True):
-            first = stack.enter_context(device.memory(operand.nbytes))
+        for launch, (address, nbytes) in zip(launches, outputs, strict=True):
+            first = stack.enter_context(device.memory(nbytes))
             device.copy(first, address, operand.nbytes)
             calls.append(
                 device.bind_launch(launch, {"actual": address, "expected": first, "differs": differs})

@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from gpu.graph.ir import Array
+from gpu.graph.tensors import Array
 from gpu.kernels.launch import Launch, ceil_div, describe
 from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem, Operand
@@ -68,18 +68,11 @@ def comparison(output: Operand, period: int = 1, first: int = 0) -> Launch:
     )
 
 
-def bit_comparison(output: Operand) -> Launch:
-    halves = Operand((output.nbytes // 2,), "int16")
-    operands = {"actual": halves, "expected": halves, "differs": Operand((1,), "int32")}
-    grid = (ceil_div(halves.size, _COMPARED_BLOCK),)
-    return describe(
-        "compare_bits",
-        ".compare.compare_bits",
-        grid,
-        operands,
-        {"length": halves.size},
-        {"BLOCK": _COMPARED_BLOCK},
-    )
+def bit_comparison(nbytes: int) -> Launch:
+    data, grid = Operand((nbytes,), "uint8"), (ceil_div(nbytes, _COMPARED_BLOCK),)
+    operands = {"actual": data, "expected": data, "differs": Operand((1,), "int32")}
+    sizes, constants = {"length": nbytes}, {"BLOCK": _COMPARED_BLOCK}
+    return describe("compare_bits", ".compare.compare_bits", grid, operands, sizes, constants, unaligned=("actual",))
 
 
 class Testbed:
@@ -87,10 +80,11 @@ class Testbed:
 
     def __init__(self, device: Device, example: Example, stack: ExitStack) -> None:
         self._device, self._example, self._problem = device, example, example.problem
-        self._operands = example.problem.operands()
+        self._operands = {role: operand.with_gaps for role, operand in example.problem.operands().items()}
         self._stack = stack
         self._addresses: dict[str, int] = {}
-        for role, array in example.operands.items():
+        self._inputs = {role: self._with_gaps(role, array) for role, array in example.operands.items()}
+        for role, array in self._inputs.items():
             if role in BATCHED_INPUTS:
                 self._addresses[role] = self._upload(array[: example.period], self._operands[role].nbytes)
             else:
@@ -101,7 +95,7 @@ class Testbed:
                 device.memory(self._operands[role].nbytes + _GUARD_BYTES)
             )
             floor = np.array([np.sqrt(np.mean(np.square(array[0]))) or 1], np.float32)
-            self._expected[role] = {"expected": self._upload(array), "floor": self._upload(floor)}
+            self._expected[role] = {"expected": self._upload(self._with_gaps(role, array)), "floor": self._upload(floor)}
         self._worst = stack.enter_context(device.memory(4))
 
     @contextmanager
@@ -116,13 +110,14 @@ class Testbed:
     def errors(self, choice: Choice, addresses: Mapping[str, int]) -> tuple[float, float]:
         """The worst error on finite data, and with one NaN in the input. Infinity if NaN is where it should
         not be, is missing where it should be, or if the kernel wrote past an output's end."""
-        call, x = self._device.bind(self._problem, choice, addresses), self._example.operands["x"]
+        call, x = self._device.bind(self._problem, choice, addresses), self._inputs["x"]
         results = []
         for first in (self._example.period, 0):
             self._device.write(addresses["x"], x[first])
-            for role in self._expected:
+            for role, expected in self._example.expected.items():
                 # Not NaN when NaN is expected, so that writing nothing cannot pass for keeping it.
-                self._device.fill(addresses[role], 0x55 if first else NAN_BYTE, self._operands[role].nbytes)
+                has_gaps = self._operands[role].dims[-1] > expected.shape[-1]
+                self._device.fill(addresses[role], 0x55 if first and not has_gaps else NAN_BYTE, self._operands[role].nbytes)
                 self._device.fill(addresses[role] + self._operands[role].nbytes, NAN_BYTE, _GUARD_BYTES)
             call()
             results.append(self._compare(first))
@@ -148,6 +143,11 @@ class Testbed:
         device.read(self._worst, worst)
         device.synchronize()
         return float(worst[0]) if (guards == NAN_BYTE).all() else np.inf
+
+    def _with_gaps(self, role: str, array: Array) -> Array:
+        """The channels that belong to other tensors are NaN, and must be neither read nor written."""
+        gap = self._operands[role].dims[-1] - array.shape[-1]
+        return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, gap)], constant_values=np.nan) if gap else array
 
     def _upload(self, array: Array, nbytes: int = 0) -> int:
         """The array, repeated on the device until it fills `nbytes`."""

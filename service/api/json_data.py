@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpu.errors import InputError
-from gpu.graph.ir import Array
+from gpu.graph.tensors import Array
 from service.tensors import DATATYPES
 
 # By NumPy's kind of type: what its elements are called, and which Python types may give them.

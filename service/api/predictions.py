@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from gpu.graph.ir import Array
+from gpu.graph.tensors import Array
 from service.api.schemas import Prediction
 from service.errors import RequestError
 

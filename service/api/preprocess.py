@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 
 from gpu.errors import InputError
-from gpu.graph.ir import Array
 from gpu.graph.onnx_file import DYNAMIC, Signature
+from gpu.graph.tensors import Array
 from service.errors import RequestError
 from service.models.image_settings import ImageSettings
 
@@ -46,6 +46,13 @@ def image_input(signature: Signature) -> ImageInput:
     raise InputError(
         "this model does not take one image, [N, C, H, W] or [N, H, W, C]; send tensors to /infer"
     )
+
+
+def tensor_shape(target: ImageInput, size: tuple[int, int]) -> tuple[int, ...]:
+    """What `to_tensor` gives where the settings have this size."""
+    height, width = (given if own == DYNAMIC else own for given, own in zip(size, target.size, strict=True))
+    row = (height, width, target.channels) if target.channels_last else (target.channels, height, width)
+    return target.batch, *row
 
 
 def to_tensor(image: Image.Image, target: ImageInput, settings: ImageSettings) -> Array:

@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from starlette.responses import Response
 
 from gpu.errors import InputError
-from gpu.graph.ir import Array
 from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec
+from gpu.graph.tensors import Array
 from service.api.json_data import from_json
 from service.api.schemas import InferRequest, RequestInput
 from service.models.source import ModelSource

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from starlette.requests import Request
 
-from gpu.graph.ir import Array
+from gpu.graph.tensors import Array
 from service.api.body import client_gone
 from service.api.protocol import Call
 from service.engine.messages import ModelInfo

@@ -1,7 +1,7 @@
 """Which waiting requests run together next. It keeps no clock and takes no lock."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from service.engine.messages import Infer
@@ -32,16 +32,25 @@ class Piece:
 
 
 class Batcher:
-    """First come, first served within a model; between models, the one that has waited longest."""
+    """A model has a queue for each shape of row, since nothing is ever padded. Each queue is first come,
+    first served; between queues, the one that has waited longest."""
 
     def __init__(self, limits: Mapping[str, Limits]) -> None:
         self._limits = limits
-        self._queues: dict[str, deque[Piece]] = {model: deque() for model in limits}
+        self._queues: dict[Hashable, deque[Piece]] = {}
+        self._held: set[Hashable] = set()
 
     def add(self, request: Infer, now: float) -> None:
         rows, most = request.rows or 1, self._limits[request.model].max_rows
         pieces = (Piece(request, now, start, min(rows, start + most)) for start in range(0, rows, most))
-        self._queues[request.model].extend(pieces)
+        self._queues.setdefault(_queue_of(request), deque()).extend(pieces)
+
+    def hold(self, request: Infer) -> None:
+        """Nothing more is taken from its queue until `release`, so that a request's pieces keep their order."""
+        self._held.add(_queue_of(request))
+
+    def release(self, request: Infer) -> None:
+        self._held.discard(_queue_of(request))
 
     def cancel(self, request_id: int) -> bool:
         """Removes a request of which nothing has been taken yet."""
@@ -52,32 +61,39 @@ class Batcher:
         return False
 
     def discard(self, request_id: int) -> None:
-        for model, queue in self._queues.items():
-            self._queues[model] = deque(piece for piece in queue if piece.request.id != request_id)
+        rest = {key: deque(p for p in queue if p.request.id != request_id) for key, queue in self._queues.items()}
+        self._queues = {key: queue for key, queue in rest.items() if queue}
 
     def take(self, now: float) -> list[Piece]:
         """A batch that is full or has waited long enough; empty if there is none."""
-        for model in sorted(self._waiting(), key=lambda model: self._queues[model][0].arrived):
-            queue = self._queues[model]
-            count, closed = self._leading(model)
-            if closed or now >= self._deadline(model):
+        for key in sorted(self._waiting(), key=lambda key: self._queues[key][0].arrived):
+            queue = self._queues[key]
+            count, closed = self._leading(queue)
+            if closed or now >= self._deadline(queue):
+                if count == len(queue):
+                    del self._queues[key]
                 return [queue.popleft() for _ in range(count)]
         return []
 
     def next_deadline(self) -> float | None:
-        return min(map(self._deadline, self._waiting()), default=None)
+        return min((self._deadline(self._queues[key]) for key in self._waiting()), default=None)
 
-    def _waiting(self) -> list[str]:
-        return [model for model, queue in self._queues.items() if queue]
+    def _waiting(self) -> list[Hashable]:
+        return [key for key in self._queues if key not in self._held]
 
-    def _deadline(self, model: str) -> float:
-        return self._queues[model][0].arrived + self._limits[model].max_delay_seconds
+    def _deadline(self, queue: deque[Piece]) -> float:
+        return queue[0].arrived + self._limits[queue[0].request.model].max_delay_seconds
 
-    def _leading(self, model: str) -> tuple[int, bool]:
+    def _leading(self, queue: deque[Piece]) -> tuple[int, bool]:
         """How many pieces from the front fit together, and whether no later one could join them."""
-        room = self._limits[model].max_rows
-        for index, piece in enumerate(self._queues[model]):
+        room = self._limits[queue[0].request.model].max_rows
+        for index, piece in enumerate(queue):
             if piece.request.rows is None or piece.rows > room:
                 return max(1, index), True
             room -= piece.rows
-        return len(self._queues[model]), room == 0
+        return len(queue), room == 0
+
+
+def _queue_of(request: Infer) -> Hashable:
+    first = 0 if request.rows is None else 1
+    return request.model, frozenset((name, tensor.shape[first:]) for name, tensor in request.inputs.items())

@@ -4,13 +4,18 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from gpu.errors import DeviceError, InputError
+from gpu.graph.tensors import Array
 from service.engine.batcher import Batcher, Limits, Piece
 from service.engine.messages import BatchRan, Infer, Message, Reply
-from service.engine.runners import Runner, Work
+from service.engine.runners import Finish, Runner, Work
 from service.engine.shared_memory import SharedMemory
 
 if TYPE_CHECKING:
@@ -32,6 +37,9 @@ class Lane:
         self._batcher = Batcher(limits)
         self._changed = threading.Condition()
         self._open = True
+        # Batches whose shape was planned while others ran.
+        self._prepared: deque[tuple[Sequence[Piece], Future[Finish]]] = deque()
+        self._non_finite: Counter[str] = Counter()
         self._thread = threading.Thread(target=self._serve, name="lane")
         self._thread.start()
 
@@ -56,50 +64,85 @@ class Lane:
         try:
             if self._gpu:
                 self._gpu.make_current()
-            while pieces := self._next_batch():
-                self._send(self._run(pieces))
+            while taken := self._next_batch():
+                pieces, prepared = taken
+                batch = [self._work(piece) for piece in pieces]
+                if not prepared and (future := self._runners[pieces[0].request.model].prepare(batch)):
+                    self._set_aside(pieces, future)
+                else:
+                    self._send(self._run(pieces, batch, prepared))
         except Exception:
             # Many CUDA errors last as long as the process. The supervisor starts another.
             log.exception("The engine failed")
             os._exit(1)
 
-    def _next_batch(self) -> list[Piece]:
+    def _next_batch(self) -> tuple[Sequence[Piece], Future[Finish] | None] | None:
         with self._changed:
             while self._open:
+                if self._prepared:
+                    self._batcher.release(self._prepared[0][0][0].request)
+                    return self._prepared.popleft()
                 now = time.perf_counter()
                 if pieces := self._batcher.take(now):
-                    return pieces
+                    return pieces, None
                 deadline = self._batcher.next_deadline()
                 self._changed.wait(None if deadline is None else deadline - now)
-        return []
+        return None
 
-    def _run(self, pieces: Sequence[Piece]) -> BatchRan:
+    def _set_aside(self, pieces: Sequence[Piece], future: Future[Finish]) -> None:
+        def resume(_: object) -> None:
+            with self._changed:
+                self._prepared.append((pieces, future))
+                self._changed.notify()
+
+        with self._changed:
+            self._batcher.hold(pieces[0].request)
+        future.add_done_callback(resume)
+
+    def _run(self, pieces: Sequence[Piece], batch: Sequence[Work], prepared: Future[Finish] | None) -> BatchRan:
         model, started = pieces[0].request.model, time.perf_counter()
-        batch = [self._work(piece) for piece in pieces]
         try:
-            self._runners[model].run(batch)
-            replies = [
-                _answer(piece, work) for piece, work in zip(pieces, batch, strict=True) if piece.is_last
-            ]
+            if prepared:
+                self._send(prepared.result()())
+            refusals = self._attempt(self._runners[model], batch)
         except DeviceError:
             raise
         except InputError as error:
-            replies = self._give_up([Reply(piece.request.id, "invalid", str(error)) for piece in pieces])
+            refusals = [error] * len(batch)
         except Exception as error:
             log.exception("%s failed on a batch", model)
-            replies = self._give_up(
-                [Reply(piece.request.id, "failed", f"{model} failed: {error}") for piece in pieces]
-            )
+            refusals = [error] * len(batch)
+        seconds, replies = time.perf_counter() - started, []
+        for piece, work, refusal in zip(pieces, batch, refusals, strict=True):
+            if refusal:
+                replies.append(self._give_up(piece.request, refusal))
+            elif piece.is_last:
+                replies.append(_answer(piece, work))
         waits = [started - piece.arrived for piece in pieces if piece.start == 0]
-        allocations = self._gpu.allocations if self._gpu else 0
-        return BatchRan(
-            model,
-            sum(piece.rows for piece in pieces),
-            time.perf_counter() - started,
-            waits,
-            allocations,
-            replies,
-        )
+        answered = [work for work, refusal in zip(batch, refusals, strict=True) if not refusal]
+        allocations, rows = self._gpu.allocations if self._gpu else 0, sum(piece.rows for piece in pieces)
+        return BatchRan(model, rows, seconds, waits, allocations, replies, self._count_non_finite(model, answered))
+
+    def _attempt(self, runner: Runner, batch: Sequence[Work]) -> Sequence[Exception | None]:
+        """A host node may refuse one caller's values, such as an index. The others are not to blame, so each
+        then runs alone, in the bucket that they had together."""
+        try:
+            runner.run(batch)
+        except InputError as error:
+            if len(batch) == 1:
+                return [error]
+            return [_refusal(runner, batch, work) for work in batch]
+        return [None] * len(batch)
+
+    def _count_non_finite(self, model: str, batch: Sequence[Work]) -> int:
+        count = sum(not _all_finite(work.outputs.values()) and _all_finite(work.inputs.values()) for work in batch)
+        before, total = self._non_finite[model], self._non_finite[model] + count
+        self._non_finite[model] = total
+        # At the first, and then each time that the count has doubled.
+        if total.bit_length() > before.bit_length():
+            advice = "If it runs in fp16, try --precision tf32."
+            log.warning("%s has answered finite inputs with NaN or infinity %d times. %s", model, total, advice)
+        return count
 
     def _work(self, piece: Piece) -> Work:
         request, view = piece.request, self._memory.view
@@ -110,12 +153,26 @@ class Lane:
             None if request.rows is None else piece.rows,
         )
 
-    def _give_up(self, replies: list[Reply]) -> list[Reply]:
+    def _give_up(self, request: Infer, error: Exception) -> Reply:
         """The reply frees a request's memory, so its later pieces must not run."""
         with self._changed:
-            for reply in replies:
-                self._batcher.discard(reply.id)
-        return replies
+            self._batcher.discard(request.id)
+        if not isinstance(error, InputError):
+            return Reply(request.id, "failed", f"{request.model} failed: {error}")
+        shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in request.inputs.items())
+        return Reply(request.id, "invalid", f"the model cannot take {shapes}: {error}")
+
+
+def _refusal(runner: Runner, batch: Sequence[Work], work: Work) -> InputError | None:
+    try:
+        runner.run(batch, only=work)
+    except InputError as error:
+        return error
+    return None
+
+
+def _all_finite(arrays: Iterable[Array | None]) -> bool:
+    return all(np.isfinite(array).all() for array in arrays if array is not None and array.dtype.kind == "f")
 
 
 def _answer(piece: Piece, work: Work) -> Reply:

@@ -2,16 +2,14 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import onnx
-
 from gpu.errors import ModelError, NoDeviceError, UnsupportedModelError, UserError
-from gpu.graph.network import Network, buckets, build_network
-from gpu.graph.onnx_file import ends_in_probabilities, signature
-from gpu.kernels.precision import Precision
+from gpu.graph.network import buckets, with_probed_outputs
+from gpu.graph.onnx_file import ends_in_probabilities, file_precision, signature
 from gpu.plan.l2 import policy_without_gpu
 from gpu.plan.program import ModelPlan
 from gpu.progress import Progress
@@ -19,6 +17,7 @@ from gpu.runtime.discovery import open_gpu
 from gpu.runtime.planning import ModelRequest
 from gpu.runtime.session import Options, open_session
 from service.engine.messages import DeviceReason, ModelInfo
+from service.engine.opened import OpenedModel, open_model
 from service.engine.runners import CpuRunner, GpuRunner, Runner
 from service.models.source import ModelSource
 from service.settings import Settings
@@ -49,38 +48,32 @@ def load_models(sources: Sequence[ModelSource], settings: Settings, progress: Pr
                 no_gpu = error
         models: dict[str, ModelInfo] = {}
         runners: dict[str, Runner] = {}
-        requests: list[ModelRequest] = []
-        probabilities: dict[str, bool] = {}
+        requests: list[tuple[ModelRequest, bool]] = []
         for source in sources:
-            with _naming(source):
-                model = source.read()
-                probabilities[source.name] = ends_in_probabilities(model)
-                network, unsupported = _try_network(
-                    model, buckets(source.settings.max_batch_size) if gpu else [1]
-                )
-                if gpu and network:
-                    requests.append(model_request(source, model, network))
+            opened = open_model(source)
+            cause: NoDeviceError | UnsupportedModelError | None = no_gpu
+            if gpu:
+                try:
+                    request = opened.request(buckets(source.settings.max_batch_size))
+                    requests.append((request, ends_in_probabilities(opened.model)))
                     continue
-                if unsupported and settings.device.startswith("cuda"):
-                    raise ModelError(f"{unsupported}; --device auto would serve it on the CPU")
-                runners[source.name] = CpuRunner(model)
-                cause = unsupported if gpu else no_gpu
-                models[source.name] = _on_cpu(source, model, network, settings, cause)
-        del model
+                except UnsupportedModelError as error:
+                    if settings.device != "auto":
+                        advice = "--device auto would serve it on the CPU"
+                        raise ModelError(f"cannot load {source.name}: {error}; {advice}") from error
+                    cause = error
+            runners[source.name], models[source.name] = CpuRunner(opened.on_host), _on_cpu(opened, settings, cause)
+        del opened
         if gpu and requests:
-            session = stack.enter_context(open_session(gpu, requests, session_options(settings), progress))
-            for request in requests:
+            wanted = [request for request, _ in requests]
+            session = stack.enter_context(open_session(gpu, wanted, session_options(settings), progress))
+            planner = ThreadPoolExecutor(1, "planner")
+            stack.callback(planner.shutdown, cancel_futures=True)
+            for request, probabilities in requests:
                 name, network = request.name, request.network
-                runners[name] = GpuRunner(session.models[name])
-                models[name] = ModelInfo(
-                    network.signature,
-                    network.mergeable,
-                    True,
-                    probabilities[name],
-                    session.plans[name],
-                    "gpu",
-                    "",
-                )
+                runners[name] = GpuRunner(session.caches[name], planner)
+                plan = session.plans[name]
+                models[name] = ModelInfo(network.signature, bool(network.buckets), probabilities, plan, "gpu", "")
         yield Loaded({source.name: models[source.name] for source in sources}, runners, gpu)
 
 
@@ -97,13 +90,6 @@ def require_device(settings: Settings, command: str) -> "CudaDevice":
         raise UserError(f"{command} measures time on a GPU, but {error}") from error
 
 
-def model_request(source: ModelSource, model: onnx.ModelProto, network: Network) -> ModelRequest:
-    precision: str = source.settings.precision
-    if precision == "auto":
-        precision = "fp16" if _file_precision(model) == "fp16" else "tf32"
-    return ModelRequest(source.name, network, Precision(precision))
-
-
 def session_options(settings: Settings) -> Options:
     return Options(
         planner=settings.planner,
@@ -117,52 +103,13 @@ def session_options(settings: Settings) -> Options:
     )
 
 
-def _try_network(
-    model: onnx.ModelProto, sizes: Sequence[int]
-) -> tuple[Network | None, UnsupportedModelError | None]:
-    try:
-        return build_network(model, sizes), None
-    except UnsupportedModelError as error:
-        return None, error
-
-
 def _on_cpu(
-    source: ModelSource,
-    model: onnx.ModelProto,
-    network: Network | None,
-    settings: Settings,
-    cause: NoDeviceError | UnsupportedModelError | None,
+    opened: OpenedModel, settings: Settings, cause: NoDeviceError | UnsupportedModelError | None
 ) -> ModelInfo:
-    """Only a model that the importer understands is known to have independent rows."""
     reason: DeviceReason = cause.reason if cause else "requested"
-    detail = str(cause or "--device is cpu")
-    precision = _file_precision(model)
+    model, detail, precision = opened.model, str(cause or "--device is cpu"), file_precision(opened.model)
     level = logging.INFO if reason in ("requested", "no_gpu") else logging.WARNING
-    log.log(level, "%s runs on the CPU, in the file's own %s: %s", source.name, precision, detail)
+    log.log(level, "%s runs on the CPU, in the file's own %s: %s", opened.source.name, precision, detail)
     plan = ModelPlan("cpu", precision, policy_without_gpu(settings.l2_pinning))
-    mergeable = bool(network and network.mergeable)
-    declared = network.signature if network else signature(model)
-    return ModelInfo(declared, mergeable, bool(network), ends_in_probabilities(model), plan, reason, detail)
-
-
-def _file_precision(model: onnx.ModelProto) -> str:
-    """The type of the largest weight, or else of the first input."""
-    graph, names = model.graph, {"FLOAT16": "fp16", "BFLOAT16": "bf16", "DOUBLE": "fp64", "INT8": "int8"}
-    constants = (
-        attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t")
-    )
-    weights = [
-        (len(tensor.dims), tensor.ByteSize(), tensor.data_type) for tensor in (*graph.initializer, *constants)
-    ]
-    data_type = max(weights, default=(0, 0, 0))[2] or next(
-        (v.type.tensor_type.elem_type for v in graph.input), 0
-    )
-    return names.get(onnx.TensorProto.DataType.Name(data_type), "fp32")
-
-
-@contextmanager
-def _naming(source: ModelSource) -> Iterator[None]:
-    try:
-        yield
-    except ModelError as error:
-        raise ModelError(f"cannot load {source.name}: {error}") from error
+    declared, mergeable = with_probed_outputs(signature(model), opened.probe), bool(opened.probe and opened.probe.mergeable)
+    return ModelInfo(declared, mergeable, ends_in_probabilities(model), plan, reason, detail)

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gpu.graph.ir import Array
+from gpu.graph.ir import InputShapes
 from gpu.graph.onnx_file import Signature
-from gpu.plan.program import ModelPlan
+from gpu.graph.tensors import Array
+from gpu.plan.program import ModelPlan, Program
 from service.engine.shared_memory import SharedTensor
 from service.models.source import ModelSource
 from service.settings import Settings
@@ -21,11 +22,8 @@ DeviceReason = Literal[
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """`sized` means that the signature gives each output's shape, once the rows are known."""
-
     signature: Signature
     mergeable: bool
-    sized: bool
     gives_probabilities: bool
     plan: ModelPlan
     reason: DeviceReason
@@ -86,15 +84,28 @@ class Reply:
 
 @dataclass(frozen=True)
 class BatchRan:
+    """`non_finite` counts the callers whose finite inputs gave NaN or infinity."""
+
     model: str
     rows: int
     compute_seconds: float
     queue_seconds: Sequence[float]
     allocations: int
     replies: Sequence[Reply]
+    non_finite: int = 0
 
 
-Message = Start | Ready | LoadFailed | Infer | Cancel | Reply | BatchRan
+@dataclass(frozen=True)
+class ShapePlanned:
+    """A program that entered a model's cache, and the one that left it."""
+
+    model: str
+    program: Program
+    evicted: InputShapes | None
+    seconds: float
+
+
+Message = Start | Ready | LoadFailed | Infer | Cancel | Reply | BatchRan | ShapePlanned
 
 
 def encode(message: Message) -> bytes:

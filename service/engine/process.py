@@ -1,7 +1,9 @@
 """The engine process. It serves until its socket closes, which the other side's death also does."""
 
+import gc
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
@@ -14,6 +16,8 @@ from service.engine.lane import Lane
 from service.engine.loading import Loaded, load_models
 from service.engine.messages import Cancel, GpuInfo, Infer, LoadFailed, Message, Ready, Start
 from service.engine.shared_memory import SharedMemory
+
+_SWITCH_SECONDS = 1e-4
 
 
 class _Channel:
@@ -50,6 +54,11 @@ def main(socket_descriptor: int, memory_descriptor: int) -> int:
         except UserError as error:
             channel.send(LoadFailed(str(error)))
             return 1
+        # Planning a new shape is pure Python. By default it would hold the interpreter for 5 ms at each of a
+        # batch's calls to the driver, and now and then for a collection of all that loading has made.
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        gc.collect()
+        gc.freeze()
         lanes = _open_lanes(start, loaded, memory, channel, stack)
         gpu = GpuInfo(loaded.gpu.name, loaded.gpu.description, loaded.gpu.uuid) if loaded.gpu else None
         channel.send(Ready(loaded.models, gpu, loaded.gpu.allocations if loaded.gpu else 0))

@@ -1,19 +1,20 @@
 """Running a batch: on the GPU, or on ONNX Runtime's CPU provider."""
 
-import re
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-import onnx
-import onnxruntime
-from google.protobuf.message import EncodeError
-from onnxruntime.capi import onnxruntime_pybind11_state as status
 
-from gpu.errors import InputError, ModelError
-from gpu.graph.ir import Array
-from gpu.runtime.loaded import LoadedModel
+from gpu.errors import InputError, OutOfMemoryError
+from gpu.graph.host import HostModel
+from gpu.graph.ir import InputShapes
+from gpu.graph.network import with_rows
+from gpu.graph.tensors import Array
+from gpu.runtime.shapes import ShapeCache
+from service.engine.messages import ShapePlanned
 
 
 @dataclass(frozen=True)
@@ -25,51 +26,64 @@ class Work:
     rows: int | None
 
 
+# Finishes, on the thread that runs the batches, what was prepared beside it.
+Finish = Callable[[], ShapePlanned]
+
+
 class Runner(Protocol):
-    def run(self, batch: Sequence[Work]) -> None: ...
+    def prepare(self, batch: Sequence[Work]) -> Future[Finish] | None:
+        """None if the batch can run at once."""
+
+    def run(self, batch: Sequence[Work], only: Work | None = None) -> None:
+        """All of a prepared batch, or `only` one part. Raises InputError if the model cannot take it."""
 
 
 @dataclass(frozen=True)
 class GpuRunner:
-    model: LoadedModel
+    cache: ShapeCache
+    planner: Executor
 
-    def run(self, batch: Sequence[Work]) -> None:
-        # Work without rows comes from a file with a fixed batch, which has that one program.
-        rows = [work.rows or max(self.model.programs) for work in batch]
-        outputs = [
-            {name: array for name, array in work.outputs.items() if array is not None} for work in batch
-        ]
-        self.model.program_for(sum(rows)).run([work.inputs for work in batch], outputs, rows)
+    def prepare(self, batch: Sequence[Work]) -> Future[Finish] | None:
+        shapes = self._shapes(batch)
+        return None if self.cache.find(shapes) else self.planner.submit(self._plan, shapes)
+
+    def run(self, batch: Sequence[Work], only: Work | None = None) -> None:
+        if not (program := self.cache.find(self._shapes(batch))):
+            raise RuntimeError("the batch was not prepared")
+        batch = [only] if only else batch
+        program.run([work.inputs for work in batch], [work.outputs for work in batch], [w.rows for w in batch])
+
+    def _shapes(self, batch: Sequence[Work]) -> InputShapes:
+        network, first = self.cache.request.network, batch[0]
+        shapes = tuple(first.inputs[spec.name].shape for spec in network.signature.inputs)
+        return network.padded(with_rows(shapes, sum(work.rows or 0 for work in batch))) if first.rows else shapes
+
+    def _plan(self, shapes: InputShapes) -> Finish:
+        started = time.perf_counter()
+        try:
+            late = self.cache.plan(shapes)
+        except OutOfMemoryError as error:
+            raise InputError("the GPU has too little memory left for that size") from error
+        name, seconds = self.cache.request.name, time.perf_counter() - started
+        return lambda: ShapePlanned(name, late.loaded.program.description, self.cache.keep(late), seconds)
 
 
+@dataclass(frozen=True)
 class CpuRunner:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        # Idle threads that spin would take the cores that decode the next request.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        try:
-            serialised = model.SerializeToString()
-        except (EncodeError, ValueError) as error:
-            raise ModelError("it is over 2 GiB, which is the most that the CPU runner takes") from error
-        try:
-            self._session = onnxruntime.InferenceSession(serialised, options, ["CPUExecutionProvider"])
-        except Exception as error:  # ONNX Runtime's errors share no narrower base
-            raise ModelError(f"ONNX Runtime refuses it: {_brief(error)}") from error
+    model: HostModel
 
-    def run(self, batch: Sequence[Work]) -> None:
+    def prepare(self, batch: Sequence[Work]) -> None:
+        """ONNX Runtime takes any shape as it comes."""
+
+    def run(self, batch: Sequence[Work], only: Work | None = None) -> None:
+        batch = [only] if only else batch
         first = batch[0]
         feeds = (
             {name: np.concatenate([work.inputs[name] for work in batch]) for name in first.inputs}
             if batch[1:]
             else first.inputs
         )
-        names = list(dict.fromkeys(name for work in batch for name in work.outputs))
-        try:
-            results = dict(zip(names, self._session.run(names, feeds), strict=True))
-        except (status.Fail, status.InvalidArgument, status.RuntimeException) as error:
-            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
-            raise InputError(f"the model cannot take {shapes}: {_brief(error)}") from error
+        results = self.model.run(feeds, list(dict.fromkeys(name for work in batch for name in work.outputs)))
         start = 0
         for work in batch:
             rows = ... if work.rows is None else slice(start, start := start + work.rows)
@@ -78,9 +92,3 @@ class CpuRunner:
                     work.outputs[name] = results[name][rows]
                 else:
                     array[...] = results[name][rows]
-
-
-def _brief(error: Exception) -> str:
-    """One line, without the status code and the C++ source location."""
-    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
-    return re.sub(r"/\S+\.(?:cc|h):\d+ (?:.*?\)(?: const)? )?", "", text)[:500]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpu.graph.ir import Array
+from gpu.graph.tensors import Array
 from service.tensors import from_bytes
 
 _ALIGNMENT_BYTES = 64

@@ -12,10 +12,21 @@ from typing import Protocol
 import numpy as np
 
 from gpu.errors import InputError, UserError
-from gpu.graph.ir import Array
+from gpu.graph.tensors import Array
 from service.engine.connection import Connection, connect
 from service.engine.launcher import EngineProcess
-from service.engine.messages import BatchRan, Cancel, Infer, LoadFailed, ModelInfo, Ready, Reply, Start
+from service.engine.messages import (
+    BatchRan,
+    Cancel,
+    Infer,
+    LoadFailed,
+    ModelInfo,
+    Ready,
+    Reply,
+    ShapePlanned,
+    Start,
+)
+from service.engine.planned import known_outputs, with_shape
 from service.engine.shared_memory import Allocator, SharedMemory, SharedTensor, aligned
 from service.errors import RequestError, unavailable
 from service.tensors import to_bytes
@@ -31,6 +42,7 @@ _STABLE_SECONDS = 60
 class Observer(Protocol):
     def loaded(self, ready: Ready) -> None: ...
     def ran(self, batch: BatchRan) -> None: ...
+    def planned(self, shape: ShapePlanned, models: Mapping[str, ModelInfo]) -> None: ...
     def restarted(self) -> None: ...
 
 
@@ -81,9 +93,10 @@ class Engine:
         rows = _common_rows(inputs) if info.mergeable else None
         data = {name: to_bytes(array) for name, array in inputs.items()}
         layout = [(array.dtype.name, array.shape, len(data[name])) for name, array in inputs.items()]
-        sized = [spec for spec in info.signature.outputs if spec.name in wanted and info.sized]
+        shapes = known_outputs(info, inputs, rows)
+        sized = [spec for spec in info.signature.outputs if spec.name in wanted and spec.name in shapes]
         for spec in sized:
-            shape = (rows, *(spec.dims or ())[1:]) if rows else spec.dims or ()
+            shape = shapes[spec.name]
             layout.append((spec.dtype, shape, math.prod(shape) * np.dtype(spec.dtype).itemsize))
         *starts, nbytes = itertools.accumulate((aligned(size) for _, _, size in layout), initial=0)
         if nbytes > self._allocator.capacity_bytes:
@@ -154,6 +167,9 @@ class Engine:
                     self._deliver(reply)
             elif isinstance(message, Reply):
                 self._deliver(message)
+            elif isinstance(message, ShapePlanned):
+                self.models = with_shape(self.models, message)
+                self._observer.planned(message, self.models)
 
     def _deliver(self, reply: Reply) -> None:
         pending = self._release(reply.id)

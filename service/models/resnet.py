@@ -12,8 +12,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from gpu.errors import ModelError
-from gpu.graph.ir import Array
 from gpu.graph.onnx_file import refuse_lfs_pointer
+from gpu.graph.tensors import Array
 from service.text_files import read_json_object
 
 WEIGHTS_FILE = "model.safetensors"

@@ -14,7 +14,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
-_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 _PREFETCH = tl.constexpr(
     "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;"
     " @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
@@ -54,7 +54,7 @@ def prefetch(weights: tl.tensor, nbytes: tl.tensor, DEPENDENT: tl.constexpr) -> 
 @jit
 def operand(values: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
     """Tensor cores cut a float32 down to TF32, which biases every sum toward zero. Round it instead."""
-    if MATH == "tf32" and _COMPILED:
+    if MATH == "tf32" and COMPILED:
         values = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [values], tl.float32, True, 1)
     return values
 
@@ -63,7 +63,7 @@ def operand(values: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
 def settle(total: tl.tensor) -> tl.tensor:
     """Finishes a product within its turn of a loop. If one of several is left running into the next turn,
     ptxas makes every tensor-core instruction of the kernel wait for the one before."""
-    if _COMPILED:
+    if COMPILED:
         total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, False, 1)
     return total
 
@@ -75,12 +75,13 @@ def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @jit
-def activate(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "relu":
-        value = maximum(value, 0.0)
-    elif ACTIVATION == "silu":
-        value = value / (1.0 + tl.exp(-value))
-    return value
+def arrives_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """Whether all the other `programs` have stored their parts. The last puts the counter back to zero."""
+    # One thread counts for the program, so all the others must have stored first.
+    tl.debug_barrier()
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == programs - 1
+    tl.store(counter, 0, is_last)
+    return is_last
 
 
 @jit

@@ -2,15 +2,17 @@
 
 import triton.language as tl
 
-from gpu.kernels.jit.common import activate, await_inputs, jit, operand, prefetch, settle, start_next, within
+from gpu.kernels.jit.common import await_inputs, jit, operand, prefetch, settle, start_next, within
+from gpu.kernels.jit.formula import epilogue
 
 
 @jit
 def direct(
-    x: tl.tensor, w: tl.tensor, bias: tl.tensor, residual: tl.tensor, y: tl.tensor,
-    ahead: tl.tensor, ahead_bytes: tl.tensor,
+    x: tl.tensor, w: tl.tensor, bias: tl.tensor, vectors: tl.tensor, residual: tl.tensor, y: tl.tensor,
+    ahead: tl.tensor, ahead_bytes: tl.tensor, numbers: tl.tensor,
     images: tl.tensor, height: tl.tensor, width: tl.tensor, rows_each: tl.tensor,
-    C: tl.constexpr, K: tl.constexpr, ROTATE: tl.constexpr, ACTIVATION: tl.constexpr, MATH: tl.constexpr,
+    C: tl.constexpr, K: tl.constexpr, X_PITCH: tl.constexpr, RESIDUAL_PITCH: tl.constexpr,
+    Y_PITCH: tl.constexpr, ROTATE: tl.constexpr, STEPS: tl.constexpr, VECTORS: tl.constexpr, MATH: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Stride 1 and padding 1, over NHWC tensors of any size.
@@ -41,29 +43,29 @@ def direct(
     zeros = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     near, far = zeros, zeros
     for row in range(first_row - 1, tl.minimum(first_row + rows_each, height) + 1):
-        pointers, inside = x + (top + row * width) * C, real & within(row, height)
+        pointers, inside = x + (top + row * width) * X_PITCH, real & within(row, height)
         done, near, far = near, far, zeros
         if C <= BLOCK_C:
-            views = _views(pointers, inside, column, width, 0, C, ROTATE, MATH, BLOCK_C)
+            views = _views(pointers, inside, column, width, 0, C, X_PITCH, ROTATE, MATH, BLOCK_C)
             done, near, far = _accumulate(views, bank, done, near, far, MATH)
         else:
             for start in range(0, C, BLOCK_C):
-                views = _views(pointers, inside, column, width, start, C, ROTATE, MATH, BLOCK_C)
+                views = _views(pointers, inside, column, width, start, C, X_PITCH, ROTATE, MATH, BLOCK_C)
                 done, near, far = _accumulate(
                     views, _taps(w, channel, start, C, K, BLOCK_C), done, near, far, MATH
                 )
-        at, finished = (top + (row - 1) * width) * K + channel, stored & (row > first_row)
-        done += shift
+        pixel, finished, added = top + (row - 1) * width, stored & (row > first_row), None
         if residual is not None:
-            done += tl.load(residual + at, finished).to(tl.float32)
-        tl.store(y + at, activate(done, ACTIVATION), finished)
+            added = tl.load(residual + pixel * RESIDUAL_PITCH + channel, finished)
+        result = epilogue(done + shift, added, vectors, numbers, y, channel, K, STEPS, VECTORS)
+        tl.store(y + pixel * Y_PITCH + channel, result, finished)
     start_next(DEPENDENT)
 
 
 @jit
 def _views(
     pointers: tl.tensor, inside: tl.tensor, column: tl.tensor, width: tl.tensor, start: tl.tensor,
-    C: tl.constexpr, ROTATE: tl.constexpr, MATH: tl.constexpr, BLOCK_C: tl.constexpr,
+    C: tl.constexpr, PITCH: tl.constexpr, ROTATE: tl.constexpr, MATH: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The row as the left, middle and right taps see it."""
     along = start + tl.arange(0, BLOCK_C)[None, :]
@@ -77,8 +79,8 @@ def _views(
             tl.gather(middle, (lane + 1) % LANES, 0),
         )
     else:
-        left = operand(tl.load(pointers - C, inside & (column > 0), 0.0), MATH)
-        right = operand(tl.load(pointers + C, inside & (column < width - 1), 0.0), MATH)
+        left = operand(tl.load(pointers - PITCH, inside & (column > 0), 0.0), MATH)
+        right = operand(tl.load(pointers + PITCH, inside & (column < width - 1), 0.0), MATH)
     return left, middle, right
 
 

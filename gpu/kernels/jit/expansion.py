@@ -2,19 +2,20 @@
 
 import triton.language as tl
 
-from gpu.kernels.jit.common import activate, await_inputs, jit, locate, operand, prefetch, settle, start_next
+from gpu.kernels.jit.common import await_inputs, jit, locate, operand, prefetch, settle, start_next
+from gpu.kernels.jit.formula import epilogue
 
 
 @jit
 def expansion(
-    x: tl.tensor, w: tl.tensor, bias: tl.tensor, residual: tl.tensor, y: tl.tensor,
+    x: tl.tensor, w: tl.tensor, bias: tl.tensor, vectors: tl.tensor, residual: tl.tensor, y: tl.tensor,
     shortcut_x: tl.tensor, shortcut_w: tl.tensor, shortcut_bias: tl.tensor,
     chained_w: tl.tensor, chained_bias: tl.tensor, chained_y: tl.tensor,
-    ahead: tl.tensor, ahead_bytes: tl.tensor,
+    ahead: tl.tensor, ahead_bytes: tl.tensor, numbers: tl.tensor, chained_numbers: tl.tensor,
     pixels: tl.tensor, span: tl.tensor, out_height: tl.tensor, out_width: tl.tensor,
     shortcut_height: tl.tensor, shortcut_width: tl.tensor, shortcut_stride: tl.tensor,
     C: tl.constexpr, K: tl.constexpr, SHORTCUT_C: tl.constexpr, CHAINED_K: tl.constexpr,
-    ACTIVATION: tl.constexpr, CHAINED_ACTIVATION: tl.constexpr, MATH: tl.constexpr,
+    STEPS: tl.constexpr, VECTORS: tl.constexpr, CHAINED_STEPS: tl.constexpr, MATH: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_SHORTCUT: tl.constexpr,
     BLOCK_CHAINED: tl.constexpr, STAGES: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -50,9 +51,10 @@ def expansion(
             total = tl.dot(shortcut_rows, filters, total, input_precision=MATH)
             total += tl.load(shortcut_bias + channel, wanted, 0.0).to(tl.float32)
         total += tl.load(bias + channel, wanted, 0.0).to(tl.float32)
+        added = None
         if residual is not None:
-            total += tl.load(residual + pixel * K + channel, real & wanted, 0.0).to(tl.float32)
-        result = activate(total, ACTIVATION).to(y.dtype.element_ty)
+            added = tl.load(residual + pixel * K + channel, real & wanted, 0.0)
+        result = epilogue(total, added, vectors, numbers, y, channel, K, STEPS, VECTORS).to(y.dtype.element_ty)
         tl.store(y + pixel * K + channel, result, real & wanted)
         if chained_y is not None:
             if K % BLOCK_N != 0:
@@ -65,7 +67,8 @@ def expansion(
     if chained_y is not None:
         chained += tl.load(chained_bias + chained_channel, chained_channel < CHAINED_K).to(tl.float32)
         targets = chained_y + pixel * CHAINED_K + chained_channel
-        tl.store(targets, activate(chained, CHAINED_ACTIVATION), real & (chained_channel < CHAINED_K))
+        chained = epilogue(chained, None, None, chained_numbers, y, chained_channel, CHAINED_K, CHAINED_STEPS, 0)
+        tl.store(targets, chained, real & (chained_channel < CHAINED_K))
 
 
 @jit

@@ -2,57 +2,79 @@
 
 import triton.language as tl
 
-from gpu.kernels.jit.common import activate, await_inputs, jit, locate, operand, prefetch, start_next, within
+from gpu.kernels.jit.common import (
+    arrives_last,
+    await_inputs,
+    jit,
+    locate,
+    operand,
+    prefetch,
+    start_next,
+    within,
+)
+from gpu.kernels.jit.formula import epilogue
 
 _GROUP = tl.constexpr(8)
 
 
 @jit
 def implicit_gemm(
-    x: tl.tensor, w: tl.tensor, scale: tl.tensor, bias: tl.tensor, residual: tl.tensor, y: tl.tensor,
-    shortcut_x: tl.tensor, shortcut_w: tl.tensor, shortcut_bias: tl.tensor,
-    workspace: tl.tensor, arrivals: tl.tensor, ahead: tl.tensor, ahead_bytes: tl.tensor,
+    x: tl.tensor, w: tl.tensor, scale: tl.tensor, bias: tl.tensor, vectors: tl.tensor, residual: tl.tensor,
+    gate: tl.tensor, y: tl.tensor, shortcut_x: tl.tensor, shortcut_w: tl.tensor, shortcut_bias: tl.tensor,
+    workspace: tl.tensor, arrivals: tl.tensor, ahead: tl.tensor, ahead_bytes: tl.tensor, numbers: tl.tensor,
     pixels: tl.tensor, height: tl.tensor, width: tl.tensor, out_height: tl.tensor, out_width: tl.tensor,
-    c_units: tl.tensor, k_units: tl.tensor, taps_h: tl.tensor, taps_w: tl.tensor,
+    c_units: tl.tensor, k_units: tl.tensor, groups: tl.tensor,
+    x_units: tl.tensor, residual_units: tl.tensor, y_units: tl.tensor, taps_h: tl.tensor, taps_w: tl.tensor,
     stride_h: tl.tensor, stride_w: tl.tensor, pad_h: tl.tensor, pad_w: tl.tensor,
     dilation_h: tl.tensor, dilation_w: tl.tensor,
     shortcut_units: tl.tensor, shortcut_height: tl.tensor, shortcut_width: tl.tensor,
     shortcut_stride: tl.tensor, early: tl.tensor,
-    C_UNIT: tl.constexpr, K_UNIT: tl.constexpr, GATHER: tl.constexpr, MEAN: tl.constexpr,
-    ACTIVATION: tl.constexpr, MATH: tl.constexpr, MOST_SPLITS: tl.constexpr,
+    C_UNIT: tl.constexpr, K_UNIT: tl.constexpr, GATHER: tl.constexpr, FLAT: tl.constexpr, MEAN: tl.constexpr,
+    STEPS: tl.constexpr, VECTORS: tl.constexpr, MATH: tl.constexpr, MOST_SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """y[pixels, K] = patches[pixels, taps × C] · w[K, taps × C]ᵀ, over NHWC tensors of any size.
+    """y[pixels, K] = patches[pixels, taps × C] · w[K, taps × C]ᵀ for each group, over NHWC tensors of any size.
 
-    Channel counts come as multiples of a unit, which tells the compiler how wide a load may be.
+    Channel counts and pitches come as multiples of a unit, which tells the compiler how wide a load may be.
     Without GATHER the filter is 1×1 with stride 1, and the patches are x itself.
+    FLAT is C and the filter's width, where a step runs on from one tap's channels into the next tap's.
     A shortcut is a 1×1 convolution of a second tensor, and simply makes the product deeper.
-    With MEAN a tile's rows are one image, and y has their mean.
+    With MEAN or a gate, a tile's rows are of one image. With MEAN they are all of it, and y has their mean.
     The grid's second axis splits the depth; see `_sum_splits`.
     If `early`, the next kernel may start before this one's product instead of after it.
     """
     C, K = c_units * C_UNIT, k_units * K_UNIT
-    depth, chunks, rows_each = C, tl.cdiv(C, BLOCK_K), BLOCK_M
+    OUT_UNIT: tl.constexpr = K_UNIT if K_UNIT < 8 else 8
+    x_pitch = x_units * (C_UNIT if C_UNIT < 8 else 8)
+    depth, chunks, tiles_m, tiles_n = C, tl.cdiv(C, BLOCK_K), tl.cdiv(pixels, BLOCK_M), tl.cdiv(K, BLOCK_N)
     own_steps = chunks
     if GATHER:
-        depth, own_steps = taps_h * taps_w * C, taps_h * taps_w * chunks
-    if MEAN:
-        rows_each = height * width
-    tile_m, tile_n = _walk_in_groups(tl.cdiv(pixels, rows_each), tl.cdiv(K, BLOCK_N))
+        depth = taps_h * taps_w * C
+        own_steps = taps_h * taps_w * chunks if FLAT is None else tl.cdiv(depth, BLOCK_K)
+    if MEAN or gate is not None:
+        plane, tiles_each = height * width, tl.cdiv(height * width, BLOCK_M)
+        tiles_m = pixels // plane * tiles_each
+    tile_m, tile_n = _walk_in_groups(tiles_m, tiles_n if groups is None else tiles_n * groups)
     lane = tl.arange(0, BLOCK_M)[:, None]
-    pixel = tile_m * rows_each + lane
-    real = (pixel < pixels) & (lane < rows_each)
-    channel = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    if MEAN or gate is not None:
+        own_image, place = tile_m // tiles_each, tile_m % tiles_each * BLOCK_M + lane
+        pixel, real = own_image * plane + place, place < plane
+    else:
+        pixel = tile_m * BLOCK_M + lane
+        real = pixel < pixels
+    channel = (tile_n if groups is None else tile_n % tiles_n) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     wanted = (channel < K) | (K_UNIT == BLOCK_N)
+    if groups is not None:
+        x, channel, K = x + tile_n // tiles_n * C, tile_n // tiles_n * K + channel, groups * K
 
     if GATHER or shortcut_x is not None:
         image, out_row, out_column = locate(pixel, out_height, out_width)
     if GATHER:
         top, left = out_row * stride_h - pad_h, out_column * stride_w - pad_w
-        corner = ((image * height + top) * width + left) * C
+        corner = ((image * height + top) * width + left) * x_pitch
         per_chunks, per_taps_w = _reciprocal(chunks), _reciprocal(taps_w)
     else:
-        corner = pixel * C
+        corner = pixel * x_pitch
     steps = own_steps
     shift = tl.load(bias + channel, wanted).to(tl.float32)
     if shortcut_x is not None:
@@ -72,35 +94,47 @@ def implicit_gemm(
         start_next(DEPENDENT)
     # A small tile has the registers to hold its residual while the product runs.
     EARLY_RESIDUAL: tl.constexpr = residual is not None and BLOCK_M * BLOCK_N <= 8192
+    early_added = None
     if EARLY_RESIDUAL:
-        added = tl.load(residual + pixel * K + channel, real & wanted)
+        early_added = tl.load(residual + pixel * (residual_units * OUT_UNIT) + channel, real & wanted)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     along = tl.arange(0, BLOCK_K)
     for step in range(first, last):
         start, at, inside, filter_at = step * BLOCK_K, corner, real, channel * depth
-        if GATHER:
-            tap = _divide(step, per_chunks)
-            tap_row = _divide(tap, per_taps_w)
-            down, right = tap_row * dilation_h, (tap - tap_row * taps_w) * dilation_w
-            start = (step - tap * chunks) * BLOCK_K
-            at += (down * width + right) * C
-            inside &= within(top + down, height) & within(left + right, width)
-            filter_at += tap * C
         source, filters, channels = x, w, C
-        if shortcut_x is not None:
-            own = step < own_steps
-            start = tl.where(own, start, (step - own_steps) * BLOCK_K)
-            source, filters = tl.where(own, x, shortcut_x), tl.where(own, w, shortcut_w)
-            at, filter_at = tl.where(own, at, shortcut_corner), tl.where(own, filter_at, channel * shortcut_c)
-            inside, channels = tl.where(own, inside, real), tl.where(own, C, shortcut_c)
-        deep = (start + along < channels) | (C_UNIT == BLOCK_K)
-        a = tl.load(source + start + (at + along[None, :]), inside & deep[None, :], 0.0)
+        if FLAT is not None:
+            index = start + along[None, :]
+            down, right = index // FLAT[0] // FLAT[1] * dilation_h, index // FLAT[0] % FLAT[1] * dilation_w
+            at += (down * width + right) * x_pitch + index % FLAT[0]
+            inside &= within(top + down, height) & within(left + right, width)
+            deep = start + along < depth
+        else:
+            if GATHER:
+                tap = _divide(step, per_chunks)
+                tap_row = _divide(tap, per_taps_w)
+                down, right = tap_row * dilation_h, (tap - tap_row * taps_w) * dilation_w
+                start = (step - tap * chunks) * BLOCK_K
+                at += (down * width + right) * x_pitch
+                inside &= within(top + down, height) & within(left + right, width)
+                filter_at += tap * C
+            if shortcut_x is not None:
+                own = step < own_steps
+                start = tl.where(own, start, (step - own_steps) * BLOCK_K)
+                source, filters = tl.where(own, x, shortcut_x), tl.where(own, w, shortcut_w)
+                at = tl.where(own, at, shortcut_corner)
+                filter_at = tl.where(own, filter_at, channel * shortcut_c)
+                inside, channels = tl.where(own, inside, real), tl.where(own, C, shortcut_c)
+            source, at = source + start, at + along[None, :]
+            deep = (start + along < channels) | (C_UNIT == BLOCK_K)
+        a = tl.load(source + at, inside & deep[None, :], 0.0)
         b = tl.load(filters + start + (filter_at + along[:, None]), wanted & deep[:, None], 0.0)
+        if gate is not None:
+            a *= tl.load(gate + own_image * C + start + along[None, :], deep[None, :], 0.0)
         total = tl.dot(operand(a, MATH), b, total, input_precision=MATH)
     start_next(DEPENDENT)
 
     if MEAN:
-        total = tl.sum(tl.where(real, total, 0.0), 0, keep_dims=True) / rows_each
+        total = tl.sum(tl.where(real, total, 0.0), 0, keep_dims=True) / plane
         pixel = tl.full((1, 1), 0, tl.int32) + tile_m
         real = pixel >= 0
     finished = True
@@ -109,12 +143,11 @@ def implicit_gemm(
     if finished:
         if scale is not None:
             total *= tl.load(scale + channel, wanted)
-        total += shift
-        if residual is not None:
-            if not EARLY_RESIDUAL:
-                added = tl.load(residual + pixel * K + channel, real & wanted)
-            total += added.to(tl.float32)
-        tl.store(y + pixel * K + channel, activate(total, ACTIVATION), real & wanted)
+        added = early_added
+        if residual is not None and not EARLY_RESIDUAL:
+            added = tl.load(residual + pixel * (residual_units * OUT_UNIT) + channel, real & wanted)
+        result = epilogue(total + shift, added, vectors, numbers, y, channel, K, STEPS, VECTORS)
+        tl.store(y + pixel * (y_units * OUT_UNIT) + channel, result, real & wanted)
 
 
 @jit
@@ -130,19 +163,16 @@ def _sum_splits(
     part: tl.tensor, real: tl.tensor, workspace: tl.tensor, arrivals: tl.tensor, MOST_SPLITS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each split stores its part. The last to arrive adds them all, in an order that does not depend on
-    who came when, and puts the tile's counter back to zero. Returns the sum, and whether this is that one."""
+    who came when. Returns the sum, and whether this is that one."""
     ROWS: tl.constexpr = part.shape[0]
     COLUMNS: tl.constexpr = part.shape[1]
     tile, splits = tl.program_id(0), tl.num_programs(1)
     cells = tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     parts = workspace + tile * splits * (ROWS * COLUMNS) + cells
     tl.store(parts + tl.program_id(1) * (ROWS * COLUMNS), part, real, cache_modifier=".cg")
-    # One thread counts for the program, so all the others must have stored first.
-    tl.debug_barrier()
-    is_last = tl.atomic_add(arrivals + tile, 1, sem="acq_rel", scope="gpu") == splits - 1
+    is_last = arrives_last(arrivals + tile, splits)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     if is_last:
-        tl.store(arrivals + tile, 0)
         for split in tl.static_range(MOST_SPLITS):
             total += tl.load(
                 parts + split * (ROWS * COLUMNS), real & (split < splits), 0.0, cache_modifier=".cg"

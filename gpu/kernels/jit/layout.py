@@ -1,4 +1,4 @@
-"""Changes of layout and type at the model's edges."""
+"""An image of few channels, made ready for a tensor-core convolution."""
 
 import triton.language as tl
 
@@ -6,23 +6,15 @@ from gpu.kernels.jit.common import await_inputs, jit, start_next
 
 
 @jit
-def convert(
-    x: tl.tensor, y: tl.tensor, plane: tl.tensor,
-    C: tl.constexpr, PACKED_C: tl.constexpr, PACK: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-) -> None:  # fmt: skip
-    """[N, C, plane] to [N, plane, PACKED_C] with zeros in the added channels, or back."""
+def pack(
+    x: tl.tensor, y: tl.tensor, plane: tl.tensor, C: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr
+) -> None:
+    """[N, C, plane] to [N, plane, 4], with zeros in the added channels."""
     await_inputs(DEPENDENT)
     start_next(DEPENDENT)
-    blocks = tl.cdiv(plane, BLOCK_P)
+    blocks = tl.cdiv(plane, BLOCK)
     image = tl.program_id(0) // blocks
-    pixel = (tl.program_id(0) % blocks * BLOCK_P + tl.arange(0, BLOCK_P))[:, None]
-    channel = (tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C))[None, :]
-    planar = (image * C + channel) * plane + pixel
-    packed = (image * plane + pixel) * PACKED_C + channel
-    real = (pixel < plane) & (channel < C)
-    if PACK:
-        value = tl.load(x + planar, real, 0.0).to(tl.float32)
-        tl.store(y + packed, value, (pixel < plane) & (channel < PACKED_C))
-    else:
-        tl.store(y + planar, tl.load(x + packed, real).to(tl.float32), real)
+    pixel = (tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK))[:, None]
+    channel = tl.arange(0, 4)[None, :]
+    value = tl.load(x + (image * C + channel) * plane + pixel, (pixel < plane) & (channel < C), 0.0)
+    tl.store(y + (image * plane + pixel) * 4 + channel, value.to(tl.float32), pixel < plane)

@@ -2,18 +2,18 @@
 
 import triton.language as tl
 
-from gpu.kernels.jit.common import await_inputs, jit, locate, maximum, start_next
+from gpu.kernels.jit.common import await_inputs, jit, locate, maximum, start_next, within
 
 
 @jit
 def pool(
     x: tl.tensor, y: tl.tensor,
     pixels: tl.tensor, height: tl.tensor, width: tl.tensor, out_height: tl.tensor, out_width: tl.tensor,
-    C: tl.constexpr, KIND: tl.constexpr, TAPS_H: tl.constexpr, TAPS_W: tl.constexpr,
+    pad_h: tl.tensor, pad_w: tl.tensor, pad_bottom: tl.tensor, pad_right: tl.tensor,
+    C: tl.constexpr, X_PITCH: tl.constexpr, Y_PITCH: tl.constexpr,
+    KIND: tl.constexpr, TAPS_H: tl.constexpr, TAPS_W: tl.constexpr,
     STRIDE_H: tl.constexpr, STRIDE_W: tl.constexpr, DILATION_H: tl.constexpr, DILATION_W: tl.constexpr,
-    PAD_H: tl.constexpr, PAD_W: tl.constexpr, PAD_BOTTOM: tl.constexpr, PAD_RIGHT: tl.constexpr,
-    BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, UNROLL: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """The maximum or mean of each window. With ceil_mode a window may reach past the padding."""
     await_inputs(DEPENDENT)
@@ -25,42 +25,19 @@ def pool(
     NEUTRAL: tl.constexpr = float("-inf") if KIND == "max" else 0.0
     result = tl.full((BLOCK_P, BLOCK_C), NEUTRAL, tl.float32)
     count = tl.zeros((BLOCK_P, 1), tl.float32)
-    for tap in tl.range(TAPS_H * TAPS_W, loop_unroll_factor=9):
-        row = out_row * STRIDE_H - PAD_H + tap // TAPS_W * DILATION_H
-        column = out_column * STRIDE_W - PAD_W + tap % TAPS_W * DILATION_W
-        inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
-        at = ((image * height + row) * width + column) * C + channel
+    for tap in tl.range(TAPS_H * TAPS_W, loop_unroll_factor=UNROLL):
+        row = out_row * STRIDE_H - pad_h + tap // TAPS_W * DILATION_H
+        column = out_column * STRIDE_W - pad_w + tap % TAPS_W * DILATION_W
+        inside = within(row, height) & within(column, width)
+        at = ((image * height + row) * width + column) * X_PITCH + channel
         value = tl.load(x + at, real & inside, NEUTRAL).to(tl.float32)
         if KIND == "max":
             result = maximum(result, value)
         else:
             result += value
             if KIND == "padded_mean":
-                inside = (row < height + PAD_BOTTOM) & (column < width + PAD_RIGHT)
+                inside = (row < height + pad_bottom) & (column < width + pad_right)
             count += inside.to(tl.float32)
     if KIND != "max":
         result /= tl.maximum(count, 1.0)
-    tl.store(y + pixel * C + channel, result, real)
-
-
-@jit
-def global_mean(
-    x: tl.tensor,
-    y: tl.tensor,
-    plane: tl.tensor,
-    C: tl.constexpr,
-    BLOCK_P: tl.constexpr,
-    BLOCK_C: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-) -> None:  # fmt: skip
-    """[N, plane, C] to [N, C]."""
-    await_inputs(DEPENDENT)
-    start_next(DEPENDENT)
-    image = tl.program_id(0)
-    channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
-    total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
-    for start in range(0, plane, BLOCK_P):
-        pixel = (start + tl.arange(0, BLOCK_P))[:, None]
-        at = (image * plane + pixel) * C + channel[None, :]
-        total += tl.load(x + at, (pixel < plane) & (channel[None, :] < C), 0.0).to(tl.float32)
-    tl.store(y + image * C + channel, tl.sum(total, 0) / plane, channel < C)
+    tl.store(y + pixel * Y_PITCH + channel, result, real)

@@ -3,7 +3,6 @@
 import triton.language as tl
 
 from gpu.kernels.jit.common import (
-    activate,
     await_inputs,
     jit,
     maximum,
@@ -13,13 +12,14 @@ from gpu.kernels.jit.common import (
     start_next,
     within,
 )
+from gpu.kernels.jit.formula import epilogue
 
 
 @jit
 def stem(
     x: tl.tensor, w: tl.tensor, bias: tl.tensor, y: tl.tensor, ahead: tl.tensor, ahead_bytes: tl.tensor,
     height: tl.tensor, width_units: tl.tensor, rows_each: tl.tensor,
-    C: tl.constexpr, K: tl.constexpr, WIDTH_UNIT: tl.constexpr, ACTIVATION: tl.constexpr, MATH: tl.constexpr,
+    C: tl.constexpr, K: tl.constexpr, WIDTH_UNIT: tl.constexpr, STEPS: tl.constexpr, MATH: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """From the model's NCHW input, C ≤ 4, to the NHWC output of a 3×3 pool of stride 2 and padding 1.
@@ -84,7 +84,8 @@ def stem(
             even, odd = tl.split(tl.reshape(pairs, (HALF, BLOCK_N, 2)))
             pooled = maximum(maximum(even, odd), tl.gather(odd, before, 0))
             pixel = (image * out_height + out_row) * out_width + first_column + place
-            tl.store(y + pixel * K + channel, activate(pooled, ACTIVATION), stored)
+            result = epilogue(pooled, None, None, None, y, channel, K, STEPS, 0)
+            tl.store(y + pixel * K + channel, result, stored)
     start_next(DEPENDENT)
 
 

@@ -1,16 +1,18 @@
 """Every provider, over odd shapes, against the float64 reference."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpu.graph.formula import parse
 from gpu.graph.ir import Shape, Window
-from gpu.kernels import direct, expansion, implicit_gemm, stem
+from gpu.kernels import depthwise, direct, expansion, implicit_gemm, matvec, planar, stem
 from gpu.kernels.precision import Precision
-from gpu.kernels.problems import STEM_WINDOW, Chained, ConvProblem, Shortcut, Stem
+from gpu.kernels.problems import STEM_WINDOW, Chained, ConvProblem, Pitches, Planar, Shortcut
 from gpu.kernels.reference import expected_outputs, random_operands
 from gpu.plan import providers
 from gpu.plan.program import Choice
@@ -20,6 +22,16 @@ from tests.onnx_models import Builder, reference, relative_error
 
 precisions = st.sampled_from([Precision.FP32, Precision.TF32, Precision.FP16])
 activations = st.sampled_from(["none", "relu", "silu"])
+HARD_SWISH = parse("x * minimum(relu(x * 0.1667 + 0.5), 1)", ("x",))
+LATE_RESIDUAL = parse("leaky(x, slope) + r", ("x", "r", "slope"))
+epilogues = st.sampled_from(
+    [
+        {},
+        {"activation": "silu", "residual": True},
+        {"activation": HARD_SWISH},
+        {"activation": LATE_RESIDUAL, "residual": True},
+    ]
+)
 channels = st.sampled_from([1, 3, 8, 16, 21, 40])
 blocks = st.sampled_from([16, 32])
 shapes = st.builds(Shape, st.integers(1, 4), channels, st.integers(1, 6), st.integers(1, 7))
@@ -27,6 +39,18 @@ shapes = st.builds(Shape, st.integers(1, 4), channels, st.integers(1, 6), st.int
 
 def pairs(least, most):
     return st.tuples(st.integers(least, most), st.integers(least, most))
+
+
+windows = st.builds(Window, pairs(1, 3), pairs(1, 2), pairs(0, 2), pairs(0, 2), pairs(1, 2))
+
+
+def at_least(x, window):
+    return x._replace(h=max(x.h, window.reach(0)), w=max(x.w, window.reach(1)))
+
+
+def within_wider_tensors(problem):
+    wider = [c // 8 * 8 + 8 * more for more, c in enumerate((problem.x.c, *[problem.out_channels] * 2), 1)]
+    return replace(problem, pitches=Pitches(*wider))
 
 
 def assert_right(device, problem, launches):
@@ -53,12 +77,8 @@ def second_inputs(draw, y):
 @settings(max_examples=30)
 @given(st.data(), precisions, shapes, channels, activations, st.booleans())
 def test_implicit_gemm(interpreter, data, precision, x, k, activation, pointwise):
-    window = (
-        Window()
-        if pointwise
-        else data.draw(st.builds(Window, pairs(1, 3), pairs(1, 2), pairs(0, 2), pairs(0, 2), pairs(1, 2)))
-    )
-    x = x._replace(h=max(x.h, window.reach(0)), w=max(x.w, window.reach(1)))
+    window = Window() if pointwise else data.draw(windows)
+    x = at_least(x, window)
     extras = data.draw(second_inputs(window.output(x, k)))
     extras |= {"scaled": "shortcut" not in extras and data.draw(st.booleans())}
     problem = ConvProblem(precision, x, k, window, activation=activation, **extras)
@@ -66,6 +86,48 @@ def test_implicit_gemm(interpreter, data, precision, x, k, activation, pointwise
         32, data.draw(blocks), data.draw(blocks), 4, 2, data.draw(st.integers(1, 3))
     )
     assert_right(interpreter, problem, [implicit_gemm.launch(problem, tiling)])
+
+
+@settings(max_examples=20)
+@given(precisions, shapes, channels, windows, epilogues, st.integers(1, 3), st.booleans(), st.booleans())
+def test_implicit_gemm_in_groups_and_within_wider_tensors(interpreter, precision, x, k, window, epilogue, groups, wider, flat):
+    x = at_least(x, window)._replace(c=(x.c + 1) * groups)
+    problem = ConvProblem(precision, x, k * groups, window, groups=groups, **epilogue)
+    problem = within_wider_tensors(problem) if wider else problem
+    tiling = implicit_gemm.Tiling(32, 32, 32, 4, 2, 1 + wider, flat=flat and not problem.is_pointwise)
+    assert_right(interpreter, problem, [implicit_gemm.launch(problem, tiling)])
+
+
+@settings(max_examples=8)
+@given(precisions, shapes, channels, epilogues, st.integers(1, 2))
+def test_implicit_gemm_with_a_gate(interpreter, precision, x, k, epilogue, splits):
+    problem = ConvProblem(precision, x, k, Window(), gated=True, **epilogue)
+    assert_right(interpreter, problem, [implicit_gemm.launch(problem, implicit_gemm.Tiling(16, 32, 16, 4, 2, splits))])
+
+
+@settings(max_examples=25)
+@given(st.data(), precisions, shapes, windows, epilogues, st.booleans(), st.booleans(), st.booleans())
+def test_depthwise(interpreter, data, precision, x, window, epilogue, averaged, scaled, wider):
+    x = at_least(x, window)._replace(n=min(x.n, 2), c=max(2, x.c))
+    problem = ConvProblem(precision, x, x.c, window, groups=x.c, averaged=averaged, scaled=scaled, **epilogue)
+    problem = within_wider_tensors(problem) if wider else problem
+    tiling = depthwise.Tiling(8, 32, data.draw(st.integers(1, 3)), 4, data.draw(st.integers(1, 2)))
+    assert_right(interpreter, problem, [depthwise.launch(problem, tiling)])
+
+
+@settings(max_examples=12)
+@given(precisions, st.integers(1, 3), st.sampled_from([3, 40, 300]), channels, st.none() | st.builds(Chained, st.sampled_from([5, 200]), st.just(HARD_SWISH)))
+def test_matvec(interpreter, precision, n, c, k, chained):
+    problem = ConvProblem(precision, Shape(n, c, 1, 1), k, Window(), activation="silu", chained=chained)
+    assert_right(interpreter, problem, [next(matvec.candidates(problem, interpreter.chip))])
+
+
+@settings(max_examples=10)
+@given(precisions, shapes, st.integers(1, 3), channels, windows, st.sampled_from(["float32", "float16"]))
+def test_planar(interpreter, precision, x, c, k, window, dtype):
+    x = at_least(x, window)._replace(c=4)
+    problem = ConvProblem(precision, x, k, window, activation=HARD_SWISH, planar=Planar(c, dtype))
+    assert_right(interpreter, problem, [planar.launch(problem, 64)])
 
 
 @settings(max_examples=8)
@@ -117,7 +179,7 @@ def test_direct(interpreter, precision, x, k, activation, residual, block, rows,
 def test_stem(interpreter, precision, n, c, h, w, k, rows, relu):
     activation = "relu" if relu else "none"
     problem = ConvProblem(
-        precision, Shape(n, 4, h, w), k, STEM_WINDOW, activation=activation, stem=Stem(c, "float32")
+        precision, Shape(n, 4, h, w), k, STEM_WINDOW, activation=activation, stem=Planar(c, "float32")
     )
     assert_right(interpreter, problem, [stem.launch(problem, stem.Tiling(32, 32, rows))])
 
@@ -147,6 +209,13 @@ def gpu_problems(precision):
         ),
         ConvProblem(precision, Shape(3, 520, 5, 5), 10, Window(), mean=True, output_dtype="float32"),
         ConvProblem(precision, Shape(2, 4, 37, 131), 40, STEM_WINDOW, False, "relu", stem=Stem(3, "float32")),
+        within_wider_tensors(ConvProblem(precision, odd, 72, direct.WINDOW, True, LATE_RESIDUAL)),
+        ConvProblem(precision, Shape(3, 48, 9, 9), 60, direct.WINDOW, groups=3),
+        ConvProblem(precision, odd, 24, Window(), True, gated=True),
+        ConvProblem(precision, odd, 40, direct.WINDOW, False, HARD_SWISH, groups=40, averaged=True),
+        within_wider_tensors(ConvProblem(precision, Shape(2, 21, 30, 9), 21, Window((5, 4), (2, 1), (2, 1), (1, 2)), True, groups=21)),
+        ConvProblem(precision, Shape(3, 300, 1, 1), 20, Window(), False, "silu", chained=Chained(300, HARD_SWISH)),
+        ConvProblem(precision, Shape(2, 4, 37, 31), 24, direct.WINDOW, False, "silu", planar=Planar(3, "float32")),
         ConvProblem(precision, Shape(1, 128, 60, 80), 128, direct.WINDOW, False, "relu"),
         ConvProblem(precision, Shape(1, 128, 60, 80), 256, direct.WINDOW, False, "relu"),
     ]
@@ -155,7 +224,8 @@ def gpu_problems(precision):
 def first_of_each_kind(problem, chip):
     kinds = {}
     for launch in providers.launches(problem, chip):
-        kinds.setdefault((launch.kernel.function, launch.counters > 0, "rotate" in launch.algorithm), launch)
+        forms = [word in launch.algorithm for word in ("rotate", "flat")]
+        kinds.setdefault((launch.kernel.function, launch.counters > 0, *forms), launch)
     return list(kinds.values())
 
 

@@ -1,0 +1,120 @@
+"""ONNX Runtime's CPU provider, for a whole model or for one node."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from google.protobuf.message import EncodeError
+from onnx import helper, numpy_helper
+from onnxruntime.capi import onnxruntime_pybind11_state as status
+
+from gpu.errors import InputError, ModelError
+from gpu.graph.tensors import Array, Dims
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+# Shape inference reads a constant input's values only where they are a shape, a scale or the like.
+_MOST_INFERRED_FROM = 64
+
+
+class HostModel:
+    def __init__(self, model: onnx.ModelProto, threads: int = 0) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, threads
+        # Idle threads that spin would take the cores that decode the next request.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        try:
+            serialised = model.SerializeToString()
+        except (EncodeError, ValueError) as error:
+            raise ModelError("it is over 2 GiB, which is the most that ONNX Runtime takes") from error
+        try:
+            self._session = onnxruntime.InferenceSession(serialised, options, ["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise ModelError(f"ONNX Runtime refuses it: {_brief(error)}") from error
+        self._outputs = [output.name for output in model.graph.output]
+
+    def run(self, feeds: Mapping[str, Array], outputs: Sequence[str] = ()) -> dict[str, Array]:
+        names = list(outputs or self._outputs)
+        try:
+            return dict(zip(names, self._session.run(names, feeds), strict=True))
+        except (status.Fail, status.InvalidArgument, status.RuntimeException) as error:
+            raise InputError(_brief(error)) from error
+
+
+class OnnxNode:
+    """A node of the file, parsed once for all shapes. `reads` includes what its subgraphs take from outside."""
+
+    def __init__(
+        self, proto: onnx.NodeProto, opsets: Sequence[onnx.OperatorSetIdProto], constants: Mapping[str, Array]
+    ) -> None:
+        self.proto, self._opsets, self._constants = proto, opsets, constants
+        self.op_type, self.is_standard = proto.op_type, proto.domain in STANDARD_DOMAINS
+        self.inputs, self.outputs = tuple(proto.input), tuple(proto.output)
+        self.name = proto.name or next(filter(None, self.outputs), self.op_type)
+        self.attributes = {attribute.name: _attribute(attribute) for attribute in proto.attribute}
+        self.reads = tuple(dict.fromkeys(_reads(proto)))
+        self._runtime: HostModel | None = None
+
+    def run(self, values: Mapping[str, Any], threads: int = 1) -> dict[str, Array]:
+        """Raises InputError if it cannot take these values, and ModelError if it can take none."""
+        feeds = {name: values[name] for name in self.reads if name not in self._constants}
+        if self._runtime is None:
+            weights = {name: self._constants[name] for name in self.reads if name not in feeds}
+            inputs = [_declare(name, value) for name, value in feeds.items()]
+            self._runtime = HostModel(self._alone(inputs, weights), threads)
+        return self._runtime.run(feeds)
+
+    def infer(
+        self, tensors: Mapping[str, tuple[np.dtype[Any], Dims]], known: Mapping[str, Array]
+    ) -> dict[str, tuple[np.dtype[Any], Dims]]:
+        """The type and shape of each output for which those of the inputs settle both."""
+        small = {name: value for name, value in known.items() if value.size <= _MOST_INFERRED_FROM}
+        shaped = {name: (value.dtype, value.shape) for name, value in known.items() if name not in small}
+        inputs = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), dims)
+            for name, (dtype, dims) in (shaped | dict(tensors)).items()
+        ]
+        found = {}
+        with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            for output in onnx.shape_inference.infer_shapes(self._alone(inputs, small)).graph.output:
+                declared = output.type.tensor_type
+                if declared.HasField("shape") and all(dim.HasField("dim_value") for dim in declared.shape.dim):
+                    dims = tuple(dim.dim_value for dim in declared.shape.dim)
+                    found[output.name] = helper.tensor_dtype_to_np_dtype(declared.elem_type), dims
+        return found
+
+    def _alone(self, inputs: Sequence[onnx.ValueInfoProto], weights: Mapping[str, Array]) -> onnx.ModelProto:
+        outputs = [helper.make_empty_tensor_value_info(name) for name in self.outputs if name]
+        initializers = [numpy_helper.from_array(value, name) for name, value in weights.items()]
+        graph = helper.make_graph([self.proto], "node", inputs, outputs, initializers)
+        return helper.make_model(graph, opset_imports=self._opsets, ir_version=10)
+
+
+def _declare(name: str, value: Any) -> onnx.ValueInfoProto:
+    if isinstance(value, list):
+        dtype = value[0].dtype if value else np.dtype(np.float32)
+        return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    yield from filter(None, node.input)
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        wanted = [name for inner in graph.node for name in _reads(inner)]
+        yield from (name for name in wanted + [output.name for output in graph.output] if name not in own)
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _brief(error: Exception) -> str:
+    """One line, without the status code and the C++ source location."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+    return re.sub(r"/\S+\.(?:cc|h):\d+ (?:.*?\)(?: const)? )?", "", text)[:500]

@@ -1,0 +1,26 @@
+"""The optimiser: an ordered list of functions from graph to graph."""
+
+from collections.abc import Callable
+
+from gpu.graph.ir import Graph
+from gpu.graph.passes.elementwise import fuse_formulas
+from gpu.graph.passes.epilogues import fold_scales, fuse_epilogues
+from gpu.graph.passes.in_place import write_in_place
+from gpu.graph.passes.schedule import schedule
+from gpu.graph.passes.squeeze_excite import fuse_squeeze_excite
+
+PASSES: tuple[Callable[[Graph], Graph], ...] = (
+    schedule,
+    fold_scales,
+    fuse_formulas,
+    fuse_epilogues,
+    fuse_squeeze_excite,
+    schedule,
+    write_in_place,  # last, since nodes then read one part of a buffer before another part is written
+)
+
+
+def optimise(graph: Graph) -> Graph:
+    for run in PASSES:
+        graph = run(graph)
+    return graph

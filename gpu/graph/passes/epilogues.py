@@ -1,0 +1,127 @@
+"""Elementwise work that a convolution does on its sums, before it stores them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from gpu.graph.formula import Composer, Formula
+from gpu.graph.ir import Activation, Conv, Graph, Map, Node, as_formula
+from gpu.graph.tensors import Array, Buffer, Tensor
+
+# cuDNN knows these by name.
+_NAMES: tuple[Activation, ...] = ("none", "relu", "silu")
+_NAMED = {as_formula(name, residual): name for name in _NAMES for residual in (False, True)}
+# The tuner checks an epilogue on random sums, so it must neither leave its domain nor magnify rounding.
+_SMOOTH = {
+    "add", "sub", "mul", "neg", "abs", "minimum", "maximum", "relu", "leaky", "elu", "sigmoid", "silu", "tanh",
+    "erf", "softplus",
+}  # fmt: skip
+_LARGEST_NUMBER = 256
+_MOST_VECTORS = 4
+
+# Takes a convolution, the elementwise node that alone reads it, and that node's formula, inputs and output
+# as the convolution sees them. Gives the two as one node, if it can.
+_Merge = Callable[[Node, Conv, Formula, list[Tensor], Tensor], Node | None]
+
+
+def fold_scales(graph: Graph) -> Graph:
+    """BatchNorm, and any other product or sum with a constant for each channel, goes into the weights."""
+    return _merge_readers(graph, _fold)
+
+
+def fuse_epilogues(graph: Graph) -> Graph:
+    """A formula of the sums, of constants for each channel, and of one more tensor at most."""
+    return _merge_readers(graph, _fuse)
+
+
+def _merge_readers(graph: Graph, merge: _Merge) -> Graph:
+    readers, writers = graph.readers(), graph.writers()
+    depth: dict[Buffer, int] = {}
+    bare: dict[Buffer, Node] = {}  # convolutions that have no activation or residual yet
+    nodes: dict[str, Node] = {}
+    for node in graph.nodes:
+        level = 1 + max([depth.get(x.buffer, 0) for x in node.reads.values()], default=0)
+        depth.update((y.buffer, level) for y in node.writes.values())
+        if isinstance(node.op, Map) and not node.op.reduction:
+            # Either side of an addition can take the other as its residual. The longer branch does.
+            sums = [x for x in node.reads.values() if x.buffer in bare and len(readers[x.buffer]) == 1]
+            for x in sorted(sums, key=lambda x: -depth[x.buffer]):
+                if merged := _merged(bare[x.buffer], node, x, merge):
+                    del nodes[merged.name]
+                    node = merged
+                    break
+        nodes[node.name] = node
+        if isinstance(node.op, Conv) and node.op.epilogue.activation == "none" and "residual" not in node.reads:
+            if len(writers[node.writes["y"].buffer]) == 1:  # noqa: SIM102
+                bare[node.writes["y"].buffer] = node
+    return graph.with_nodes(nodes.values())
+
+
+def _merged(conv: Node, node: Node, x: Tensor, merge: _Merge) -> Node | None:
+    sums = conv.writes["y"]
+    if not (isinstance(conv.op, Conv) and isinstance(node.op, Map)) or node.op.formula.fetched:
+        return None
+    if x != sums and not x.is_whole:
+        return None
+    tensors = [*node.reads.values(), node.writes["y"]]
+    *inputs, y = seen = [moved for tensor in tensors if (moved := sums.moved(x, tensor))]
+    if len(seen) < len(tensors) or not y.pitch or sum(read.buffer is sums.buffer for read in inputs) > 1:
+        return None
+    return merge(conv, conv.op, node.op.formula, inputs, y)
+
+
+def _fold(conv: Node, op: Conv, formula: Formula, inputs: list[Tensor], y: Tensor) -> Node | None:
+    if any(step[0] not in ("add", "sub", "mul") for step in formula.steps):
+        return None
+    # Each value is `scale * sums + bias`, with a scale of None for a constant.
+    values: list[tuple[Array | None, Array | float]] = []
+    for x in inputs:
+        if x.buffer is conv.writes["y"].buffer:
+            values.append((op.epilogue.scale, op.epilogue.bias))
+        elif (vector := _per_channel(x)) is not None:
+            values.append((None, vector))
+        else:
+            return None
+    values += [(None, number) for number in formula.numbers]
+    for function, first, second in formula.steps:
+        (a, b), (c, d) = values[first], values[second]
+        if a is not None and c is not None:
+            return None
+        if function == "mul":
+            values.append((a * d if a is not None else c * b if c is not None else None, b * d))
+        elif function == "add":
+            values.append((c if a is None else a, b + d))
+        else:
+            values.append((a if c is None else -c, b - d))
+    scale, bias = values[-1]
+    if scale is None or not np.isfinite(scale + bias).all():
+        return None
+    epilogue = op.epilogue._replace(scale=scale, bias=np.asarray(bias))
+    return conv._replace(op=Conv(op.weight, op.window, epilogue, op.groups), writes={"y": y})
+
+
+def _fuse(conv: Node, op: Conv, formula: Formula, inputs: list[Tensor], y: Tensor) -> Node | None:
+    if any(step[0] not in _SMOOTH for step in formula.steps):
+        return None
+    if not all(abs(number) <= _LARGEST_NUMBER for number in formula.numbers):
+        return None
+    sums = [x for x in inputs if x.buffer is conv.writes["y"].buffer]
+    vectors = {x: vector for x in inputs if (vector := _per_channel(x)) is not None}
+    others = [x for x in inputs if x not in sums and x not in vectors]
+    if len(others) > 1 or len(vectors) > _MOST_VECTORS or not all(x.pitch for x in others):
+        return None
+    composer = Composer([*sums, *others, *vectors])
+    formula, _ = composer.finish(composer.apply(formula, [composer.input(x) for x in inputs]))
+    activation = formula if vectors else _NAMED.get(formula, formula)
+    epilogue = op.epilogue._replace(activation=activation, vectors=tuple(vectors.values()))
+    reads = {**conv.reads, **{"residual": x for x in others}}
+    return conv._replace(op=replace(op, epilogue=epilogue), reads=reads, writes={"y": y})
+
+
+def _per_channel(x: Tensor) -> Array | None:
+    """The values of a constant that varies along the channels alone."""
+    image, channel, row, column = x.strides
+    if x.buffer.values is None or image or row or column or x.dtype.kind != "f":
+        return None
+    return x.buffer.values.ravel()[x.offset + channel * np.arange(x.shape[1])].astype(np.float64)

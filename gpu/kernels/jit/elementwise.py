@@ -1,0 +1,87 @@
+"""A formula at each element, and its reduction. Sums accumulate in float32."""
+
+import triton.language as tl
+
+from gpu.kernels.jit.common import arrives_last, await_inputs, jit, maximum, start_next
+from gpu.kernels.jit.formula import evaluate
+from gpu.kernels.jit.strided import address, load_all, unravel
+
+
+@jit
+def elementwise(
+    x: tl.tensor, y: tl.tensor, strides: tl.tensor, y_strides: tl.tensor, lengths: tl.tensor,
+    row_units: tl.tensor, column_units: tl.tensor, numbers: tl.tensor,
+    STEPS: tl.constexpr, LAYOUTS: tl.constexpr, Y_LAYOUT: tl.constexpr, ROW_UNIT: tl.constexpr,
+    COLUMN_UNIT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr, DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Columns run along y's fastest axis. If an input's is another, the rows run along that."""
+    rows, columns = row_units * ROW_UNIT, column_units * COLUMN_UNIT
+    across, down = tl.cdiv(columns, BLOCK_C), tl.cdiv(rows, BLOCK_R)
+    line = tl.program_id(0) // across
+    outer = unravel(line // down, lengths)
+    row = line % down * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
+    column = tl.program_id(0) % across * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+    targets, mask = address(y, y_strides, outer, row, column, rows, columns, Y_LAYOUT)
+    await_inputs(DEPENDENT)
+    start_next(DEPENDENT)
+    values = load_all(x, strides, outer, row, column, rows, columns, LAYOUTS)
+    answer = evaluate(values, numbers, STEPS, y.dtype.element_ty.primitive_bitwidth == 16)
+    tl.store(targets, answer.to(y.dtype.element_ty), mask)
+
+
+@jit
+def reduce(
+    x: tl.tensor, y: tl.tensor, workspace: tl.tensor, arrivals: tl.tensor,
+    strides: tl.tensor, y_strides: tl.tensor, lengths: tl.tensor, reduced_lengths: tl.tensor,
+    row_units: tl.tensor, column_units: tl.tensor, turns: tl.tensor, count: tl.tensor, numbers: tl.tensor,
+    KIND: tl.constexpr, STEPS: tl.constexpr, LAYOUTS: tl.constexpr, Y_LAYOUT: tl.constexpr,
+    ROW_UNIT: tl.constexpr, COLUMN_UNIT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+    MOST_SPLITS: tl.constexpr, DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Rows are kept and columns reduced, `count` elements in all, a tile each turn.
+
+    The grid's second axis shares out the turns, and the last program to arrive joins the parts in their order.
+    """
+    rows, columns = row_units * ROW_UNIT, column_units * COLUMN_UNIT
+    across, down = tl.cdiv(columns, BLOCK_C), tl.cdiv(rows, BLOCK_R)
+    kept = unravel(tl.program_id(0) // down, lengths)
+    lane = tl.arange(0, BLOCK_R)[:, None]
+    row = tl.program_id(0) % down * BLOCK_R + lane
+    NEUTRAL: tl.constexpr = 0.0 if KIND == "sum" or KIND == "mean" else float("-inf")  # noqa: SIM109
+    SIGN: tl.constexpr = -1.0 if KIND == "min" else 1.0
+    total, found = tl.full((BLOCK_R, BLOCK_C), NEUTRAL, tl.float32), tl.zeros((BLOCK_R, BLOCK_C), tl.int32)
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    await_inputs(DEPENDENT)
+    for turn in range(split * turns // splits, (split + 1) * turns // splits):
+        column = turn % across * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+        outer = kept + unravel(turn // across, reduced_lengths)
+        values = load_all(x, strides, outer, row, column, rows, columns, LAYOUTS)
+        value = tl.where(column < columns, SIGN * evaluate(values, numbers, STEPS, False), NEUTRAL)
+        if KIND == "argmax":
+            found, total = tl.where(value > total, column, found), tl.where(value > total, value, total)
+        else:
+            total = total + value if NEUTRAL == 0.0 else maximum(total, value)
+    start_next(DEPENDENT)
+
+    answer, finished = _across(total, NEUTRAL), True
+    if workspace is not None:
+        parts = workspace + (tl.program_id(0) * BLOCK_R + lane) * MOST_SPLITS
+        tl.store(parts + split, answer, cache_modifier=".cg")
+        finished = arrives_last(arrivals + tl.program_id(0), splits)
+        every = tl.arange(0, MOST_SPLITS)[None, :]
+        answer = _across(tl.load(parts + every, finished & (every < splits), NEUTRAL, cache_modifier=".cg"), NEUTRAL)
+    if KIND == "argmax":
+        answer = tl.min(tl.where(total == answer, found, columns), 1, keep_dims=True)
+    else:
+        answer *= 1.0 / count if KIND == "mean" else SIGN
+    targets, mask = address(y, y_strides, kept, row, row, rows, rows, Y_LAYOUT)
+    tl.store(targets, answer.to(y.dtype.element_ty), mask & finished)
+
+
+@jit
+def _across(values: tl.tensor, NEUTRAL: tl.constexpr) -> tl.tensor:
+    if NEUTRAL == 0.0:
+        answer = tl.sum(values, 1, keep_dims=True)
+    else:
+        answer = tl.max(values, 1, keep_dims=True) + tl.sum(tl.where(values == values, 0.0, values), 1, keep_dims=True)
+    return answer

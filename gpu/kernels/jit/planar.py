@@ -1,0 +1,45 @@
+"""A model's first convolution, straight from its own input."""
+
+import triton.language as tl
+
+from gpu.kernels.jit.common import await_inputs, jit, locate, operand, prefetch, start_next, within
+from gpu.kernels.jit.formula import epilogue
+
+
+@jit
+def planar(
+    x: tl.tensor, w: tl.tensor, bias: tl.tensor, vectors: tl.tensor, y: tl.tensor,
+    ahead: tl.tensor, ahead_bytes: tl.tensor, numbers: tl.tensor,
+    pixels: tl.tensor, height: tl.tensor, width: tl.tensor, out_height: tl.tensor, out_width: tl.tensor,
+    pad_h: tl.tensor, pad_w: tl.tensor,
+    C: tl.constexpr, K: tl.constexpr, Y_PITCH: tl.constexpr, TAPS_H: tl.constexpr, TAPS_W: tl.constexpr,
+    STRIDE_H: tl.constexpr, STRIDE_W: tl.constexpr, DILATION_H: tl.constexpr, DILATION_W: tl.constexpr,
+    STEPS: tl.constexpr, VECTORS: tl.constexpr, MATH: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """y[pixels, K] = patches[pixels, C × taps] · wᵀ, from NCHW with C < 4 to NHWC; w is [K, taps, 4].
+
+    The depth runs over channels and taps together, so three channels fill a tile that they alone would not.
+    """
+    TAPS: tl.constexpr = TAPS_H * TAPS_W
+    pixel = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    channel = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    image, out_row, out_column = locate(pixel[None, :], out_height, out_width)
+    top, left = out_row * STRIDE_H - pad_h, out_column * STRIDE_W - pad_w
+    corner = x + ((image * C * height + top) * width + left)
+    top = tl.where(pixel[None, :] < pixels, top, height)
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32) + tl.load(bias + channel, channel < K).to(tl.float32)
+    prefetch(ahead, ahead_bytes, DEPENDENT)
+    await_inputs(DEPENDENT)
+    for start in tl.static_range(0, C * TAPS, BLOCK_K):
+        along = start + tl.arange(0, BLOCK_K)[:, None]
+        plane, tap = along // TAPS, along % TAPS
+        down, right = tap // TAPS_W * DILATION_H, tap % TAPS_W * DILATION_W
+        filters = tl.load(w + (channel * TAPS + tap) * 4 + plane, (channel < K) & (plane < C), 0.0)
+        # Loaded with the pixels along the fast axis, where neighbours share their cache lines.
+        inside = within(top + down, height) & within(left + right, width) & (plane < C)
+        patches = tl.load(corner + ((plane * height + down) * width + right), inside, 0.0).to(tl.float32)
+        total = tl.dot(tl.trans(operand(patches.to(filters.dtype), MATH)), filters, total, input_precision=MATH)
+    start_next(DEPENDENT)
+    result = epilogue(total, None, vectors, numbers, y, channel, K, STEPS, VECTORS)
+    tl.store(y + pixel[:, None] * Y_PITCH + channel, result, (pixel[:, None] < pixels) & (channel < K))

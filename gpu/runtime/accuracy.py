@@ -1,0 +1,34 @@
+"""The check at load: the planned programs against ONNX Runtime's answers to the probe."""
+
+from gpu.graph.probe import distance
+from gpu.kernels.precision import Precision
+from gpu.plan.program import Check
+from gpu.runtime.loaded import LoadedModel
+from gpu.runtime.planning import ModelRequest
+
+# On the relative L2 error of an output.
+TOLERANCE = {Precision.FP32: 1e-5, Precision.TF32: 5e-3, Precision.FP16: 1e-2, Precision.BF16: 5e-2}
+
+
+def check_model(request: ModelRequest, model: LoadedModel) -> Check:
+    """Each bucket has kernels of its own, so each runs as many of the probe's rows as it holds."""
+    network, worst = request.network, (0.0, "")
+    probe = network.probe
+    for shapes, loaded in model.programs.items():
+        rows = min(loaded.program.batch, probe.shapes[0][0]) if network.buckets else None
+        if any(a[bool(rows) :] != b[bool(rows) :] for a, b in zip(shapes, probe.shapes, strict=True)):
+            continue
+        taken = slice(rows) if rows else ...
+        outputs = loaded.infer({name: array[taken] for name, array in probe.inputs.items()}, rows)
+        for name, actual in outputs.items():
+            error = distance(actual, probe.outputs[name][taken])
+            worst = max(worst, (error, f"the output {name!r} is off by {error:.2g} at {loaded.program.shape}"))
+    return verdict(request, *worst)
+
+
+def verdict(request: ModelRequest, error: float, detail: str) -> Check:
+    """No answer is closer than the file's own type can hold."""
+    probe, precision = request.network.probe, request.precision
+    halves = any(array.dtype == "float16" for array in (*probe.inputs.values(), *probe.outputs.values()))
+    tolerance = request.tolerance or max(TOLERANCE[precision], TOLERANCE[Precision.FP16] * halves)
+    return Check(precision.value, error, tolerance, probe.is_users, detail)

@@ -1,0 +1,95 @@
+"""A program with work for the host: one recording for each run of steps on the device, and that work between."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+
+import numpy as np
+
+from gpu.errors import InputError
+from gpu.graph.ir import Graph, Host, Node
+from gpu.graph.tensors import Array
+from gpu.plan.l2 import L2Window
+from gpu.plan.program import Step
+from gpu.runtime.device import Call, Device, Recording
+
+# Reads and adds to the values on the host, which are known by their names in the file.
+_Stage = Callable[[dict[str, Array]], None]
+
+
+def stand_in(device: Device, step: Step, activations: int) -> Call:
+    """What a host step does when only the device is timed or checked: it gives zeros."""
+    if place := step.buffers.get("y"):
+        return partial(device.fill, activations + place.offset, 0, place.nbytes)
+    return lambda: None
+
+
+class Staged(Recording):
+    """`run` does all of it. `replay` does the device's part alone."""
+
+    def __init__(
+        self, device: Device, graph: Graph, steps: Sequence[Step], calls: Sequence[Call], activations: int
+    ) -> None:
+        self._device, self._graph, self._activations = device, graph, activations
+        self._recordings: list[Recording] = []
+        self._replays: list[Call] = []
+        self._stages: list[_Stage] = []
+        nodes, pairs = {node.name: node for node in graph.nodes}, zip(steps, calls, strict=True)
+        with ExitStack() as stack:
+            for on_host, group in itertools.groupby(pairs, lambda pair: pair[0].choice.provider == "host"):
+                if on_host:
+                    for step, call in group:
+                        self._stages.append(partial(self._host_step, nodes[step.name], step))
+                        self._replays.append(call)
+                    continue
+                recording = stack.enter_context(closing(device.record([call for _, call in group])))
+                self._recordings.append(recording)
+                self._stages.append(partial(_replay, recording))
+                self._replays.append(recording.replay)
+            self._stack = stack.pop_all()
+
+    def run(self, values: dict[str, Array]) -> None:
+        """From the inputs that are on the host. Afterwards `values` also has the outputs that are."""
+        for stage in self._stages:
+            stage(values)
+        for name, y in self._graph.outputs.items():
+            if y.buffer.host:
+                values[name] = values[y.buffer.host] if y.buffer.values is None else y.buffer.values
+
+    def replay(self) -> None:
+        for call in self._replays:
+            call()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def set_window(self, address: int, window: L2Window) -> None:
+        for recording in self._recordings:
+            recording.set_window(address, window)
+
+    def windows(self) -> list[tuple[int, L2Window]]:
+        return [window for recording in self._recordings for window in recording.windows()]
+
+    def _host_step(self, node: Node, step: Step, values: dict[str, Array]) -> None:
+        if isinstance(node.op, Host):
+            given = {name: values[x.buffer.host or name] for name, x in node.reads.items()}
+            try:
+                values.update(node.op.node.run({**node.op.known, **given}, threads=0))
+            except InputError as error:
+                raise InputError(f"at the {node.op_type} node {node.name!r}, {error}") from None
+            return
+        x, y = node.reads["x"], node.writes["y"]
+        if y.buffer.host:
+            values[y.buffer.host] = array = np.empty(y.shape, y.dtype)
+            self._device.read(self._activations + step.buffers["x"].offset, array)
+            self._device.synchronize()
+        elif x.buffer.host:
+            array = np.asarray(values[x.buffer.host], order="C")
+            if array.shape != y.shape:
+                raise InputError(f"{x.buffer.host!r} is {list(array.shape)}, where the file says {list(y.shape)}")
+            self._device.write(self._activations + step.buffers["y"].offset, array)
+
+
+def _replay(recording: Recording, values: dict[str, Array]) -> None:
+    recording.replay()

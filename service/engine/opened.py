@@ -1,0 +1,87 @@
+"""A model's file, read and run once on the host: what loading it on any device starts from."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from gpu.errors import InputError, ModelError
+from gpu.graph.constants import with_usable_opset
+from gpu.graph.host import HostModel
+from gpu.graph.ir import InputShapes
+from gpu.graph.network import build_network
+from gpu.graph.onnx_file import DYNAMIC, Signature, file_precision, signature
+from gpu.graph.probe import Probe, Tensors, probe_model
+from gpu.kernels.precision import Precision
+from gpu.runtime.planning import ModelRequest
+from service.errors import RequestError
+from service.models import samples
+from service.models.source import ModelSource
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    source: ModelSource
+    model: onnx.ModelProto
+    on_host: HostModel
+    shapes: Sequence[InputShapes]
+    probe: Probe | None
+
+    def request(self, batch_sizes: Sequence[int]) -> ModelRequest:
+        """Raises UnsupportedModelError for a model that is better left to the CPU."""
+        settings = self.source.settings
+        precision: str = settings.precision
+        if precision == "auto":
+            precision = "fp16" if file_precision(self.model) == "fp16" else "tf32"
+        with _naming(self.source):
+            network = build_network(self.model, self.probe, batch_sizes, self.shapes)
+        return ModelRequest(self.source.name, network, Precision(precision), settings.tolerance, settings.max_shapes)
+
+
+def open_model(source: ModelSource) -> OpenedModel:
+    with _naming(source):
+        model = with_usable_opset(source.read())
+        declared, on_host = signature(model), HostModel(model)
+        shapes = [samples.fit_shapes(named, declared) for named in source.settings.shape]
+        sample = _sample(source, declared)
+        if not shapes and sample is None:
+            with suppress(InputError, ModelError):
+                pictured = _picture_shapes(source, declared)
+                return OpenedModel(source, model, on_host, pictured, probe_model(on_host, declared, pictured))
+        return OpenedModel(source, model, on_host, shapes, probe_model(on_host, declared, shapes, sample))
+
+
+def _picture_shapes(source: ModelSource, declared: Signature) -> list[InputShapes]:
+    """The size that the image route will send, where the file leaves it open."""
+    if not source.image.size or not any(DYNAMIC in (spec.dims or ())[1:] for spec in declared.inputs):
+        raise InputError("the settings name no size")
+    from service.api import preprocess
+
+    return [(preprocess.tensor_shape(preprocess.image_input(declared), source.image.size),)]
+
+
+def _sample(source: ModelSource, declared: Signature) -> Tensors | None:
+    if not (path := source.settings.sample_input):
+        return None
+    if samples.is_tensor_file(path):
+        return samples.read_tensors(path, declared)
+    from service.api import pictures, preprocess  # Pillow is slow to import, and seldom needed here
+
+    try:
+        target = preprocess.image_input(declared)
+        picture = pictures.decode(path.read_bytes())
+        return {target.name: np.ascontiguousarray(preprocess.to_tensor(picture, target, source.image))}
+    except OSError as error:
+        raise ModelError(f"cannot read the sample {path}: {error.strerror}") from error
+    except (InputError, RequestError) as error:
+        raise ModelError(f"the sample {path} is neither .npy, .npz nor a picture for it: {error}") from error
+
+
+@contextmanager
+def _naming(source: ModelSource) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"cannot load {source.name}: {error}") from error

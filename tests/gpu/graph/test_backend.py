@@ -1,0 +1,83 @@
+"""ONNX's own node tests, for every operator in the table.
+
+They give weights, shapes and axes as inputs, where a model has constants. So each runs with its inputs as
+they are, and if that needs the host, again with all but the first as constants.
+"""
+
+import warnings
+from collections import defaultdict
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.case import node
+
+from gpu.errors import ModelError
+from gpu.graph.constants import fold_constants
+from gpu.graph.ir import Host
+from gpu.graph.network import Network
+from gpu.graph.onnx_file import signature
+from gpu.graph.operators import OPERATORS
+from gpu.graph.probe import Probe
+from tests.devices import session_of
+
+# What the manual's table leaves to the host, by the words that ONNX has in those tests' names.
+ON_THE_HOST = {
+    "_3d", "argmax", "select_last_index", "training", "tf_crop_and_resize", "empty", "int8", "int16", "int32",
+    "int64", "float64", "double", "bool_inputs", "string", "zero_size", "allowzero", "slice_start_out_of_bounds",
+}  # fmt: skip
+
+
+@cache
+def cases_by_operator():
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        every = node.collect_testcases(None)
+    found = defaultdict(list)
+    for case in every:
+        if len(case.model.graph.node) == 1 and "expanded" not in case.name and has_servable_ports(case.model):
+            found[case.model.graph.node[0].op_type].append(case)
+    return found
+
+
+def has_servable_ports(model):
+    try:
+        signature(model)
+    except ModelError:
+        return False
+    return True
+
+
+def as_array(value):
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def network_on_device(case):
+    """None if the node needs the host either way."""
+    values = dict(zip((x.name for x in case.model.graph.input), map(as_array, case.data_sets[0][0]), strict=True))
+    for variables in (len(values), 1):
+        model, inputs = onnx.ModelProto(), dict(list(values.items())[:variables])
+        model.CopyFrom(case.model)
+        model.graph.initializer.extend(numpy_helper.from_array(values[n], n) for n in values if n not in inputs)
+        probe = Probe(inputs, {}, True, False)
+        network = Network(fold_constants(model), signature(model), probe, (), {})
+        graph = network.graph(probe.shapes)
+        if not any(isinstance(step.op, Host) for step in graph.nodes):
+            return Network(network.folded, network.signature, probe, (), {probe.shapes: graph})
+    return None
+
+
+@pytest.mark.parametrize("operator", sorted(OPERATORS))
+def test_an_operator_passes_onnxs_node_tests(device, operator):
+    networks = {case.name: (case, network_on_device(case)) for case in cases_by_operator()[operator]}
+    hosted = [name for name, (_, network) in networks.items() if network is None]
+    assert [name for name in hosted if not any(word in name.lower() for word in ON_THE_HOST)] == []
+    assert len(hosted) < len(networks)
+    for name, (case, network) in networks.items():
+        if network:
+            with session_of(device, network) as session:
+                outputs = session.models["model"].program_for(0).infer(network.probe.inputs)
+            for actual, expected in zip(outputs.values(), map(as_array, case.data_sets[0][1]), strict=True):
+                assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), name
+                np.testing.assert_allclose(actual, expected, case.rtol, max(case.atol, 1e-6), err_msg=name)
