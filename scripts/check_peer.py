@@ -1,6 +1,6 @@
-"""Times the peer that `convserve bench --against torch` rebuilds beside torchvision's own ResNet-50.
+"""Times the peer that `convserve bench --against torch` rebuilds beside torchvision's own model.
 
-Usage: check_peer.py [MODEL], a ResNet-50. Needs a GPU, torch and torchvision.
+Usage: check_peer.py [MODEL [ARCHITECTURE]], by default a ResNet-50. Needs a GPU, torch and torchvision.
 """
 
 import sys
@@ -10,27 +10,33 @@ from statistics import median
 
 import numpy as np
 
+from gpu.bench.listing import list_model
 from gpu.bench.measure import REPEATS, ROUNDS
 from gpu.bench.peer import Case, Peer, rebuild
-from gpu.graph.network import build_network
 from gpu.kernels.precision import Precision
+from service.engine.opened import open_model
 from service.models.source import resolve_models
 from service.settings import Settings
 
 
-def torchvision_resnet50():
+def torchvision_model(architecture="resnet50"):
     import torchvision
 
-    return torchvision.models.resnet50()
+    return torchvision.models.get_model(architecture)
 
 
 def main():
-    [source] = resolve_models(sys.argv[1:], Settings())
+    [source] = resolve_models(sys.argv[1:2], Settings())
+    network = open_model(source).request([1, 8, 32]).network
     with ExitStack() as stack:
         pairs = {}
-        for batch, graph in build_network(source.read(), [1, 8, 32]).graphs.items():
-            x = np.random.default_rng(0).standard_normal((batch, 3, 224, 224), np.float32)
-            builds = (partial(rebuild, graph), torchvision_resnet50)
+        for shapes in network.graphs:
+            batch = shapes[0][0]
+            x = np.random.default_rng(0).standard_normal(shapes[0], np.float32)
+            builds = (
+                partial(rebuild, list_model(network, shapes)),
+                partial(torchvision_model, *sys.argv[2:]),
+            )
             cases = (Case(build, [x], Precision.FP16, "cuda:0") for build in builds)
             pairs[batch] = [stack.enter_context(closing(Peer(case))) for case in cases]
         for step in (Peer.wait_until_compiled, Peer.capture):

@@ -68,7 +68,9 @@ class Metrics:
             "late_conv_plans", "Convolutions planned after load", (*_MODEL, "provider", "algorithm")
         )
         self._evictions = counter("shape_evictions", "Shapes that left the cache to make room", _MODEL)
-        self._non_finite = counter("non_finite_outputs", "Answers with NaN or infinity to finite inputs", _MODEL)
+        self._non_finite = counter(
+            "non_finite_outputs", "Answers with NaN or infinity to finite inputs", _MODEL
+        )
         self._plan_seconds = histogram("shape_plan_seconds", "How long a shape took to plan after load")
         self._request_seconds = histogram("request_seconds", "From a request's headers to its answer, if ok")
         self._queue_seconds = histogram("queue_seconds", "How long a request waited in the engine")

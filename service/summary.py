@@ -99,7 +99,9 @@ def steps_table(program: Program) -> Table:
 
 def _shapes(info: ModelInfo) -> list[str]:
     first = int(info.mergeable)
-    if not info.plan.programs or not any(DYNAMIC in (spec.dims or (DYNAMIC,))[first:] for spec in info.signature.inputs):
+    if not info.plan.programs or not any(
+        DYNAMIC in (spec.dims or (DYNAMIC,))[first:] for spec in info.signature.inputs
+    ):
         return []
     planned = dict.fromkeys(format_shapes(dims[first:] for dims in p.shapes) for p in info.plan.programs)
     return [f"  shapes   {' and '.join(planned)} now; others as they come (--shape names them ahead)"]
@@ -114,7 +116,8 @@ def _host_nodes(plan: ModelPlan) -> list[str]:
 def _check(check: Check) -> str:
     verdict = "within" if check.passed else "over"
     data = "the sample" if check.on_sample else "noise"
-    return f"  error    {check.error:.2g} in {check.precision} on {data}, {verdict} the tolerance of {check.tolerance:g}"
+    found = f"{check.error:.2g} in {check.precision} on {data}"
+    return f"  error    {found}, {verdict} the tolerance of {check.tolerance:g}"
 
 
 def _kernels(plan: ModelPlan) -> list[str]:

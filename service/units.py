@@ -17,7 +17,7 @@ def parse_duration(text: object) -> float:
 
 
 def parse_shapes(value: object) -> list[list[list[int]]]:
-    """Shapes are parted by spaces or semicolons, and the inputs of one by commas. A scalar input has no text."""
+    """Spaces or semicolons part the shapes, and commas the inputs of one. A scalar input has no text."""
     advice = "give lengths from 1 up as text, such as 3x48x320, with a comma between a model's inputs"
     texts = [value] if isinstance(value, str) else value
     if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):

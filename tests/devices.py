@@ -9,9 +9,11 @@ from gpu.graph.network import build_network
 from gpu.graph.onnx_file import signature
 from gpu.graph.probe import probe_model
 from gpu.kernels.precision import Precision
+from gpu.plan.limits import Limits
 from gpu.plan.tasks import lower
 from gpu.plan.weights import ConvWeights
-from gpu.runtime.planning import ModelRequest
+from gpu.progress import silent
+from gpu.runtime.planning import ModelRequest, plan_model
 from gpu.runtime.session import Options, open_session
 from tests.onnx_models import random_inputs, reference, relative_error
 
@@ -19,12 +21,26 @@ TOLERANCE = {"fp32": 1e-5, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2}
 
 
 def network_of(model, batches=(1,), shapes=(), sample=None):
-    return build_network(model, probe_model(HostModel(model, 1), signature(model), shapes, sample), batches, shapes)
+    return build_network(
+        model, probe_model(HostModel(model, 1), signature(model), shapes, sample), batches, shapes
+    )
 
 
 def tasks_of(model, precision="fp16", batch=1):
     [graph] = network_of(model, [batch]).graphs.values()
     return lower(graph, ConvWeights(Precision(precision))).tasks
+
+
+def compile_ahead(device, networks, precision="fp32"):
+    """Returns the device."""
+    if device.name != "interpreter":
+        requests = (ModelRequest("model", network, Precision(precision)) for network in networks)
+        plans = (plan_model(device, request, Limits(), None, None, silent) for request in requests)
+        launches = (
+            step.choice.launch for plan in plans for program in plan.programs for step in program.steps
+        )
+        device.require({launch.kernel for launch in launches if launch}, silent)
+    return device
 
 
 @contextmanager

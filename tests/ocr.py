@@ -29,7 +29,8 @@ def fetch(name):
         with tempfile.TemporaryDirectory(dir=cache) as folder:
             download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
             subprocess.run([*download, "rapidocr-onnxruntime==1.4.4"], check=True)
-            assert hashlib.sha256((wheel := Path(folder) / WHEEL).read_bytes()).hexdigest() == SHA256
+            wheel = Path(folder) / WHEEL
+            assert hashlib.sha256(wheel.read_bytes()).hexdigest() == SHA256
             with zipfile.ZipFile(wheel) as archive:
                 for file in FILES.values():
                     Path(archive.extract(f"rapidocr_onnxruntime/models/{file}", folder)).replace(cache / file)

@@ -14,11 +14,12 @@ class Builder:
         self.nodes, self.inputs, self.weights = [], [], []
 
     def __getattr__(self, op_type):
-        def add(*inputs, name=None, **attributes):
+        def add(*inputs, name=None, outputs=1, **attributes):
             name = name or f"{op_type.lower()}{len(self.nodes)}"
             names = [value if isinstance(value, str) else self.weight(value) for value in inputs]
-            self.nodes.append(helper.make_node(op_type, names, [name], name, **attributes))
-            return name
+            results = [name] if outputs == 1 else [f"{name}_{index}" for index in range(outputs)]
+            self.nodes.append(helper.make_node(op_type, names, results, name, **attributes))
+            return name if outputs == 1 else results
 
         return add
 
@@ -46,7 +47,12 @@ class Builder:
         )
 
     def model(self, *outputs, dtype=None):
-        values = [helper.make_tensor_value_info(name, self._type(dtype), None) for name in outputs]
+        """`dtype` is one for all the outputs, or a list."""
+        dtypes = dtype if isinstance(dtype, list) else [dtype] * len(outputs)
+        values = [
+            helper.make_tensor_value_info(n, self._type(t), None)
+            for n, t in zip(outputs, dtypes, strict=True)
+        ]
         graph = helper.make_graph(self.nodes, "test", self.inputs, values, self.weights)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=9)
 
@@ -88,6 +94,47 @@ def bottlenecks():
     )
 
 
+def mobile_network(height=6, width=5):
+    """An inverted residual block with squeeze-excite."""
+    b = Builder()
+    x = b.HardSwish(b.conv(b.input("N", 3, height, width), 3, 8, name="stem"))
+    y = b.Clip(b.norm(b.conv(x, 8, 24, 1, name="expand"), 24), np.array(0.0), np.array(6.0))
+    y = b.Conv(y, b.normal(24, 1, 3, 3) / 3, group=24, pads=[1] * 4, name="depthwise")
+    y = b.Mul(y, b.Sigmoid(y))
+    gate = b.conv(b.Relu(b.conv(b.GlobalAveragePool(y), 24, 6, 1, name="squeeze")), 6, 24, 1, name="excite")
+    return b.model(b.Add(x, b.conv(b.Mul(b.HardSigmoid(gate), y), 24, 8, 1, name="project"), name="y"))
+
+
+def cross_stage_network():
+    """Half of the channels go through a residual block, and all the parts are joined again."""
+    b = Builder()
+    left, right = b.Split(b.Relu(b.conv(b.input("N", 3, 5, 4), 3, 16)), axis=1, outputs=2)
+    y = b.conv(right, 8, 8)
+    y = b.Add(right, b.Mul(y, b.Sigmoid(y)))
+    pooled = b.MaxPool(y, kernel_shape=[3, 3], pads=[1] * 4)
+    return b.model(b.conv(b.Concat(left, right, y, pooled, axis=1), 32, 8, 1, name="y"))
+
+
+def skip_network():
+    """Of any size whose height and width are even: "x", [N, 3, H, W], to "y", [N, 2, H, W]."""
+    b = Builder()
+    skip = b.Relu(b.conv(b.input("N", 3, "H", "W"), 3, 8, name="down"))
+    low = b.conv(b.MaxPool(skip, kernel_shape=[2, 2], strides=[2, 2]), 8, 8, name="low")
+    high = b.Resize(low, "", np.array([1.0, 1, 2, 2]), mode="linear")
+    return b.model(b.conv(b.Concat(skip, high, axis=1, name="join"), 16, 2, 1, name="y"))
+
+
+def recurrent_network():
+    """A convolution, an LSTM, and another convolution: "x", [N, 4, T], to "y", [N, 3, T]."""
+    b = Builder()
+    x = b.Transpose(
+        b.Relu(b.Conv(b.input("N", 4, "T"), b.normal(6, 4, 3), pads=[1, 1], name="before")), perm=[2, 0, 1]
+    )
+    x = b.LSTM(x, b.normal(1, 20, 6) / 4, b.normal(1, 20, 5) / 4, hidden_size=5, name="lstm")
+    x = b.Transpose(b.Squeeze(x, np.array([1])), perm=[1, 2, 0])
+    return b.model(b.Conv(x, b.normal(3, 5, 1), name="y"))
+
+
 def two_way_network():
     """Inputs "a" and "b"; outputs "sum", [N, 8, 6, 6], and "mean", [N, 8]."""
     b = Builder()
@@ -125,4 +172,4 @@ def reference(model, inputs):
 def relative_error(actual, expected):
     assert np.shape(actual) == np.shape(expected)
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    return np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1)

@@ -5,10 +5,11 @@ from typing import get_args
 
 import pytest
 
-from gpu.graph.operators import OPERATORS
+from gpu.graph.probe import PROBE_LENGTHS
 from gpu.plan.l2 import L2Reason
 from gpu.plan.tuned import FAILURES
 from gpu.runtime.nvml import READINGS
+from scripts.operator_table import PAGE, with_table
 from service.engine.messages import DeviceReason
 from service.metrics import PLAN_GAUGES
 from service.models.image_settings import ImageSettings
@@ -17,7 +18,7 @@ from service.settings import FLAGS
 NAMES = {
     "settings": [f"--{flag.replace('_', '-')}" for flag in FLAGS],
     "metrics": [*PLAN_GAUGES, *(f"gpu_{name}" for name in READINGS)],
-    "models": [*OPERATORS, *get_args(DeviceReason), *ImageSettings.model_fields],
+    "models": [*map(str, PROBE_LENGTHS), *get_args(DeviceReason), *ImageSettings.model_fields],
     "planning": FAILURES,
     "l2": get_args(L2Reason),
 }
@@ -27,3 +28,7 @@ NAMES = {
 def test_a_page_leaves_nothing_out(page):
     text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text()
     assert [name for name in NAMES[page] if f"`{name}`" not in text] == []
+
+
+def test_the_operator_table_is_the_codes():
+    assert PAGE.read_text() == with_table(PAGE.read_text()), "run scripts/operator_table.py"

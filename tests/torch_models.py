@@ -1,6 +1,6 @@
 """Well-known architectures with random weights, exported by either of PyTorch's exporters.
 
-    python -m tests.torch_models FOLDER [NAME ...]    # writes NAME.onnx and NAME-dynamo.onnx
+python -m tests.torch_models FOLDER [NAME ...]    # writes NAME.onnx and NAME-dynamo.onnx
 """
 
 import sys
@@ -90,7 +90,9 @@ class Detector(nn.Module):
         sides = self.expectation(bins.view(rows, 4, 16, 8400).transpose(2, 1).softmax(1)).view(rows, 4, 8400)
         before, after = sides.chunk(2, 1)
         first, last = self.centres - before, self.centres + after
-        return torch.cat([torch.cat([(first + last) / 2, last - first], 1) * self.strides, scores.sigmoid()], 1)
+        return torch.cat(
+            [torch.cat([(first + last) / 2, last - first], 1) * self.strides, scores.sigmoid()], 1
+        )
 
 
 def twice(channels_in, channels_out):
@@ -208,10 +210,15 @@ def export(name, folder, dynamo):
     if dynamo:
         options = {"dynamic_shapes": (dict.fromkeys((0, *dynamic), torch.export.Dim.DYNAMIC),)}
     else:
-        options = {"dynamic_axes": {"x": {axis: f"axis{axis}" for axis in (0, *dynamic)}}, "opset_version": 17}
+        options = {
+            "dynamic_axes": {"x": {axis: f"axis{axis}" for axis in (0, *dynamic)}},
+            "opset_version": 17,
+        }
     with warnings.catch_warnings(action="ignore"):
         example = (torch.randn(2, *row),)
-        torch.onnx.export(build(name), example, path, input_names=["x"], dynamo=dynamo, verbose=False, **options)
+        torch.onnx.export(
+            build(name), example, path, input_names=["x"], dynamo=dynamo, verbose=False, **options
+        )
     return path
 
 

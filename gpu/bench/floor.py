@@ -22,5 +22,7 @@ def floor_us(program: Program) -> float:
 
 def _step_floor_us(problem: Problem) -> float:
     nbytes = sum(operand.nbytes for operand in problem.operands().values())
-    arithmetic_us = problem.operations / _OPERATIONS_PER_US[problem.precision] if isinstance(problem, ConvProblem) else 0
+    arithmetic_us = (
+        problem.operations / _OPERATIONS_PER_US[problem.precision] if isinstance(problem, ConvProblem) else 0
+    )
     return max(arithmetic_us, (nbytes - _L2_BYTES) / _BYTES_PER_US)

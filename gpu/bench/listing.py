@@ -1,4 +1,4 @@
-"""A model at one shape as plain data, for the peer's process to rebuild. None of convserve's passes touch it."""
+"""A model at one shape as plain data, for the peer's process to rebuild. No pass has touched it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

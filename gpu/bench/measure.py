@@ -24,7 +24,7 @@ REPEATS = 30
 
 @dataclass(frozen=True)
 class Measurement:
-    """`peer_difference` is the largest relative L2 distance between their outputs: both ran the same model."""
+    """`peer_difference` is the relative L2 distance of the outputs that differ most. It should be small."""
 
     batch: int
     shape: str
@@ -54,14 +54,14 @@ def measure(
         for shapes, program in model.programs.items() if against_torch else ():
             build = partial(rebuild, list_model(request.network, shapes))
             case = Case(build, list(inputs[shapes].values()), request.precision, program.device.name)
-            peers[batch] = stack.enter_context(closing(Peer(case)))
+            peers[shapes] = stack.enter_context(closing(Peer(case)))
         for done, peer in enumerate(peers.values()):
             progress("Compiling the peer", done, len(peers))
             peer.wait_until_compiled()
             progress("Compiling the peer", done + 1, len(peers))
         results = []
-        for batch, program in model.programs.items():
-            results.append(_measure_one(program, inputs[batch], peers.get(shapes)))
+        for shapes, program in model.programs.items():
+            results.append(_measure_one(program, inputs[shapes], peers.get(shapes)))
             progress("Timing", len(results), len(model.programs))
         return results
 

@@ -33,7 +33,9 @@ def rebuild_module(listing: Listing) -> Any:
     rebuilder = _Rebuilder(listing)
     for line in listing.lines:
         result = rebuilder.apply(line)
-        rebuilder.values.update(zip(line.outputs, result if isinstance(result, list) else [result], strict=False))
+        rebuilder.values.update(
+            zip(line.outputs, result if isinstance(result, list) else [result], strict=False)
+        )
         rebuilder.shapes.update(line.outputs)
     rebuilder.graph.output([rebuilder.tensor(name).node for name in listing.outputs])
     return fx.GraphModule(rebuilder.root, rebuilder.graph)
@@ -57,7 +59,11 @@ class _Rebuilder:
         return self.values[name] if name else None
 
     def apply(self, line: Line) -> Any:
-        names, get, shape = [*line.inputs, "", "", "", ""], line.attributes.get, next(iter(line.outputs.values()))
+        names, get, shape = (
+            [*line.inputs, "", "", "", ""],
+            line.attributes.get,
+            next(iter(line.outputs.values())),
+        )
         if line.op_type in _PLAIN:
             return _PLAIN[line.op_type](*map(self._operand, line.inputs))
         x = self.tensor(names[0])
@@ -77,7 +83,9 @@ class _Rebuilder:
                 weight = self.tensor(names[1])
                 return functional.linear(x, weight if get("transB") else weight.t(), self.tensor(names[2]))
             case "Clip":
-                return torch.clamp(x, get("min", self._operand(names[1])), get("max", self._operand(names[2])))
+                return torch.clamp(
+                    x, get("min", self._operand(names[1])), get("max", self._operand(names[2]))
+                )
             case "HardSigmoid":
                 return torch.clamp(x * get("alpha", 0.2) + get("beta", 0.5), 0, 1)
             case "LeakyRelu":
@@ -91,7 +99,9 @@ class _Rebuilder:
             case "GlobalAveragePool":
                 return x.mean(list(range(2, len(shape))), keepdim=True)
             case kind if kind in _REDUCTIONS:
-                return _REDUCTIONS[kind](x, dim=self._list(names[1], get("axes")), keepdim=True).reshape(shape)
+                return _REDUCTIONS[kind](x, dim=self._list(names[1], get("axes")), keepdim=True).reshape(
+                    shape
+                )
             case "Identity" | "Dropout" | "Cast":
                 return x
             case "Reshape" | "Flatten" | "Squeeze" | "Unsqueeze":
@@ -107,8 +117,14 @@ class _Rebuilder:
                 return [parts[index] for index in range(len(line.outputs))]
             case "Slice" if names[1]:
                 starts, ends = self._list(names[1]), self._list(names[2])
-                axes, steps = self._list(names[3], range(len(starts))), self._list(names[4], [1] * len(starts))
-                taken = {a % len(shape): slice(*bounds) for a, *bounds in zip(axes, starts, ends, steps, strict=True)}
+                axes, steps = (
+                    self._list(names[3], range(len(starts))),
+                    self._list(names[4], [1] * len(starts)),
+                )
+                taken = {
+                    a % len(shape): slice(*bounds)
+                    for a, *bounds in zip(axes, starts, ends, steps, strict=True)
+                }
                 return x[tuple(taken.get(axis, slice(None)) for axis in range(len(shape)))]
             case "Gather" if self._constants[names[1]].ndim == 0:
                 return x.select(get("axis", 0), self._constants[names[1]].item())
@@ -116,13 +132,19 @@ class _Rebuilder:
                 return functional.interpolate(x, shape[2:])
             case "Resize":
                 corners = get("coordinate_transformation_mode") == "align_corners"
-                return functional.interpolate(x, shape[2:], mode="bi" * (len(shape) == 4) + get("mode"), align_corners=corners)
+                return functional.interpolate(
+                    x, shape[2:], mode="bi" * (len(shape) == 4) + get("mode", ""), align_corners=corners
+                )
         raise UserError(f"--against torch cannot rebuild this model's {line.op_type} nodes")
 
     def _windowed(self, line: Line, x: Any, shape: Dims) -> Any:
         get, rank = line.attributes.get, len(shape) - 2
         size = get("kernel_shape") or self._constants[line.inputs[1]].shape[2:]
-        stride, dilation, pads = get("strides", [1] * rank), get("dilations", [1] * rank), get("pads", [0] * 2 * rank)
+        stride, dilation, pads = (
+            get("strides", [1] * rank),
+            get("dilations", [1] * rank),
+            get("pads", [0] * 2 * rank),
+        )
         if get("auto_pad", "NOTSET").startswith("SAME"):
             sides = zip(shape[2:], stride, size, dilation, self.shapes[line.inputs[0]][2:], strict=True)
             totals = [max(0, (out - 1) * s + (k - 1) * d + 1 - length) for out, s, k, d, length in sides]
@@ -131,7 +153,10 @@ class _Rebuilder:
         padding = pads[:rank]
         if padding != pads[rank:] and line.op_type != "ConvTranspose":
             amounts = [pads[axis + side] for axis in reversed(range(rank)) for side in (0, rank)]
-            x, padding = functional.pad(x, amounts, value=-math.inf if line.op_type == "MaxPool" else 0), [0] * rank
+            x, padding = (
+                functional.pad(x, amounts, value=-math.inf if line.op_type == "MaxPool" else 0),
+                [0] * rank,
+            )
         ceil_mode, weights = bool(get("ceil_mode")), [self.tensor(name) for name in [*line.inputs, ""][1:3]]
         match line.op_type:
             case "Conv":
@@ -141,7 +166,9 @@ class _Rebuilder:
                 return getattr(torch, f"conv_transpose{rank}d")(x, *weights, stride, padding, *more)
             case "MaxPool":
                 return getattr(functional, f"max_pool{rank}d")(x, size, stride, padding, dilation, ceil_mode)
-        return getattr(functional, f"avg_pool{rank}d")(x, size, stride, padding, ceil_mode, bool(get("count_include_pad")))
+        return getattr(functional, f"avg_pool{rank}d")(
+            x, size, stride, padding, ceil_mode, bool(get("count_include_pad"))
+        )
 
     def _operand(self, name: str) -> Any:
         """A scalar is a Python number, as it was before the export."""

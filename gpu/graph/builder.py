@@ -63,7 +63,7 @@ def broadcast(*shapes: Dims) -> Dims:
 
 
 class Builder:
-    """`name` and `op_type` are those of the ONNX node that is being imported; `outputs` counts its outputs."""
+    """`name` and `op_type` are those of the node that is being imported; `outputs` counts its outputs."""
 
     def __init__(self, opset: int, memo: dict[object, Any]) -> None:
         self.opset, self._memo = opset, memo
@@ -73,7 +73,9 @@ class Builder:
         self.zero_padded: dict[Tensor, tuple[Tensor, list[int]]] = {}
         self._converted: dict[tuple[str, Tensor], Tensor] = {}
 
-    def emit(self, op: ir.Op, reads: Mapping[str, Tensor], writes: Mapping[str, Tensor], part: str = "") -> None:
+    def emit(
+        self, op: ir.Op, reads: Mapping[str, Tensor], writes: Mapping[str, Tensor], part: str = ""
+    ) -> None:
         """`part` names a step that only prepares for the node's own work."""
         name = f"{self.name}/{part}" if part else self.name
         while name in self.nodes:
@@ -142,8 +144,13 @@ class Builder:
 
     def reshape(self, operand: Operand, shape: Ints) -> Tensor:
         x, shape = self.tensor(operand), tuple(shape)
-        fits(math.prod(shape) == x.size and min(shape, default=1) > 0, f"{list(x.shape)} cannot become {list(shape)}")
-        return x.reshaped(shape) or Tensor.dense(self.copy(x, self.new(x.shape, x.dtype)).buffer, shape, x.dtype)
+        fits(
+            math.prod(shape) == x.size and min(shape, default=1) > 0,
+            f"{list(x.shape)} cannot become {list(shape)}",
+        )
+        return x.reshaped(shape) or Tensor.dense(
+            self.copy(x, self.new(x.shape, x.dtype)).buffer, shape, x.dtype
+        )
 
     def channels_last(self, x: Tensor) -> Tensor:
         """As convolutions and pools read it."""

@@ -16,7 +16,14 @@ from gpu.graph.tensors import Array
 
 # Before opset 7, operators broadcast by rules of their own.
 _OLDEST_OPSET = 7
-_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_RANDOM = {
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +60,16 @@ def with_usable_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     """Converts a model from before the opsets that ONNX Runtime and the importer know."""
     if not 0 < (opset := _opset(model.opset_import)) < _OLDEST_OPSET:
         return model
+    refusal = ModelError(f"its opset {opset} cannot be converted to {_OLDEST_OPSET}; export it again")
+    # The converter can give a broadcast along a named axis the wrong shape.
+    if any(
+        {"axis", "broadcast"} <= {attribute.name for attribute in node.attribute} for node in model.graph.node
+    ):
+        raise refusal
     try:
         return onnx.version_converter.convert_version(model, _OLDEST_OPSET)
     except Exception as error:  # the converter's errors share no narrower base
-        raise ModelError(f"its opset {opset} cannot be converted to {_OLDEST_OPSET}; export it again") from error
+        raise refusal from error
 
 
 def evaluate(node: OnnxNode, known: Mapping[str, Array]) -> dict[str, Array] | None:

@@ -45,7 +45,7 @@ class HostModel:
 
 
 class OnnxNode:
-    """A node of the file, parsed once for all shapes. `reads` includes what its subgraphs take from outside."""
+    """A node of the file, parsed once for all shapes. `reads` includes its subgraphs' outer names."""
 
     def __init__(
         self, proto: onnx.NodeProto, opsets: Sequence[onnx.OperatorSetIdProto], constants: Mapping[str, Array]
@@ -81,7 +81,9 @@ class OnnxNode:
         with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             for output in onnx.shape_inference.infer_shapes(self._alone(inputs, small)).graph.output:
                 declared = output.type.tensor_type
-                if declared.HasField("shape") and all(dim.HasField("dim_value") for dim in declared.shape.dim):
+                if declared.HasField("shape") and all(
+                    dim.HasField("dim_value") for dim in declared.shape.dim
+                ):
                     dims = tuple(dim.dim_value for dim in declared.shape.dim)
                     found[output.name] = helper.tensor_dtype_to_np_dtype(declared.elem_type), dims
         return found

@@ -87,7 +87,9 @@ class Importer:
             self.values.update(zip(node.outputs, map(self._value, branch.outputs), strict=True))
         elif node.op_type in ("Shape", "Size") and (dims := _shape(values[node.inputs[0]])) is not None:
             part = dims[node.attributes.get("start") : node.attributes.get("end")]
-            self.values[node.outputs[0]] = np.array(math.prod(dims) if node.op_type == "Size" else part, np.int64)
+            self.values[node.outputs[0]] = np.array(
+                math.prod(dims) if node.op_type == "Size" else part, np.int64
+            )
         elif len(known) == len(values) and (results := evaluate(node, known)):
             self.values.update(results)
         else:
@@ -115,7 +117,9 @@ class Importer:
             inferred = node.infer({name: (x.dtype, x.shape) for name, x in reads.items()}, known)
         outputs = {name: OnHost.named(name, *inferred.get(name, ())) for name in node.outputs if name}
         self.values.update(outputs)
-        self._builder.emit(ir.Host(node, known, reason), reads, {name: y.tensor for name, y in outputs.items()})
+        self._builder.emit(
+            ir.Host(node, known, reason), reads, {name: y.tensor for name, y in outputs.items()}
+        )
 
     def _value(self, name: str) -> Value:
         if name not in self.values:

@@ -110,7 +110,7 @@ class Pack:
 
 @dataclass(frozen=True)
 class Map:
-    """A formula of "x.0", "x.1" and so on, which have one shape. It may be reduced to length 1 along `axes`."""
+    """A formula of "x.0", "x.1" and so on, which have one shape, perhaps reduced along `axes`."""
 
     formula: Formula = COPY
     reduction: Reduction | None = None

@@ -51,7 +51,9 @@ def build_network(
 ) -> Network:
     """Raises UnsupportedModelError for a model that is better left to the CPU."""
     if probe is None:
-        raise UnsupportedModelError("it takes none of the probe shapes; name one with --shape", "dynamic_shape")
+        raise UnsupportedModelError(
+            "it takes none of the probe shapes; name one with --shape", "dynamic_shape"
+        )
     network = Network(fold_constants(model), signature(model), probe, (), {})
     first = _graph(network, probe.shapes)
     _require_gpu_work(first)
@@ -94,7 +96,9 @@ def _require_gpu_work(graph: Graph) -> None:
         is_useful = any(not isinstance(node.op, Host | Transfer) and not node.is_copy for node in graph.nodes)
     for node in () if is_useful else heavy or hosted:
         if isinstance(node.op, Host):
-            raise UnsupportedModelError(f"the {node.op_type} node {node.name!r} needs the host: {node.op.reason}")
+            raise UnsupportedModelError(
+                f"the {node.op_type} node {node.name!r} needs the host: {node.op.reason}"
+            )
 
 
 def _settled(network: Network, graph: Graph) -> Signature:

@@ -57,8 +57,11 @@ def probe_model(
     return None
 
 
-def distance(actual: Array, expected: Array) -> float:
-    """The relative L2 error of floats, and the share of other elements that differ."""
+def distance(actual: Array, expected: Array, least_size: float = 0) -> float:
+    """The relative L2 error of floats, and the share of other elements that differ.
+
+    Floats count as having a root mean square of `least_size`, if theirs is less.
+    """
     if actual.shape != expected.shape:
         return math.inf
     if expected.dtype.kind != "f":
@@ -68,13 +71,15 @@ def distance(actual: Array, expected: Array) -> float:
         return math.inf
     wanted = expected[finite].astype(np.float64)
     error, norm = (math.sqrt(np.square(values).sum()) for values in (actual[finite] - wanted, wanted))
-    return math.inf if math.isnan(error) else error / (norm or 1)
+    return math.inf if math.isnan(error) else error / (max(norm, least_size * math.sqrt(wanted.size)) or 1)
 
 
 def _guesses(specs: Sequence[TensorSpec]) -> Iterator[InputShapes]:
     if any(spec.dims is None for spec in specs):
         return
-    every = (tuple(_guess(spec.dims or (), rows, n) for spec in specs) for rows in (1, 2) for n in PROBE_LENGTHS)
+    every = (
+        tuple(_guess(spec.dims or (), rows, n) for spec in specs) for rows in (1, 2) for n in PROBE_LENGTHS
+    )
     for index, shapes in enumerate(dict.fromkeys(every)):
         if index == 0 or all(math.prod(dims) <= _MOST_PROBED_ELEMENTS for dims in shapes):
             yield shapes

@@ -60,7 +60,9 @@ class Tensor(NamedTuple):
     def order(self) -> list[int]:
         """The axes from the slowest to the fastest. One without a stride stays beside its neighbour."""
         strides = self.strides
-        order = sorted((axis for axis, stride in enumerate(strides) if stride), key=lambda a: -abs(strides[a]))
+        order = sorted(
+            (axis for axis, stride in enumerate(strides) if stride), key=lambda a: -abs(strides[a])
+        )
         for axis in reversed(range(1, len(strides))):
             if not strides[axis]:
                 order.insert(order.index(axis + 1) if axis + 1 in order else self._after(order, axis), axis)
@@ -86,7 +88,9 @@ class Tensor(NamedTuple):
         perhaps as some of the channels of a wider tensor."""
         (n, c, h, w), (image, channel, row, column) = self.shape, self.strides
         pitch = column if w > 1 else row if h > 1 else image if n > 1 else c
-        spaced = (c == 1 or channel == 1) and (h == 1 or row == w * pitch) and (n == 1 or image == h * w * pitch)
+        spaced = (
+            (c == 1 or channel == 1) and (h == 1 or row == w * pitch) and (n == 1 or image == h * w * pitch)
+        )
         aligned = self.offset % VECTOR == 0 and (pitch == c or (pitch > c and pitch % VECTOR == 0))
         return pitch if spaced and aligned and self.buffer.dtype is None else None
 

@@ -17,18 +17,21 @@ from gpu.kernels.launch import (
 )
 from gpu.kernels.problems import ConvProblem, Operand
 
-_SHORTLIST = 8
-_MOST_UNROLLED_TAPS = 25
+_SHORTLIST = 6
+# Unrolled, more loads than this are in flight together than there are registers for.
+_MOST_UNROLLED_LOADS = 84
 
 
 class Tiling(NamedTuple):
-    """A program takes `turns` tiles of `lanes` columns, `rows` rows and `c` channels."""
+    """A program takes `turns` tiles of `lanes` columns, `rows` rows and `c` channels. Unless it is
+    `unrolled`, it loops over the filter's columns."""
 
     lanes: int
     c: int
     rows: int
     warps: int
     turns: int = 1
+    unrolled: bool = True
 
 
 def candidates(problem: ConvProblem, chip: Chip) -> Iterator[Launch]:
@@ -37,7 +40,8 @@ def candidates(problem: ConvProblem, chip: Chip) -> Iterator[Launch]:
         return
     ranked = sorted(tilings(problem, chip), key=lambda tiling: _cost(problem, tiling, chip))
     alone = next(t for t in ranked if not problem.averaged or _parts(problem, t) == 1)
-    for tiling in dict.fromkeys([*ranked[:_SHORTLIST], alone]):
+    looped = [tiling._replace(unrolled=False) for tiling in ranked[:3] if tiling.rows > 2]
+    for tiling in dict.fromkeys([*ranked[:_SHORTLIST], *looped, alone]):
         yield launch(problem, tiling)
 
 
@@ -46,17 +50,22 @@ def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
     unit, parts, chunks = math.gcd(x.c, VECTOR), _parts(problem, tiling), ceil_div(x.c, tiling.c)
     scratch = {}
     if problem.averaged and parts > 1:
-        scratch = {"workspace": Operand((x.n, parts, x.c), "float32"), "arrivals": Operand((x.n, chunks), "int32")}
+        scratch = {
+            "workspace": Operand((x.n, parts, x.c), "float32"),
+            "arrivals": Operand((x.n, chunks), "int32"),
+        }
     units = {"c_units": x.c, "x_units": pitch.x, "residual_units": pitch.residual, "y_units": pitch.y}
     name = f"depthwise_{tiling.lanes}x{tiling.c}_rows{tiling.rows}_w{tiling.warps}"
     return conv_launch(
         problem,
-        name + f"_turns{tiling.turns}" * (tiling.turns > 1),
+        name + f"_turns{tiling.turns}" * (tiling.turns > 1) + "_loop" * (not tiling.unrolled),
         ".depthwise.depthwise",
         (parts * chunks, x.n),
-        image_sizes(x, y, window) | {key: count // unit for key, count in units.items()} | {"turns": tiling.turns},
+        image_sizes(x, y, window)
+        | {key: count // unit for key, count in units.items()}
+        | {"turns": tiling.turns},
         {"UNIT": unit, "ROWS": tiling.rows, "BLOCK_P": tiling.lanes, "BLOCK_C": tiling.c}
-        | {"UNROLL": window.size[1] if window.taps <= _MOST_UNROLLED_TAPS else 1}
+        | {"UNROLL": window.size[1] if tiling.unrolled else 1}
         | window_constants(window),
         tiling.warps,
         scratch=scratch,
@@ -66,15 +75,22 @@ def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
 
 def tilings(problem: ConvProblem, chip: Chip) -> Iterator[Tiling]:
     y, each = problem.y, 16 // problem.precision.itemsize
+    few_taps = problem.window.taps <= 25
     tall = problem.window.dilation[0] == 1 and 1 < problem.window.size[0] <= 7
     for c in dict.fromkeys(block_for(y.c, 2, most) for most in (16, 32, 64)):
         for rows, per_thread, warps in ((1, each, 4), (2, each, 4), (2, each, 8), (4, each, 4), (7, 4, 4)):
             if rows > 1 and (not tall or rows > y.h):
                 continue
-            tiling = Tiling(32 * warps * per_thread // c, c, rows, warps)
+            unrolled = _loads(problem, rows) * per_thread <= 4 * _MOST_UNROLLED_LOADS or (
+                rows < 4 and few_taps
+            )
+            tiling = Tiling(32 * warps * per_thread // c, c, rows, warps, 1, unrolled)
             tiles, programs = _parts(problem, tiling), y.n * ceil_div(y.c, c)
             if not problem.averaged or programs <= MOST_COUNTERS:
-                yield tiling
+                yield from (
+                    tiling._replace(turns=turns)
+                    for turns in ((1, 2) if problem.averaged and tiles > 2 else (1,))
+                )
             if problem.averaged:
                 yield tiling._replace(turns=tiles)
 
@@ -84,9 +100,16 @@ def _parts(problem: ConvProblem, tiling: Tiling) -> int:
     return ceil_div(ceil_div(y.h, tiling.rows) * y.w, tiling.lanes * tiling.turns)
 
 
+def _loads(problem: ConvProblem, rows: int) -> int:
+    """Of inputs and weights, for one lane."""
+    (taps_h, taps_w), stride = problem.window.size, problem.window.stride[0]
+    return taps_w * ((rows - 1) * stride + 2 * taps_h)
+
+
 def _cost(problem: ConvProblem, tiling: Tiling, chip: Chip) -> float:
-    (taps_h, taps_w), parts = problem.window.size, _parts(problem, tiling)
-    programs = parts * problem.y.n * ceil_div(problem.y.c, tiling.c)
-    loads = taps_w * ((tiling.rows - 1) * problem.window.stride[0] + 2 * taps_h)
-    work = tiling.turns * tiling.lanes * tiling.c * (1.5 * loads + tiling.rows * (taps_h * taps_w + 8))
-    return ceil_div(programs, chip.multiprocessors) * work / 1.5e5 + 0.7 * tiling.turns + 1.5 * (problem.averaged and parts > 1)
+    """The busiest multiprocessor's instructions, and the waits that nothing hides. It predicts no time."""
+    parts = _parts(problem, tiling)
+    programs = ceil_div(parts * problem.y.n * ceil_div(problem.y.c, tiling.c), chip.multiprocessors)
+    each = 1.5 * _loads(problem, tiling.rows) + tiling.rows * (problem.window.taps + 8)
+    joining = 1.5 + 0.05 * programs if problem.averaged and parts > 1 else 0
+    return programs * tiling.turns * tiling.lanes * tiling.c * each / 1.5e5 + 0.7 * tiling.turns + joining

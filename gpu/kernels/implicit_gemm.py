@@ -46,7 +46,8 @@ _TILINGS = (
     Tiling(64, 64, 64, 4, 2), Tiling(64, 64, 64, 4, 4), Tiling(64, 64, 64, 4, 6),
     Tiling(64, 128, 64, 4, 4), Tiling(64, 128, 64, 8, 6), Tiling(128, 64, 64, 4, 3),
     Tiling(128, 128, 64, 8, 3), Tiling(128, 128, 64, 8, 5), Tiling(256, 128, 64, 8, 4),
-    Tiling(128, 32, 64, 4, 3),
+    Tiling(64, 128, 64, 4, 2), Tiling(128, 32, 64, 4, 2), Tiling(128, 32, 64, 4, 3),
+    Tiling(128, 64, 64, 4, 2),
 )  # fmt: skip
 # Without tensor cores each thread multiplies its own elements, and a deep tile only slows the compiler.
 _FP32_TILINGS = (Tiling(32, 32, 32, 4, 3), Tiling(64, 64, 32, 4, 3), Tiling(128, 64, 32, 8, 3))
@@ -76,6 +77,9 @@ def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
     x, y, window, shortcut, pitch = problem.x, problem.y, problem.window, problem.shortcut, problem.pitch
     c, k, tiles = x.c // problem.groups, y.c // problem.groups, _tiles(problem, tiling)
     c_unit, k_unit = math.gcd(c, shortcut.x.c if shortcut else 0, tiling.k), math.gcd(k, tiling.n)
+    # Short of a whole tile, which needs no mask, a unit beyond the widest load would only be one more kernel.
+    c_unit = c_unit if c_unit == tiling.k else min(c_unit, VECTOR)
+    k_unit = k_unit if k_unit == tiling.n else min(k_unit, VECTOR)
     scratch = {}
     if tiling.splits > 1:
         scratch["workspace"] = Operand((tiles, tiling.splits, tiling.m, tiling.n), "float32")
@@ -96,9 +100,16 @@ def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
     if shortcut:
         sizes |= {"shortcut_units": shortcut.x.c // c_unit, "shortcut_stride": shortcut.stride}
         sizes |= {"shortcut_height": shortcut.x.h, "shortcut_width": shortcut.x.w}
-    constants: dict[str, Constant] = {"C_UNIT": c_unit, "K_UNIT": k_unit, "GATHER": gather, "MEAN": problem.mean}
+    constants: dict[str, Constant] = {
+        "C_UNIT": c_unit,
+        "K_UNIT": k_unit,
+        "GATHER": gather,
+        "MEAN": problem.mean,
+    }
     constants |= {"FLAT": (c, window.size[1]) if tiling.flat else None, "MOST_SPLITS": MOST_SPLITS}
-    constants |= {"BLOCK_M": tiling.m, "BLOCK_N": tiling.n, "BLOCK_K": tiling.k} | arithmetic(problem.precision)
+    constants |= {"BLOCK_M": tiling.m, "BLOCK_N": tiling.n, "BLOCK_K": tiling.k} | arithmetic(
+        problem.precision
+    )
     name = f"{'implicit_gemm' if gather else 'gemm'}_{tiling.m}x{tiling.n}x{tiling.k}" + "_flat" * tiling.flat
     name += f"_w{tiling.warps}_s{tiling.stages}" + f"_split{tiling.splits}" * (tiling.splits > 1)
     function, grid = ".implicit_gemm.implicit_gemm", (tiles, tiling.splits)
@@ -124,7 +135,7 @@ def costed_tilings(problem: ConvProblem, chip: Chip) -> Iterator[tuple[float, Ti
         if m > 128 and (problem.residual or k < 512 or steps < 6):
             continue
         tiles = _tiles(problem, tiling)
-        together = max(1, min(chip.shared_bytes // shared_bytes, 65536 // (2 * m * n + 1024 * warps)))
+        together = max(1, min(chip.shared_bytes // shared_bytes, 65536 // (3 * m * n // 2 + 1024 * warps)))
         for splits in _SPLITS:
             # Splitting is only to fill a GPU that the tiles alone leave idle.
             idle = tiles * splits <= min(2 * chip.multiprocessors, MOST_COUNTERS)

@@ -82,7 +82,9 @@ def describe(
 ) -> Launch:
     """Pointers are named by their role. A parameter that is given nowhere is None in the kernel."""
     pointers = tuple((role, operand.dtype) for role, operand in operands.items())
-    kernel = Kernel(function, pointers, tuple(sizes), tuple(constants.items()), warps, stages, rereads, unaligned)
+    kernel = Kernel(
+        function, pointers, tuple(sizes), tuple(constants.items()), warps, stages, rereads, unaligned
+    )
     scratch, arrivals = operands.get("workspace"), operands.get("arrivals")
     needs = (scratch.nbytes if scratch else 0, arrivals.size if arrivals else 0)
     return Launch(algorithm, kernel, grid, tuple(sizes.items()), *needs)
@@ -103,7 +105,9 @@ def conv_launch(
     """Adds the problem's operands, its activations as formulas, and the weights to prefetch."""
     formula = as_formula(problem.activation, problem.residual)
     sizes = {**sizes, **numbers("numbers", formula), "ahead_bytes": 0}
-    constants = {**constants, "STEPS": formula.steps} | ({"VECTORS": problem.vectors} if problem.vectors else {})
+    constants = {**constants, "STEPS": formula.steps} | (
+        {"VECTORS": problem.vectors} if problem.vectors else {}
+    )
     if problem.chained:
         formula = as_formula(problem.chained.activation, False)
         sizes |= numbers("chained_numbers", formula)

@@ -23,7 +23,11 @@ class Tiling(NamedTuple):
 def candidates(problem: ConvProblem, chip: Chip) -> Iterator[Launch]:
     """The most promising first."""
     x, k = problem.x, problem.out_channels
-    if problem.extras - {"formula", "chained", "output_dtype"} or problem.residual or not problem.is_pointwise:
+    if (
+        problem.extras - {"formula", "chained", "output_dtype"}
+        or problem.residual
+        or not problem.is_pointwise
+    ):
         return
     if x.pixels > x.n or x.n * x.c * k > _MOST_READ_WEIGHTS:
         return
@@ -41,7 +45,11 @@ def candidates(problem: ConvProblem, chip: Chip) -> Iterator[Launch]:
 
 def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
     c, k, chained = problem.x.c, problem.out_channels, problem.chained
-    c_unit, k_unit, block_c = math.gcd(c, VECTOR), math.gcd(k, VECTOR) if chained else 1, _block_c(problem, tiling)
+    c_unit, k_unit, block_c = (
+        math.gcd(c, VECTOR),
+        math.gcd(k, VECTOR) if chained else 1,
+        _block_c(problem, tiling),
+    )
     sizes = {"c_units": c // c_unit, "k_units": k // k_unit}
     constants = {"C_UNIT": c_unit, "K_UNIT": k_unit, "CHUNKS": ceil_div(c, block_c)}
     constants |= {"BLOCK_N": tiling.n, "BLOCK_C": block_c}
@@ -62,4 +70,6 @@ def _block_c(problem: ConvProblem, tiling: Tiling) -> int:
 
 def _bytes_each(problem: ConvProblem, tiling: Tiling) -> float:
     block_c = _block_c(problem, tiling)
-    return ceil_div(problem.x.c, block_c) * block_c * tiling.n * problem.precision.itemsize / (32 * tiling.warps)
+    return (
+        ceil_div(problem.x.c, block_c) * block_c * tiling.n * problem.precision.itemsize / (32 * tiling.warps)
+    )

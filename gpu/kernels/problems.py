@@ -193,7 +193,10 @@ class PoolProblem:
     y_pitch: int
 
     def operands(self) -> dict[str, Operand]:
-        return {"x": nhwc(self.x, self.precision, self.x_pitch), "y": nhwc(self.y, self.precision, self.y_pitch)}
+        return {
+            "x": nhwc(self.x, self.precision, self.x_pitch),
+            "y": nhwc(self.y, self.precision, self.y_pitch),
+        }
 
 
 @dataclass(frozen=True)
@@ -228,7 +231,9 @@ class StridedProblem:
     def operands(self) -> dict[str, Operand]:
         """An axis that is broadcast has length 1."""
         return {
-            role: Operand(tuple([n if step else 1 for n, step in zip(x.shape, x.strides, strict=True)]), x.dtype)
+            role: Operand(
+                tuple([n if step else 1 for n, step in zip(x.shape, x.strides, strict=True)]), x.dtype
+            )
             for role, x in self.views
         }
 

@@ -46,53 +46,74 @@ def _elementwise(problem: StridedProblem, op: Map) -> Launch:
     views = [view for _, view in problem.views]
     *outer, columns = _axes(views, range(len(views[-1].shape)), by=-1, fewest=3)
     # An input that runs another way than y is transposed on the chip, in tiles that are wide both ways.
-    crossing = [a for a in outer if any(s == 1 and abs(c) > 1 for s, c in zip(a.strides, columns.strides, strict=True))]
-    rows = crossing[-1] if crossing else outer[-1]
-    outer.pop(max(index for index, axis in enumerate(outer) if axis is rows))
+    crossing = [
+        a
+        for a in outer
+        if any(s == 1 and abs(c) > 1 for s, c in zip(a.strides, columns.strides, strict=True))
+    ]
     if crossing:
+        rows = outer.pop(outer.index(crossing[-1]))
         block_c = block_for(columns.length, 1, 2 * _TILE // block_for(rows.length, 1, 32))
         block_r = 2 * _TILE // block_c
     else:
         block_c = block_for(columns.length, 1, _TILE)
         block_r = _TILE // block_c
+        rows = _take_rows(outer, block_r)
     grid = (_count(outer) * ceil_div(rows.length, block_r) * ceil_div(columns.length, block_c),)
     sizes, constants = _tile(outer, rows, columns, block_r, block_c)
     _add_formula(op, views, [*outer, rows, columns], sizes, constants)
     constants["Y_LAYOUT"] = _layout("y_strides", views, -1, [*outer, rows, columns], sizes, dense=True)
     name = "elementwise" if op.formula.steps else "transpose" if crossing else "copy"
-    return _describe(problem, name, ".elementwise.elementwise", grid, sizes, constants, rereads=bool(op.formula.fetched))
+    return _describe(
+        problem, name, ".elementwise.elementwise", grid, sizes, constants, rereads=bool(op.formula.fetched)
+    )
 
 
 def _reduce(problem: StridedProblem, op: Map, chip: Chip) -> Launch:
     views = [view for _, view in problem.views]
     lead = max(range(len(views) - 1), key=lambda index: sum(map(bool, views[index].strides)))
-    *kept, rows = _axes(views, [a for a in range(len(views[-1].shape)) if a not in op.axes], lead, 2)
+    kept = _axes(views, [a for a in range(len(views[-1].shape)) if a not in op.axes], lead, 2)
     *reduced, columns = _axes(views, op.axes, lead, 2)
-    if rows.strides[lead] == 1:
+    if kept[-1].strides[lead] == 1:
+        rows = kept.pop()
         block_r = block_for(rows.length, 1, 64)
         block_c = 4 * _TILE // block_r if columns.length > 16 else 16
     else:
         block_c = _stepped(columns.length)
         block_r = _TILE // block_c
-    tiles, turns = _count(kept) * ceil_div(rows.length, block_r), _count(reduced) * ceil_div(columns.length, block_c)
-    splits = 1 if op.reduction == "argmax" or turns < 8 else min(_MOST_SPLITS, turns // 2, 4 * chip.multiprocessors // tiles)
+        rows = _take_rows(kept, block_r)
+    tiles, turns = (
+        _count(kept) * ceil_div(rows.length, block_r),
+        _count(reduced) * ceil_div(columns.length, block_c),
+    )
+    splits = (
+        1
+        if op.reduction == "argmax" or turns < 8
+        else min(_MOST_SPLITS, turns // 2, 4 * chip.multiprocessors // tiles)
+    )
     sizes, constants = _tile(kept, rows, columns, block_r, block_c)
     sizes |= listed("reduced_lengths", [axis.length for axis in reduced])
     sizes |= {"turns": turns, "count": _count([*reduced, columns])}
     _add_formula(op, views, [*kept, *reduced, rows, columns], sizes, constants)
     row_kind, *_ = _layout("y_strides", views, -1, [*kept, rows, columns], sizes, dense=True, unit=1)
     constants |= {"Y_LAYOUT": (row_kind, 0, 1, False), "KIND": op.reduction, "MOST_SPLITS": _MOST_SPLITS}
-    scratch = {"workspace": Operand((tiles, block_r, _MOST_SPLITS), "float32"), "arrivals": Operand((tiles,), "int32")}
+    scratch = {
+        "workspace": Operand((tiles, block_r, _MOST_SPLITS), "float32"),
+        "arrivals": Operand((tiles,), "int32"),
+    }
     name, grid = f"reduce_{op.reduction}" + f"_split{splits}" * (splits > 1), (tiles, max(1, splits))
-    return _describe(problem, name, ".elementwise.reduce", grid, sizes, constants, scratch if splits > 1 else {})
+    return _describe(
+        problem, name, ".elementwise.reduce", grid, sizes, constants, scratch if splits > 1 else {}
+    )
 
 
 def _softmax(problem: StridedProblem, op: Softmax) -> Launch:
     views = [view for _, view in problem.views]
-    *outer, rows = _axes(views, [axis for axis in range(len(views[0].shape)) if axis != op.axis], 0, 2)
+    outer = _axes(views, [axis for axis in range(len(views[0].shape)) if axis != op.axis], 0, 2)
     [columns] = _axes(views, [op.axis], 0, 1)
     block_c = block_for(columns.length, 16, 2 * _TILE if columns.strides[0] == 1 else 128)
     block_r = 2 * _TILE // block_c
+    rows = _take_rows(outer, block_r)
     sizes, constants = _tile(outer, rows, columns, block_r, block_c)
     for index, role in enumerate("xy"):
         layout = _layout(f"{role}_strides", views, index, [*outer, rows, columns], sizes, dense=True)
@@ -108,7 +129,8 @@ def _matmul(problem: StridedProblem) -> Launch:
     outer = _axes(views, range(len(batch)), -1, 1)
     sizes = listed("lengths", [axis.length for axis in outer])
     sizes |= {"rows": rows, "columns": columns, "depth": views[0].shape[-1]}
-    constants = arithmetic(problem.precision) | {"TYPE": problem.precision.dtype, "BLOCK": block, "BLOCK_K": 32}
+    constants = arithmetic(problem.precision)
+    constants |= {"TYPE": problem.precision.dtype, "BLOCK": block, "BLOCK_K": 32}
     for index, (role, view) in enumerate(problem.views):
         own = [_Axis(view.shape[axis], (view.strides[axis],) * len(views)) for axis in (-2, -1)]
         layout = _layout(f"{role}_strides", views, index, [*outer, *own], sizes, dense=True, unit=1)
@@ -129,6 +151,11 @@ def _axes(views: Sequence[View], among: Sequence[int], by: int, fewest: int) -> 
     return [_Axis(1, (0,) * len(views)) for _ in range(fewest - len(axes))] + axes
 
 
+def _take_rows(axes: list[_Axis], block_r: int) -> _Axis:
+    """Removes the fastest axis that fills half a tile, or else the longest."""
+    return axes.pop(max(range(len(axes)), key=lambda index: (min(2 * axes[index].length, block_r), index)))
+
+
 def _tile(
     outer: Sequence[_Axis], rows: _Axis, columns: _Axis, block_r: int, block_c: int
 ) -> tuple[dict[str, int], dict[str, Constant]]:
@@ -139,10 +166,16 @@ def _tile(
 
 
 def _add_formula(
-    op: Map, views: Sequence[View], axes: Sequence[_Axis], sizes: dict[str, int], constants: dict[str, Constant]
+    op: Map,
+    views: Sequence[View],
+    axes: Sequence[_Axis],
+    sizes: dict[str, int],
+    constants: dict[str, Constant],
 ) -> None:
     fetched = op.formula.fetched
-    layouts = [_layout(f"strides.{i}", views, i, axes, sizes, fetched.get(i, 0)) for i in range(len(views) - 1)]
+    layouts = [
+        _layout(f"strides.{i}", views, i, axes, sizes, fetched.get(i, 0)) for i in range(len(views) - 1)
+    ]
     sizes |= numbers("numbers", op.formula)
     constants |= {"STEPS": op.formula.steps, "LAYOUTS": tuple(layouts)}
 
@@ -153,7 +186,9 @@ def _layout(
 ) -> tuple[int, int, int, bool]:  # fmt: skip
     """Adds the operand's strides to `sizes`. A `dense` operand fills its tile even where it does not vary."""
     view, strides = views[index], [axis.strides[index] for axis in axes]
-    row, column = (stride if stride == 1 or (stride == 0 and not dense) else _ANY_STRIDE for stride in strides[-2:])
+    row, column = (
+        stride if stride == 1 or (stride == 0 and not dense) else _ANY_STRIDE for stride in strides[-2:]
+    )
     if indices:
         strides += (*view.strides[-indices:], 0)[:2]
     if not unit:

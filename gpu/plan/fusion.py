@@ -64,7 +64,12 @@ def mean_into_classifier(first: Task, second: Task, only_reader: bool) -> Task |
     b = second.problem
     if not (first.main.is_global_mean and isinstance(b, ConvProblem) and only_reader):
         return None
-    if not b.is_pointwise or b.residual or b.extras - {"scaled", "formula"} or second.tensors["x"] != first.tensors["y"]:
+    if (
+        not b.is_pointwise
+        or b.residual
+        or b.extras - {"scaled", "formula"}
+        or second.tensors["x"] != first.tensors["y"]
+    ):
         return None
     x = first.tensors["x.0"]
     problem = replace(b, x=Shape(*x.shape), mean=True)
@@ -90,7 +95,9 @@ def input_into_first_convolution(first: Task, second: Task, only_reader: bool) -
     if not (isinstance(a, PackProblem) and isinstance(b, ConvProblem) and only_reader):
         return None
     problem = replace(b, planar=Planar(a.x.c, a.dtype))
-    return _joined(first, second, second, problem=problem, tensors={**second.tensors, "x": first.tensors["x"]})
+    return _joined(
+        first, second, second, problem=problem, tensors={**second.tensors, "x": first.tensors["x"]}
+    )
 
 
 def pool_into_stem(first: Task, second: Task, only_reader: bool) -> Task | None:
@@ -103,7 +110,9 @@ def pool_into_stem(first: Task, second: Task, only_reader: bool) -> Task | None:
     if (b.pool, b.y, b.y_pitch) != (STEM_POOL, problem.y, b.y.c) or second.tensors["x"] != first.tensors["y"]:
         return None
     plain = first.weights["w"]
-    packed = Weight((plain.key, "stem"), problem.operands()["w"].nbytes, lambda: stem.pack_filters(plain.values()))
+    packed = Weight(
+        (plain.key, "stem"), problem.operands()["w"].nbytes, lambda: stem.pack_filters(plain.values())
+    )
     tensors, weights = {"x": first.tensors["x"], "y": second.tensors["y"]}, {**first.weights, "w": packed}
     return _joined(first, second, first, problem=problem, tensors=tensors, weights=weights)
 

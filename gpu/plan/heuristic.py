@@ -22,7 +22,7 @@ Rank = Callable[[ConvProblem], Sequence[Engine]]
 def worth_fusing(problem: ConvProblem, chip: Chip) -> bool:
     if not _is_tuned_for(problem, chip):
         return False
-    if problem.chained and problem.x.pixels > problem.x.n and not _chain_pays(problem, chip):
+    if problem.chained and not _chain_pays(problem, chip):
         return False
     if problem.mean and problem.x.n > 4:
         return False
@@ -85,6 +85,9 @@ def _cudnn_is_faster(problem: ConvProblem) -> bool:
 
 def _chain_pays(problem: ConvProblem, chip: Chip) -> bool:
     """A chain gives one program all the channels of its rows, so a wide one needs rows enough for all."""
+    if problem.x.pixels == problem.x.n:
+        # Of one pixel, each program repeats the first product.
+        return problem.x.c * problem.out_channels * max(32, problem.x.n) <= 1 << 20
     row_bytes = problem.out_channels * problem.precision.itemsize
     if problem.out_channels <= 256:
         return True

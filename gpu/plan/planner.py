@@ -65,7 +65,9 @@ def build_program(selection: Selection, *arenas: WeightArena) -> Program:
         choice = selection.choices[task.problem]
         if choice.launch and choice.launch.counters:
             buffers["arrivals"] = stored[_COUNTERS.key]
-        return Step(task.main.name, task.main.op_type, task.problem, choice, buffers, task.nodes, task.convolutions)
+        return Step(
+            task.main.name, task.main.op_type, task.problem, choice, buffers, task.nodes, task.convolutions
+        )
 
     def placed(ports: Mapping[str, Tensor]) -> dict[str, PlacedPort]:
         return {
@@ -76,7 +78,9 @@ def build_program(selection: Selection, *arenas: WeightArena) -> Program:
     steps = _with_prefetching([step(task) for task in selection.tasks])
     hosted = any(isinstance(step.problem, HostProblem) for step in steps)
     hosted |= any(x.buffer.host for x in graph.outputs.values())
-    return Program(placed(graph.inputs), steps, placed(graph.outputs), activation_bytes, graph if hosted else None)
+    return Program(
+        placed(graph.inputs), steps, placed(graph.outputs), activation_bytes, graph if hosted else None
+    )
 
 
 def _weights(selection: Selection) -> list[Weight]:
@@ -98,7 +102,9 @@ def _with_prefetching(steps: Sequence[Step]) -> tuple[Step, ...]:
     ahead: list[Place] = []
     for step in reversed(steps):
         launch = step.choice.launch
-        own = [place for role, place in step.buffers.items() if place.arena == "weights" and role != "arrivals"]
+        own = [
+            place for role, place in step.buffers.items() if place.arena == "weights" and role != "arrivals"
+        ]
         if launch and launch.prefetches:
             start = min((place.offset for place in ahead), default=0) // ALIGNMENT_BYTES * ALIGNMENT_BYTES
             end = max((align(place.offset + place.nbytes) for place in ahead), default=0)

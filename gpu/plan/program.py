@@ -139,8 +139,8 @@ class Check:
 class ModelPlan:
     """A model on the CPU has no programs. The workspace and the arena are the device's, and shared.
 
-    `failed_kernels` counts, by reason, the candidates that did not pass the tuner's checks. The last of
-    the `checks` is of the precision in use; one before it is of the precision that was asked for, and failed.
+    `failed_kernels` counts, by reason, the candidates that did not pass the tuner's checks.
+    The last of the `checks` is of the precision in use. One before it is of a precision that failed.
     `programs` were planned at load, and `later_programs` are the shapes that are in the cache now.
     """
 

@@ -46,7 +46,10 @@ def plan_document(plan: ModelPlan) -> dict[str, Any]:
 
 def _check(check: Check) -> dict[str, Any]:
     """JSON has no infinity."""
-    return asdict(check) | {"error": check.error if math.isfinite(check.error) else None, "passed": check.passed}
+    return asdict(check) | {
+        "error": check.error if math.isfinite(check.error) else None,
+        "passed": check.passed,
+    }
 
 
 def _program(program: Program, at_load: bool) -> dict[str, Any]:

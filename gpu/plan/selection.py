@@ -48,7 +48,9 @@ def _selection(lowered: Lowered, chip: Chip, choose: Choose, cost: Callable[[Tas
         problem = task.problem
         if problem in choices:
             continue
-        if not (choice := choose(problem) if isinstance(problem, ConvProblem) else only_choice(problem, chip)):
+        if not (
+            choice := choose(problem) if isinstance(problem, ConvProblem) else only_choice(problem, chip)
+        ):
             raise ModelError(
                 f"no kernel is left for {task.main.name!r}; deny fewer, or see `convserve conv` for its shape"
             )

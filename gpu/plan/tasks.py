@@ -76,7 +76,9 @@ def _task(node: Node, conv_weights: ConvWeights, dtypes: Mapping[Buffer, str]) -
             return Task(node, problem, tensors, weights, (node.name,), (node.name,))
         case ir.Pool():
             x, y = tensors["x"], tensors["y"]
-            problem = problems.PoolProblem(precision, Shape(*x.shape), Shape(*y.shape), op, x.pitch or 0, y.pitch or 0)
+            problem = problems.PoolProblem(
+                precision, Shape(*x.shape), Shape(*y.shape), op, x.pitch or 0, y.pitch or 0
+            )
         case ir.Pack():
             problem = problems.PackProblem(precision, Shape(*tensors["x"].shape), dtypes[tensors["x"].buffer])
         case ir.Map() | ir.Softmax() | ir.MatMul():
@@ -100,7 +102,9 @@ def _task(node: Node, conv_weights: ConvWeights, dtypes: Mapping[Buffer, str]) -
     return Task(node, problem, tensors, weights, (node.name,))
 
 
-def _convolution(op: ir.Conv, tensors: Mapping[str, Tensor], precision: Precision, scaled: bool) -> ConvProblem:
+def _convolution(
+    op: ir.Conv, tensors: Mapping[str, Tensor], precision: Precision, scaled: bool
+) -> ConvProblem:
     x, y, residual = tensors["x"], tensors["y"], tensors.get("residual")
     c, k = x.shape[1], y.shape[1]
     pitches = Pitches(x.pitch or 0, (residual.pitch or 0) if residual else k, y.pitch or 0)

@@ -49,7 +49,10 @@ class ConvWeights:
         if self.precision is not Precision.FP16:
             return None
         if (key := _place(conv.weight)) not in self._peaks:
-            self._peaks[key] = conv.weight, np.maximum(conv.weight.max((1, 2, 3)), -conv.weight.min((1, 2, 3)))
+            self._peaks[key] = (
+                conv.weight,
+                np.maximum(conv.weight.max((1, 2, 3)), -conv.weight.min((1, 2, 3))),
+            )
         peaks = self._peaks[key][1] * np.abs(conv.epilogue.scale)
         peak = peaks.max()
         if not np.isfinite(peak) or peak == 0 or _FLOAT16_PEAKS[0] <= peak <= _FLOAT16_PEAKS[1]:
@@ -88,7 +91,10 @@ def _filters(layer: str, conv: Conv, scale: Array, problem: ConvProblem) -> Arra
         return _narrow(layer, scaled, problem.precision)
     wide, each = np.zeros((*scaled.shape[:3], width)), len(scaled) // conv.groups
     for group in range(conv.groups):
-        filters, first = slice(group * each, (group + 1) * each), group % (conv.groups // problem.groups) * own
+        filters, first = (
+            slice(group * each, (group + 1) * each),
+            group % (conv.groups // problem.groups) * own,
+        )
         wide[filters, ..., first : first + own] = scaled[filters]
     return _narrow(layer, wide, problem.precision)
 

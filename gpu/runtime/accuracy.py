@@ -8,12 +8,15 @@ from gpu.runtime.planning import ModelRequest
 
 # On the relative L2 error of an output.
 TOLERANCE = {Precision.FP32: 1e-5, Precision.TF32: 5e-3, Precision.FP16: 1e-2, Precision.BF16: 5e-2}
+# A detector finds nothing in noise. Its scores are then all but 0, and their relative error means nothing.
+_LEAST_SIGMOID = 0.05
 
 
 def check_model(request: ModelRequest, model: LoadedModel) -> Check:
     """Each bucket has kernels of its own, so each runs as many of the probe's rows as it holds."""
     network, worst = request.network, (0.0, "")
     probe = network.probe
+    sigmoids = {node.outputs[0] for node in network.folded.nodes if node.op_type == "Sigmoid"}
     for shapes, loaded in model.programs.items():
         rows = min(loaded.program.batch, probe.shapes[0][0]) if network.buckets else None
         if any(a[bool(rows) :] != b[bool(rows) :] for a, b in zip(shapes, probe.shapes, strict=True)):
@@ -21,8 +24,10 @@ def check_model(request: ModelRequest, model: LoadedModel) -> Check:
         taken = slice(rows) if rows else ...
         outputs = loaded.infer({name: array[taken] for name, array in probe.inputs.items()}, rows)
         for name, actual in outputs.items():
-            error = distance(actual, probe.outputs[name][taken])
-            worst = max(worst, (error, f"the output {name!r} is off by {error:.2g} at {loaded.program.shape}"))
+            error = distance(actual, probe.outputs[name][taken], _LEAST_SIGMOID * (name in sigmoids))
+            worst = max(
+                worst, (error, f"the output {name!r} is off by {error:.2g} at {loaded.program.shape}")
+            )
     return verdict(request, *worst)
 
 

@@ -43,7 +43,9 @@ def recorded(device: Device, program: Program, arenas: Arenas) -> Iterator[Loade
         if step.choice.provider == "host":
             calls.append(stand_in(device, step, arenas.activations))
             continue
-        addresses = {role: getattr(arenas, arena) + offset for role, (arena, offset, _) in step.buffers.items()}
+        addresses = {
+            role: getattr(arenas, arena) + offset for role, (arena, offset, _) in step.buffers.items()
+        }
         calls.append(device.bind(step.problem, step.choice, addresses | {"workspace": arenas.workspace}))
     if program.graph:
         recording: Recording = Staged(device, program.graph, program.steps, calls, arenas.activations)

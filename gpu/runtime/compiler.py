@@ -9,9 +9,10 @@ import logging
 import math
 import multiprocessing
 import os
+import re
 import tempfile
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from functools import cache
@@ -28,9 +29,13 @@ from gpu.progress import Progress
 
 log = logging.getLogger(__name__)
 
-_TRITON_TYPES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "bool": "u8"} | {
-    f"{sign}int{bits}": f"{sign or 'i'}{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
-}
+_TRITON_TYPES = {
+    "float64": "fp64",
+    "float32": "fp32",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "bool": "u8",
+} | {f"{sign}int{bits}": f"{sign or 'i'}{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _MOST_WORKERS = 16
 # Why a kernel cannot be used, and the detail.
 Failure = tuple[str, str]
@@ -64,7 +69,8 @@ def compile_kernels(
     if not missing:
         return binaries, failures
     progress("Compiling kernels", 0, len(missing))
-    workers = min(len(missing), len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    # A worker takes as long to start as a few kernels do to compile.
+    workers = min(math.ceil(len(missing) / 3), len(os.sched_getaffinity(0)), _MOST_WORKERS)
     with (
         tempfile.TemporaryDirectory(prefix="convserve-") as scratch,
         ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (scratch,)) as pool,
@@ -108,6 +114,7 @@ def _compile(kernel: Kernel, arch: int) -> Binary:
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
+    triton.knobs.runtime.add_stages_inspection_hook = _guard_vectors
     function = jit_function(kernel)
     names = function.arg_names
     types = {role: f"*{_TRITON_TYPES[dtype]}" for role, dtype in kernel.pointers}
@@ -122,13 +129,27 @@ def _compile(kernel: Kernel, arch: int) -> Binary:
         constants[name] = tuple(map(triton.language.constexpr, value)) if isinstance(value, tuple) else value
     dependent = "DEPENDENT" in names and arch >= 90
     constants |= {"DEPENDENT": True} if dependent else {}
-    source = ASTSource(function, {name: signature.get(name, "constexpr") for name in names}, constants, aligned)
+    source = ASTSource(
+        function, {name: signature.get(name, "constexpr") for name in names}, constants, aligned
+    )
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
     compiled = triton.compile(source, GPUTarget("cuda", arch, 32), options)
     parameters = tuple(sorted(types, key=lambda name: names.index(name.partition(".")[0])))
     return Binary(
         compiled.metadata.name, parameters, compiled.metadata.shared, dependent, compiled.asm["cubin"]
     )
+
+
+def _guard_vectors(backend: Any, stages: dict[str, Callable[..., Any]], *_: Any) -> None:
+    to_ptx = stages["ptx"]
+    stages["ptx"] = lambda llvm_ir, metadata: to_ptx(without_vector_promises(llvm_ir), metadata)
+
+
+def without_vector_promises(llvm_ir: str) -> str:
+    """Triton 3.6's LLVM pairs up index arithmetic, and promises that no lane overflows although an unused one
+    does. Its back end keeps such a pair in one 64-bit register, where that lane spills into the other, and
+    the kernel reads wrong addresses. Dropping a promise is always valid."""
+    return re.sub(r"(?: (?:nuw|nsw|exact|disjoint|nneg))+(?= <\d+ x i\d+>)", "", llvm_ir)
 
 
 def _fingerprint(kernel: Kernel, arch: int) -> str:

@@ -112,12 +112,16 @@ class InterpreterDevice(Device):
 
 class _HostArena(Growable):
     def __init__(self) -> None:
-        self._pages = np.frombuffer(mmap.mmap(-1, _ARENA_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8)
+        self._pages = np.frombuffer(
+            mmap.mmap(-1, _ARENA_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8
+        )
         self.address = self._pages.ctypes.data
 
     def grow(self, nbytes: int) -> None:
         if nbytes > _ARENA_BYTES:
-            raise OutOfMemoryError(f"{nbytes >> 20} MiB are needed, and the interpreter has {_ARENA_BYTES >> 20}")
+            raise OutOfMemoryError(
+                f"{nbytes >> 20} MiB are needed, and the interpreter has {_ARENA_BYTES >> 20}"
+            )
         self._pages[self.nbytes : nbytes] = NAN_BYTE
         self.nbytes = max(self.nbytes, nbytes)
 

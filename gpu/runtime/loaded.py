@@ -26,7 +26,10 @@ class LoadedProgram:
     recording: Recording
 
     def run(
-        self, inputs: Sequence[Tensors], outputs: Sequence[dict[str, Array | None]], rows: Sequence[int | None]
+        self,
+        inputs: Sequence[Tensors],
+        outputs: Sequence[dict[str, Array | None]],
+        rows: Sequence[int | None],
     ) -> None:
         """Lays the callers' rows end to end, replays once, and fills the outputs that each asked for. One
         that is None is made here. A caller whose `rows` is None is the only one, and has the program's shape.

@@ -117,7 +117,9 @@ def _convolutions(lowered: Lowered) -> list[ConvProblem]:
 def _refined(tuner: Tuner, chosen: Selection, contest: Callable[[], Contest]) -> Selection:
     """The store keeps each program's winners in place. One that is ruled out later yields to the fastest."""
     store = tuner.store
-    usable: dict[Problem, list[Choice]] = {p: tuner.usable(p) for p in chosen.choices if isinstance(p, ConvProblem)}
+    usable: dict[Problem, list[Choice]] = {
+        p: tuner.usable(p) for p in chosen.choices if isinstance(p, ConvProblem)
+    }
     steps = subjects.of_steps([task.problem for task in chosen.tasks])
     # Winners of a contest that some kernels were kept out of must not stand for the open one.
     rankings = (ranked for choice in chosen.choices.values() for ranked in choice.ranking)

@@ -146,7 +146,9 @@ def _must_widen(request: ModelRequest, checks: Sequence[Check]) -> bool:
         if not check.passed:
             narrow = request.precision.itemsize == 2
             outcome = "It runs in tf32 instead" if narrow else "It is served all the same"
-            advice = "" if check.on_sample else "; give --sample-input to check on real data in place of noise"
+            advice = (
+                "" if check.on_sample else "; give --sample-input to check on real data in place of noise"
+            )
             log.warning(
                 "%s fails its check in %s: %s, and the tolerance is %g. %s%s.",
                 *(request.name, check.precision, check.detail, check.tolerance, outcome, advice),

@@ -55,7 +55,9 @@ class ShapeCache:
         constants = lay_out_constants(chosen, self.planned.arena)
         program = build_program(chosen, self.planned.arena, constants)
         with device.aside(), ExitStack() as stack:
-            device.require({choice.launch.kernel for choice in chosen.choices.values() if choice.launch}, silent)
+            device.require(
+                {choice.launch.kernel for choice in chosen.choices.values() if choice.launch}, silent
+            )
             activations.grow(program.activation_bytes)
             workspace.grow(program.workspace_bytes)
             arenas = Arenas(self.model.weights, activations.address, workspace.address)

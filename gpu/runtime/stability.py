@@ -32,7 +32,7 @@ def first_unstable_step(loaded: LoadedProgram, replays: int) -> Step | None:
 
 
 def _same_bits(device: Device, replay: Call, outputs: Sequence[tuple[int, int]], replays: int) -> bool:
-    """Outputs are addresses and sizes. The comparisons are queued like the replays, so the GPU never rests between them."""
+    """Outputs are addresses and sizes. Comparisons are queued like replays, so the GPU never rests."""
     launches = [bit_comparison(nbytes) for _, nbytes in outputs]
     device.require({launch.kernel for launch in launches}, silent)
     with ExitStack() as stack:
@@ -42,7 +42,7 @@ def _same_bits(device: Device, replay: Call, outputs: Sequence[tuple[int, int]],
         calls = [replay]
         for launch, (address, nbytes) in zip(launches, outputs, strict=True):
             first = stack.enter_context(device.memory(nbytes))
-            device.copy(first, address, operand.nbytes)
+            device.copy(first, address, nbytes)
             calls.append(
                 device.bind_launch(launch, {"actual": address, "expected": first, "differs": differs})
             )

@@ -1,4 +1,4 @@
-"""A program with work for the host: one recording for each run of steps on the device, and that work between."""
+"""A program with work for the host: a recording for each run of device steps, and that work between."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -87,7 +87,9 @@ class Staged(Recording):
         elif x.buffer.host:
             array = np.asarray(values[x.buffer.host], order="C")
             if array.shape != y.shape:
-                raise InputError(f"{x.buffer.host!r} is {list(array.shape)}, where the file says {list(y.shape)}")
+                raise InputError(
+                    f"{x.buffer.host!r} is {list(array.shape)}, where the file says {list(y.shape)}"
+                )
             self._device.write(self._activations + step.buffers["y"].offset, array)
 
 

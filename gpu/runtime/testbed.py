@@ -72,7 +72,9 @@ def bit_comparison(nbytes: int) -> Launch:
     data, grid = Operand((nbytes,), "uint8"), (ceil_div(nbytes, _COMPARED_BLOCK),)
     operands = {"actual": data, "expected": data, "differs": Operand((1,), "int32")}
     sizes, constants = {"length": nbytes}, {"BLOCK": _COMPARED_BLOCK}
-    return describe("compare_bits", ".compare.compare_bits", grid, operands, sizes, constants, unaligned=("actual",))
+    return describe(
+        "compare_bits", ".compare.compare_bits", grid, operands, sizes, constants, unaligned=("actual",)
+    )
 
 
 class Testbed:
@@ -95,7 +97,10 @@ class Testbed:
                 device.memory(self._operands[role].nbytes + _GUARD_BYTES)
             )
             floor = np.array([np.sqrt(np.mean(np.square(array[0]))) or 1], np.float32)
-            self._expected[role] = {"expected": self._upload(self._with_gaps(role, array)), "floor": self._upload(floor)}
+            self._expected[role] = {
+                "expected": self._upload(self._with_gaps(role, array)),
+                "floor": self._upload(floor),
+            }
         self._worst = stack.enter_context(device.memory(4))
 
     @contextmanager
@@ -117,7 +122,9 @@ class Testbed:
             for role, expected in self._example.expected.items():
                 # Not NaN when NaN is expected, so that writing nothing cannot pass for keeping it.
                 has_gaps = self._operands[role].dims[-1] > expected.shape[-1]
-                self._device.fill(addresses[role], 0x55 if first and not has_gaps else NAN_BYTE, self._operands[role].nbytes)
+                self._device.fill(
+                    addresses[role], 0x55 if first and not has_gaps else NAN_BYTE, self._operands[role].nbytes
+                )
                 self._device.fill(addresses[role] + self._operands[role].nbytes, NAN_BYTE, _GUARD_BYTES)
             call()
             results.append(self._compare(first))
@@ -147,7 +154,9 @@ class Testbed:
     def _with_gaps(self, role: str, array: Array) -> Array:
         """The channels that belong to other tensors are NaN, and must be neither read nor written."""
         gap = self._operands[role].dims[-1] - array.shape[-1]
-        return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, gap)], constant_values=np.nan) if gap else array
+        return (
+            np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, gap)], constant_values=np.nan) if gap else array
+        )
 
     def _upload(self, array: Array, nbytes: int = 0) -> int:
         """The array, repeated on the device until it fills `nbytes`."""

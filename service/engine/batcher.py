@@ -46,7 +46,7 @@ class Batcher:
         self._queues.setdefault(_queue_of(request), deque()).extend(pieces)
 
     def hold(self, request: Infer) -> None:
-        """Nothing more is taken from its queue until `release`, so that a request's pieces keep their order."""
+        """Nothing more is taken from its queue until `release`, so a request's pieces keep their order."""
         self._held.add(_queue_of(request))
 
     def release(self, request: Infer) -> None:
@@ -61,7 +61,9 @@ class Batcher:
         return False
 
     def discard(self, request_id: int) -> None:
-        rest = {key: deque(p for p in queue if p.request.id != request_id) for key, queue in self._queues.items()}
+        rest = {
+            key: deque(p for p in queue if p.request.id != request_id) for key, queue in self._queues.items()
+        }
         self._queues = {key: queue for key, queue in rest.items() if queue}
 
     def take(self, now: float) -> list[Piece]:

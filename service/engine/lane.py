@@ -39,6 +39,8 @@ class Lane:
         self._open = True
         # Batches whose shape was planned while others ran.
         self._prepared: deque[tuple[Sequence[Piece], Future[Finish]]] = deque()
+        # For a request that was split: each piece's outputs that have no place in shared memory.
+        self._parts: dict[int, list[dict[str, Array]]] = {}
         self._non_finite: Counter[str] = Counter()
         self._thread = threading.Thread(target=self._serve, name="lane")
         self._thread.start()
@@ -99,7 +101,9 @@ class Lane:
             self._batcher.hold(pieces[0].request)
         future.add_done_callback(resume)
 
-    def _run(self, pieces: Sequence[Piece], batch: Sequence[Work], prepared: Future[Finish] | None) -> BatchRan:
+    def _run(
+        self, pieces: Sequence[Piece], batch: Sequence[Work], prepared: Future[Finish] | None
+    ) -> BatchRan:
         model, started = pieces[0].request.model, time.perf_counter()
         try:
             if prepared:
@@ -116,12 +120,14 @@ class Lane:
         for piece, work, refusal in zip(pieces, batch, refusals, strict=True):
             if refusal:
                 replies.append(self._give_up(piece.request, refusal))
-            elif piece.is_last:
-                replies.append(_answer(piece, work))
+            elif reply := self._answer(piece, work):
+                replies.append(reply)
         waits = [started - piece.arrived for piece in pieces if piece.start == 0]
         answered = [work for work, refusal in zip(batch, refusals, strict=True) if not refusal]
         allocations, rows = self._gpu.allocations if self._gpu else 0, sum(piece.rows for piece in pieces)
-        return BatchRan(model, rows, seconds, waits, allocations, replies, self._count_non_finite(model, answered))
+        return BatchRan(
+            model, rows, seconds, waits, allocations, replies, self._count_non_finite(model, answered)
+        )
 
     def _attempt(self, runner: Runner, batch: Sequence[Work]) -> Sequence[Exception | None]:
         """A host node may refuse one caller's values, such as an index. The others are not to blame, so each
@@ -135,13 +141,17 @@ class Lane:
         return [None] * len(batch)
 
     def _count_non_finite(self, model: str, batch: Sequence[Work]) -> int:
-        count = sum(not _all_finite(work.outputs.values()) and _all_finite(work.inputs.values()) for work in batch)
+        count = sum(
+            not _all_finite(work.outputs.values()) and _all_finite(work.inputs.values()) for work in batch
+        )
         before, total = self._non_finite[model], self._non_finite[model] + count
         self._non_finite[model] = total
         # At the first, and then each time that the count has doubled.
         if total.bit_length() > before.bit_length():
             advice = "If it runs in fp16, try --precision tf32."
-            log.warning("%s has answered finite inputs with NaN or infinity %d times. %s", model, total, advice)
+            log.warning(
+                "%s has answered finite inputs with NaN or infinity %d times. %s", model, total, advice
+            )
         return count
 
     def _work(self, piece: Piece) -> Work:
@@ -153,10 +163,24 @@ class Lane:
             None if request.rows is None else piece.rows,
         )
 
+    def _answer(self, piece: Piece, work: Work) -> Reply | None:
+        """None until the request's last piece."""
+        request = piece.request
+        unshared = {
+            name: y for name, y in work.outputs.items() if y is not None and not request.outputs[name]
+        }
+        self._parts.setdefault(request.id, []).append(unshared)
+        if not piece.is_last:
+            return None
+        if len(parts := self._parts.pop(request.id)) > 1:
+            unshared = {name: np.concatenate([part[name] for part in parts]) for name in unshared}
+        return Reply(request.id, "ok", outputs=unshared)
+
     def _give_up(self, request: Infer, error: Exception) -> Reply:
         """The reply frees a request's memory, so its later pieces must not run."""
         with self._changed:
             self._batcher.discard(request.id)
+        self._parts.pop(request.id, None)
         if not isinstance(error, InputError):
             return Reply(request.id, "failed", f"{request.model} failed: {error}")
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in request.inputs.items())
@@ -173,9 +197,3 @@ def _refusal(runner: Runner, batch: Sequence[Work], work: Work) -> InputError | 
 
 def _all_finite(arrays: Iterable[Array | None]) -> bool:
     return all(np.isfinite(array).all() for array in arrays if array is not None and array.dtype.kind == "f")
-
-
-def _answer(piece: Piece, work: Work) -> Reply:
-    shared = piece.request.outputs
-    unshared = {name: array for name, array in work.outputs.items() if array is not None and not shared[name]}
-    return Reply(piece.request.id, "ok", outputs=unshared)

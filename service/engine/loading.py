@@ -62,7 +62,10 @@ def load_models(sources: Sequence[ModelSource], settings: Settings, progress: Pr
                         advice = "--device auto would serve it on the CPU"
                         raise ModelError(f"cannot load {source.name}: {error}; {advice}") from error
                     cause = error
-            runners[source.name], models[source.name] = CpuRunner(opened.on_host), _on_cpu(opened, settings, cause)
+            runners[source.name], models[source.name] = (
+                CpuRunner(opened.on_host),
+                _on_cpu(opened, settings, cause),
+            )
         del opened
         if gpu and requests:
             wanted = [request for request, _ in requests]
@@ -73,7 +76,9 @@ def load_models(sources: Sequence[ModelSource], settings: Settings, progress: Pr
                 name, network = request.name, request.network
                 runners[name] = GpuRunner(session.caches[name], planner)
                 plan = session.plans[name]
-                models[name] = ModelInfo(network.signature, bool(network.buckets), probabilities, plan, "gpu", "")
+                models[name] = ModelInfo(
+                    network.signature, bool(network.buckets), probabilities, plan, "gpu", ""
+                )
         yield Loaded({source.name: models[source.name] for source in sources}, runners, gpu)
 
 
@@ -111,5 +116,8 @@ def _on_cpu(
     level = logging.INFO if reason in ("requested", "no_gpu") else logging.WARNING
     log.log(level, "%s runs on the CPU, in the file's own %s: %s", opened.source.name, precision, detail)
     plan = ModelPlan("cpu", precision, policy_without_gpu(settings.l2_pinning))
-    declared, mergeable = with_probed_outputs(signature(model), opened.probe), bool(opened.probe and opened.probe.mergeable)
+    declared, mergeable = (
+        with_probed_outputs(signature(model), opened.probe),
+        bool(opened.probe and opened.probe.mergeable),
+    )
     return ModelInfo(declared, mergeable, ends_in_probabilities(model), plan, reason, detail)

@@ -37,7 +37,9 @@ class OpenedModel:
             precision = "fp16" if file_precision(self.model) == "fp16" else "tf32"
         with _naming(self.source):
             network = build_network(self.model, self.probe, batch_sizes, self.shapes)
-        return ModelRequest(self.source.name, network, Precision(precision), settings.tolerance, settings.max_shapes)
+        return ModelRequest(
+            self.source.name, network, Precision(precision), settings.tolerance, settings.max_shapes
+        )
 
 
 def open_model(source: ModelSource) -> OpenedModel:

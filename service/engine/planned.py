@@ -8,7 +8,7 @@ from service.engine.messages import ModelInfo, ShapePlanned
 
 
 def known_outputs(info: ModelInfo, inputs: Mapping[str, Array], rows: int | None) -> dict[str, Dims]:
-    """The shapes of a request's outputs, if its own is planned. Only those come back through shared memory."""
+    """The shapes of a request's outputs, if its own is planned. Only those can use shared memory."""
     specs, first = info.signature.inputs, 1 if rows else 0
     wanted = [inputs[spec.name].shape[first:] for spec in specs]
     for program in (*info.plan.programs, *info.plan.later_programs):

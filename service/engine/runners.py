@@ -51,12 +51,16 @@ class GpuRunner:
         if not (program := self.cache.find(self._shapes(batch))):
             raise RuntimeError("the batch was not prepared")
         batch = [only] if only else batch
-        program.run([work.inputs for work in batch], [work.outputs for work in batch], [w.rows for w in batch])
+        program.run(
+            [work.inputs for work in batch], [work.outputs for work in batch], [w.rows for w in batch]
+        )
 
     def _shapes(self, batch: Sequence[Work]) -> InputShapes:
         network, first = self.cache.request.network, batch[0]
         shapes = tuple(first.inputs[spec.name].shape for spec in network.signature.inputs)
-        return network.padded(with_rows(shapes, sum(work.rows or 0 for work in batch))) if first.rows else shapes
+        return (
+            network.padded(with_rows(shapes, sum(work.rows or 0 for work in batch))) if first.rows else shapes
+        )
 
     def _plan(self, shapes: InputShapes) -> Finish:
         started = time.perf_counter()

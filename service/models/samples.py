@@ -17,7 +17,9 @@ def fit_shapes(shapes: InputShapes, signature: Signature) -> InputShapes:
     specs = signature.inputs
     if len(shapes) != len(specs):
         names = ", ".join(spec.name for spec in specs)
-        raise ModelError(f"the shape {format_shapes(shapes)} must have one part for each of its inputs: {names}")
+        raise ModelError(
+            f"the shape {format_shapes(shapes)} must have one part for each of its inputs: {names}"
+        )
     return tuple(_fit(dims, spec) for dims, spec in zip(shapes, specs, strict=True))
 
 
@@ -31,15 +33,21 @@ def read_tensors(path: Path, signature: Signature) -> dict[str, Array]:
     try:
         with path.open("rb") as file:
             stored = np.load(file)
-            arrays: Mapping[str, Array] = {specs[0].name: stored} if isinstance(stored, np.ndarray) else dict(stored)
+            arrays: Mapping[str, Array] = (
+                {specs[0].name: stored} if isinstance(stored, np.ndarray) else dict(stored)
+            )
     except OSError as error:
         raise ModelError(f"cannot read the sample {path}: {error.strerror or error}") from error
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise ModelError(f"the sample {path} is not a file of plain arrays from numpy.save or savez") from error
+        raise ModelError(
+            f"the sample {path} is not a file of plain arrays from numpy.save or savez"
+        ) from error
     if len(specs) == len(arrays) == 1:
         arrays = {specs[0].name: next(iter(arrays.values()))}
     if missing := [spec.name for spec in specs if spec.name not in arrays]:
-        raise ModelError(f"the sample {path} lacks the inputs {missing}; save each by its name with numpy.savez")
+        raise ModelError(
+            f"the sample {path} lacks the inputs {missing}; save each by its name with numpy.savez"
+        )
     return {spec.name: _as_input(arrays[spec.name], spec, path) for spec in specs}
 
 
@@ -51,13 +59,19 @@ def _as_input(array: Array, spec: TensorSpec, path: Path) -> Array:
             converted = array.astype(spec.dtype, order="C")
         if np.isfinite(converted).all() if kind == "f" else (converted == array).all():
             return converted.reshape(_fit(array.shape, spec))
-    raise ModelError(f"the sample {path} must have finite {spec.dtype} values for {spec.name!r}; it has {array.dtype}")
+    raise ModelError(
+        f"the sample {path} must have finite {spec.dtype} values for {spec.name!r}; it has {array.dtype}"
+    )
 
 
 def _fit(dims: Dims, spec: TensorSpec) -> Dims:
     if spec.dims is None:
         return dims
     whole = (max(1, spec.dims[0]), *dims) if len(dims) + 1 == len(spec.dims) else dims
-    if len(whole) != len(spec.dims) or any(want not in (DYNAMIC, n) for n, want in zip(whole, spec.dims, strict=True)):
-        raise ModelError(f"its input {spec.name!r} is {list(spec.dims)}, which {format_shapes([dims])} does not fit")
+    if len(whole) != len(spec.dims) or any(
+        want not in (DYNAMIC, n) for n, want in zip(whole, spec.dims, strict=True)
+    ):
+        raise ModelError(
+            f"its input {spec.name!r} is {list(spec.dims)}, which {format_shapes([dims])} does not fit"
+        )
     return whole

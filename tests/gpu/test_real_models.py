@@ -1,7 +1,5 @@
 """Exported models, whole, against ONNX Runtime. With -s, each prints its errors."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 
@@ -54,7 +52,9 @@ def assert_serves(device, name, model, requests):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", OCR_SIZES)
 def test_an_ocr_model_matches_onnx_runtime_on_text_of_several_sizes(cuda, name):
-    assert_serves(cuda, name, read_model(ocr.fetch(name)), [ocr.rendered(*size, 2) for size in OCR_SIZES[name]])
+    assert_serves(
+        cuda, name, read_model(ocr.fetch(name)), [ocr.rendered(*size, 2) for size in OCR_SIZES[name]]
+    )
 
 
 @pytest.mark.gpu
@@ -65,7 +65,9 @@ def test_an_exported_architecture_matches_onnx_runtime(cuda, name, exporter, tmp
 
     random = np.random.default_rng(0)
     requests = [{"x": random.standard_normal((2, *row), np.float32)} for row in ARCHITECTURES[name]]
-    assert_serves(cuda, f"{name} {exporter}", read_model(export(name, tmp_path, exporter == "dynamo")), requests)
+    assert_serves(
+        cuda, f"{name} {exporter}", read_model(export(name, tmp_path, exporter == "dynamo")), requests
+    )
 
 
 @pytest.mark.hub

@@ -143,12 +143,12 @@ def test_a_request_over_the_largest_bucket_is_split(servers, resnet):
 
 def test_auto_puts_only_the_uncovered_model_on_the_cpu_and_cuda_refuses_it(tmp_path):
     b = Builder()
-    models = {"odd": b.model(b.Tanh(b.input("N", 4), name="y")), "fixed": residual_network(3)}
+    models = {"odd": b.model(b.Atan(b.input("N", 4), name="y")), "fixed": residual_network(3)}
     paths = [save(model, tmp_path / f"{name}.onnx") for name, model in models.items()]
     with serving(*paths) as server:
         assert server.metric("model_info", model="odd", device="cpu", reason="unsupported_operator") == 1
         assert server.metric("model_info", model="fixed", device="cuda:0", precision="tf32") == 1
-        assert "the Tanh node 'y' has no GPU kernel" in server.log
+        assert "the Atan node 'y' needs the host" in server.log
         for name, model in models.items():
             inputs = random_inputs(model)
             assert (
@@ -157,7 +157,7 @@ def test_auto_puts_only_the_uncovered_model_on_the_cpu_and_cuda_refuses_it(tmp_p
             )
     refused = convserve("plan", paths[0], "--device", "cuda")
     assert refused.returncode == 1
-    assert "Tanh" in refused.stderr
+    assert "Atan" in refused.stderr
 
 
 def test_plan_and_doctor_describe_the_gpu(cuda, tmp_path):

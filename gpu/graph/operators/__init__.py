@@ -28,7 +28,7 @@ FAMILIES = (
     ),
     Family("on integers", {"Gemm": convolution.gemm, "MatMul": convolution.matmul}),
     Family(
-        "with three spatial axes, on integers, for the indices, or with a window larger than the padded input",
+        "with three spatial axes, on integers, for the indices, or with a window larger than its input",
         {"AveragePool": convolution.average_pool, "MaxPool": convolution.max_pool},
     ),
     Family(

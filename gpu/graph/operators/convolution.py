@@ -34,7 +34,7 @@ def conv_transpose(
     dilations: Ints = (), group: int = 1, kernel_shape: Ints = (), output_padding: Ints = (),
     output_shape: Ints = (), pads: Ints = (), strides: Ints = (),
 ) -> Tensor:  # fmt: skip
-    """A plain convolution with a set of filters for each phase of the stride, whose outputs are interleaved."""
+    """A plain convolution with filters for each phase of the stride, whose outputs are interleaved."""
     weight = constant(w)
     window = _window(g.floats(x), weight.shape[2:], strides, pads, dilations, "NOTSET")
     fits(len(weight) == x.shape[1] and len(weight) % group == 0, _misfit(x, weight))
@@ -59,7 +59,9 @@ def conv_transpose(
     phases = _convolve(g, image, filters, plain, bias, group)
     n, _, h, wide = phases.shape
     y = g.new((n, channels, h * stride[0], wide * stride[1]), x.dtype, CHANNELS_LAST)
-    parts = g.reshape(phases, (n, group, *stride, -(-channels // group), h, wide)).transposed((0, 1, 4, 5, 2, 6, 3))
+    parts = g.reshape(phases, (n, group, *stride, -(-channels // group), h, wide)).transposed(
+        (0, 1, 4, 5, 2, 6, 3)
+    )
     g.copy(parts, g.reshape(y, parts.shape), "interleave")
     return _like(x, y.sliced(2, kept[0]).sliced(3, kept[1]))
 
@@ -137,7 +139,10 @@ def _window(x: Tensor, size: Ints, strides: Ints, pads: Ints, dilations: Ints, a
     require(x.ndim in (3, 4), "it has neither one nor two spatial axes")
     rank = x.ndim - 2
     valid = len(size) == rank and {len(strides), len(dilations), len(pads) / 2} <= {0, rank}
-    fits(valid and min(*size, *strides, *dilations, 1) > 0 and min(pads, default=0) >= 0, "its window is not valid")
+    fits(
+        valid and min(*size, *strides, *dilations, 1) > 0 and min(pads, default=0) >= 0,
+        "its window is not valid",
+    )
     before, after, stride = _pair(pads[:rank], 0), _pair(pads[rank:], 0), _pair(strides, 1)
     window = Window(_pair(size, 1), stride, before, after, _pair(dilations, 1))
     if auto_pad not in ("SAME_UPPER", "SAME_LOWER"):
@@ -155,7 +160,9 @@ def _phase_filters(weight: Array, window: Window, groups: int) -> Array:
     (rows, columns), (down, across) = window.stride, window.dilation
     high, wide = -(-window.reach(0) // rows), -(-window.reach(1) // columns)
     spread = np.zeros((*weight.shape[:2], high * rows, wide * columns), weight.dtype)
-    spread[..., : window.reach(0) : down, : window.reach(1) : across] = weight.reshape(*weight.shape[:2], *window.size)
+    spread[..., : window.reach(0) : down, : window.reach(1) : across] = weight.reshape(
+        *weight.shape[:2], *window.size
+    )
     split = spread.reshape(groups, -1, weight.shape[1], high, rows, wide, columns)[:, :, :, ::-1, :, ::-1]
     return split.transpose(0, 4, 6, 2, 1, 3, 5).reshape(-1, len(weight) // groups, high, wide)
 

@@ -76,7 +76,9 @@ def prelu(g: Builder, x: Operand, slope: Operand) -> Tensor:
 
 def gelu(g: Builder, x: Operand, *, approximate: str = "none") -> Tensor:
     if approximate == "tanh":
-        return g.map("0.5 * x * (1 + tanh(k * (x + 0.044715 * x * x * x)))", x=g.floats(x), k=(2 / math.pi) ** 0.5)
+        return g.map(
+            "0.5 * x * (1 + tanh(k * (x + 0.044715 * x * x * x)))", x=g.floats(x), k=(2 / math.pi) ** 0.5
+        )
     return g.map("0.5 * x * (1 + erf(x * k))", x=g.floats(x), k=0.5**0.5)
 
 
@@ -115,7 +117,9 @@ def batch_normalization(
     """Its factors stay in float64, for a convolution to fold in before anything is rounded."""
     require(spatial and not training_mode and g.outputs == 1, "it is in training mode")
     shape = (-1, *[1] * (x.ndim - 2))
-    gain, shift, centre, variance = (constant(v).astype(np.float64).reshape(shape) for v in (scale, b, mean, var))
+    gain, shift, centre, variance = (
+        constant(v).astype(np.float64).reshape(shape) for v in (scale, b, mean, var)
+    )
     fits(broadcast(x.shape, gain.shape) == x.shape, "its parameters do not fit its channels")
     factor = gain / np.sqrt(variance + epsilon)
     return g.map("x * factor + term", x=g.floats(x), factor=factor, term=shift - centre * factor)

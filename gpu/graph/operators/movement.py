@@ -50,7 +50,9 @@ def tile(g: Builder, x: Operand, repeats: Operand) -> Tensor:
     require(0 not in counts, "its output is empty")
     source = g.tensor(x)
     pairs = list(zip(counts, x.shape, strict=True))
-    repeated = source.viewed([n for pair in pairs for n in pair], [s for step in source.strides for s in (0, step)])
+    repeated = source.viewed(
+        [n for pair in pairs for n in pair], [s for step in source.strides for s in (0, step)]
+    )
     y = g.new(tuple(map(math.prod, pairs)), x.dtype, source.order)
     g.copy(repeated, g.reshape(y, repeated.shape))
     return y
@@ -88,7 +90,10 @@ def concat(g: Builder, *operands: Operand, axis: int) -> Tensor:
     given = [g.tensor(operand) for operand in operands if operand.size]
     axis, parts = axis_of(given[0], axis), given[:1]
     rest = {(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in given}
-    fits(len(rest) == 1, f"{' and '.join(str(list(x.shape)) for x in given)} cannot be joined along axis {axis}")
+    fits(
+        len(rest) == 1,
+        f"{' and '.join(str(list(x.shape)) for x in given)} cannot be joined along axis {axis}",
+    )
     for x in given[1:]:
         joined = _rejoined(parts[-1], x, axis)
         parts[-1:] = [joined] if joined else [parts[-1], x]
@@ -118,7 +123,10 @@ def pad(
     g: Builder, x: Operand, pads_input: Operand | None = None, fill: Operand | None = None,
     axes: Operand | None = None, *, mode: str = "constant", pads: Ints = (), value: float = 0.0,
 ) -> Tensor:  # fmt: skip
-    require(mode in ("constant", "reflect", "edge", "wrap") and x.dtype != np.float64, f"it pads {x.dtype} by {mode}")
+    require(
+        mode in ("constant", "reflect", "edge", "wrap") and x.dtype != np.float64,
+        f"it pads {x.dtype} by {mode}",
+    )
     amounts, padded = integers(pads_input, pads), [axis_of(x, a) for a in integers(axes, range(x.ndim))]
     fits(len(amounts) == 2 * len(padded), "it needs two pads for each axis")
     filler = np.full((), value if fill is None or not fill.size else constant(fill).item(), x.dtype)
@@ -134,7 +142,9 @@ def pad(
             index = np.pad(np.arange(len(kept), dtype=np.int32), widths, mode, **options)  # type: ignore[call-overload]
             tables[axis] = along(y, axis, index)
     for first in range(0, len(tables), 2):
-        y = _pad_axes(g, y, dict(list(tables.items())[first : first + 2]), filler if mode == "constant" else None)
+        y = _pad_axes(
+            g, y, dict(list(tables.items())[first : first + 2]), filler if mode == "constant" else None
+        )
     if mode == "constant" and filler == 0 and min(every) >= 0 and not any(every[:2] + every[x.ndim :][:2]):
         g.zero_padded[y] = source, every
     return y

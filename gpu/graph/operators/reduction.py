@@ -33,7 +33,9 @@ def global_pool(kind: ir.Reduction) -> Callable[..., Tensor]:
 def arg_extreme(key: str) -> Callable[..., Tensor]:
     """The first index at which `key`, a formula of x, is largest."""
 
-    def operator(g: Builder, x: Operand, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    def operator(
+        g: Builder, x: Operand, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Tensor:
         require(not select_last_index, "it selects the last index")
         axes = [axis_of(x, axis)]
         return _dropping(g, g.reduce("argmax", g.map(key, x=g.floats(x)), axes), [] if keepdims else axes)
@@ -45,7 +47,9 @@ def softmax(log: bool) -> Callable[..., Tensor]:
     def operator(g: Builder, x: Operand, *, axis: int | None = None) -> Tensor:
         """Before opset 13 it runs over all the axes from `axis` on."""
         along = axis_of(x, (1 if g.opset < 13 else -1) if axis is None else axis)
-        rows = g.reshape(g.floats(x), (*x.shape[:along], math.prod(x.shape[along:])) if g.opset < 13 else x.shape)
+        rows = g.reshape(
+            g.floats(x), (*x.shape[:along], math.prod(x.shape[along:])) if g.opset < 13 else x.shape
+        )
         y = g.new(rows.shape, x.dtype, rows.order)
         g.emit(ir.Softmax(along, log), {"x": rows}, {"y": y})
         return g.reshape(y, x.shape)
@@ -54,15 +58,17 @@ def softmax(log: bool) -> Callable[..., Tensor]:
 
 
 def layer_normalization(
-    g: Builder, x: Operand, scale: Operand, b: Operand | None = None, *, axis: int = -1, epsilon: float = 1e-5,
-    stash_type: int = 1,
+    g: Builder, x: Operand, scale: Operand, b: Operand | None = None, *, axis: int = -1,
+    epsilon: float = 1e-5, stash_type: int = 1,
 ) -> list[Tensor]:  # fmt: skip
     y, mean, variance = _standardise(g, g.floats(x), range(axis_of(x, axis), x.ndim), epsilon)
     y = g.map("y * scale + b", y=y, scale=scale, b=0 if b is None else b)
     return [y, mean, g.map("1 / sqrt(v + epsilon)", v=variance, epsilon=epsilon)]
 
 
-def instance_normalization(g: Builder, x: Operand, scale: Operand, b: Operand, *, epsilon: float = 1e-5) -> Tensor:
+def instance_normalization(
+    g: Builder, x: Operand, scale: Operand, b: Operand, *, epsilon: float = 1e-5
+) -> Tensor:
     return _per_channel(g, _standardise(g, g.floats(x), range(2, x.ndim), epsilon)[0], scale, b)
 
 
@@ -86,7 +92,11 @@ def _standardise(g: Builder, x: Tensor, axes: Ints, epsilon: float) -> tuple[Ten
     """The variance is taken about the mean, since a difference of large sums would lose its digits."""
     mean = g.reduce("mean", x, axes)
     variance = g.reduce("mean", g.map("(x - mean) * (x - mean)", x=x, mean=mean), axes)
-    return g.map("(x - mean) * (1 / sqrt(v + epsilon))", x=x, mean=mean, v=variance, epsilon=epsilon), mean, variance
+    return (
+        g.map("(x - mean) * (1 / sqrt(v + epsilon))", x=x, mean=mean, v=variance, epsilon=epsilon),
+        mean,
+        variance,
+    )
 
 
 def _per_channel(g: Builder, y: Tensor, scale: Operand, b: Operand, channels: Ints = ()) -> Tensor:

@@ -1,4 +1,4 @@
-"""Resize. Each output position's sources and weights are worked out here, into tables that a formula reads."""
+"""Resize. Each output position's sources and weights become tables, which a formula reads."""
 
 import itertools
 import math
@@ -73,9 +73,9 @@ class _Method:
 def resize(
     g: Builder, x: Operand, roi: Operand | None = None, scales: Operand | None = None,
     sizes: Operand | None = None, *, antialias: int = 0, axes: Ints = (),
-    coordinate_transformation_mode: str = "half_pixel", cubic_coeff_a: float = -0.75, exclude_outside: int = 0,
-    extrapolation_value: float = 0.0, keep_aspect_ratio_policy: str = "stretch", mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
+    coordinate_transformation_mode: str = "half_pixel", cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0, extrapolation_value: float = 0.0, keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest", nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:  # fmt: skip
     if g.opset < 11:
         return upsample(g, x, roi, mode=mode)
@@ -108,7 +108,9 @@ def upsample(
     return _resample(g, g.tensor(x), _Method(mode, "asymmetric", "old"), targets)
 
 
-def _resample(g: Builder, x: Tensor, method: _Method, targets: Sequence[tuple[int, int, np.float32]]) -> Tensor:
+def _resample(
+    g: Builder, x: Tensor, method: _Method, targets: Sequence[tuple[int, int, np.float32]]
+) -> Tensor:
     """Two axes at a time while that takes four loads at most; else one."""
     require(method.mode in ("nearest", "linear", "cubic"), f"its mode is {method.mode}")
     require(all(size > 0 for _, size, _ in targets), "its output is empty")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gpu.graph.ir import Graph
-from gpu.graph.passes.elementwise import fuse_formulas
+from gpu.graph.passes.elementwise import fuse_formulas, fuse_into_movement
 from gpu.graph.passes.epilogues import fold_scales, fuse_epilogues
 from gpu.graph.passes.in_place import write_in_place
 from gpu.graph.passes.schedule import schedule
@@ -15,6 +15,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     fuse_formulas,
     fuse_epilogues,
     fuse_squeeze_excite,
+    fuse_into_movement,
     schedule,
     write_in_place,  # last, since nodes then read one part of a buffer before another part is written
 )

@@ -12,7 +12,17 @@ _MOST_NODES = 48
 
 
 def fuse_formulas(graph: Graph) -> Graph:
-    """From the last node back: one whose readers all belong to one chain joins that chain, through any views."""
+    """Nodes that read each other's outputs as they lie. What comes out may still become an epilogue."""
+    return _fuse(graph, moving=False)
+
+
+def fuse_into_movement(graph: Graph) -> Graph:
+    """What is left goes through views, and into the copies and reductions that read it."""
+    return _fuse(graph, moving=True)
+
+
+def _fuse(graph: Graph, moving: bool) -> Graph:
+    """From the last node back: one whose readers all belong to one chain joins that chain."""
     readers, writers = graph.readers(), graph.writers()
     chains: dict[str, _Chain] = {}
     kept = []
@@ -21,12 +31,15 @@ def fuse_formulas(graph: Graph) -> Graph:
             buffer = node.writes["y"].buffer
             reading = {chains.get(reader.name) for reader in readers[buffer]}
             chain = reading.pop() if len(reading) == 1 and len(writers[buffer]) == 1 else None
-            if chain and not node.op.reduction and chain.take(node, node.op.formula):
+            if chain and not node.op.reduction and chain.take(node, node.op.formula, moving):
                 chains[node.name] = chain
                 continue
-            chains[node.name] = _Chain(node, node.op)
+            if moving or not (node.op.reduction or node.is_copy):
+                chains[node.name] = _Chain(node, node.op)
         kept.append(node)
-    return graph.with_nodes(chains[node.name].fused() if node.name in chains else node for node in reversed(kept))
+    return graph.with_nodes(
+        chains[node.name].fused() if node.name in chains else node for node in reversed(kept)
+    )
 
 
 class _Chain:
@@ -37,7 +50,7 @@ class _Chain:
         self._computed: dict[Tensor, tuple[Formula, list[Tensor]]] = {}
         self._read(op.formula, list(last.reads.values()))
 
-    def take(self, node: Node, formula: Formula) -> bool:
+    def take(self, node: Node, formula: Formula, moving: bool) -> bool:
         y, reads = node.writes["y"], list(node.reads.values())
         views = self._inputs[y.buffer]
         if y.buffer in self._fetched or len(self._computed) >= _MOST_NODES:
@@ -46,8 +59,8 @@ class _Chain:
             return False
         if y in views and len(views) == 1:
             found = {y: reads}
-        elif sum(view.size for view in views) > y.size and not node.is_copy:
-            return False  # elements would be computed several times
+        elif not moving or (sum(view.size for view in views) > y.size and not node.is_copy):
+            return False  # in the second case, elements would be computed several times
         else:
             found = {view: [x for read in reads if (x := _seen_as(view, y, read))] for view in views}
         if any(len(inputs) < len(reads) for inputs in found.values()):
@@ -88,4 +101,6 @@ def _seen_as(view: Tensor, y: Tensor, x: Tensor) -> Tensor | None:
     """The elements of input x that lie behind a view of output y. Axes that x is fetched along stay."""
     rank = y.ndim
     moved = view.moved(y, x._replace(shape=x.shape[:rank], strides=x.strides[:rank]))
-    return moved and moved._replace(shape=moved.shape + x.shape[rank:], strides=moved.strides + x.strides[rank:])
+    return moved and moved._replace(
+        shape=moved.shape + x.shape[rank:], strides=moved.strides + x.strides[rank:]
+    )

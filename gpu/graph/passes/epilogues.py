@@ -14,8 +14,8 @@ _NAMES: tuple[Activation, ...] = ("none", "relu", "silu")
 _NAMED = {as_formula(name, residual): name for name in _NAMES for residual in (False, True)}
 # The tuner checks an epilogue on random sums, so it must neither leave its domain nor magnify rounding.
 _SMOOTH = {
-    "add", "sub", "mul", "neg", "abs", "minimum", "maximum", "relu", "leaky", "elu", "sigmoid", "silu", "tanh",
-    "erf", "softplus",
+    "add", "sub", "mul", "neg", "abs", "minimum", "maximum", "relu", "leaky", "elu", "sigmoid", "silu",
+    "tanh", "erf", "softplus",
 }  # fmt: skip
 _LARGEST_NUMBER = 256
 _MOST_VECTORS = 4
@@ -52,9 +52,10 @@ def _merge_readers(graph: Graph, merge: _Merge) -> Graph:
                     node = merged
                     break
         nodes[node.name] = node
-        if isinstance(node.op, Conv) and node.op.epilogue.activation == "none" and "residual" not in node.reads:
-            if len(writers[node.writes["y"].buffer]) == 1:  # noqa: SIM102
-                bare[node.writes["y"].buffer] = node
+        if isinstance(node.op, Conv) and node.op.epilogue.activation == "none":
+            y = node.writes["y"]
+            if "residual" not in node.reads and len(writers[y.buffer]) == 1:
+                bare[y.buffer] = node
     return graph.with_nodes(nodes.values())
 
 
@@ -115,7 +116,7 @@ def _fuse(conv: Node, op: Conv, formula: Formula, inputs: list[Tensor], y: Tenso
     formula, _ = composer.finish(composer.apply(formula, [composer.input(x) for x in inputs]))
     activation = formula if vectors else _NAMED.get(formula, formula)
     epilogue = op.epilogue._replace(activation=activation, vectors=tuple(vectors.values()))
-    reads = {**conv.reads, **{"residual": x for x in others}}
+    reads = {**conv.reads, **dict(zip(["residual"], others, strict=False))}
     return conv._replace(op=replace(op, epilogue=epilogue), reads=reads, writes={"y": y})
 
 
@@ -124,4 +125,4 @@ def _per_channel(x: Tensor) -> Array | None:
     image, channel, row, column = x.strides
     if x.buffer.values is None or image or row or column or x.dtype.kind != "f":
         return None
-    return x.buffer.values.ravel()[x.offset + channel * np.arange(x.shape[1])].astype(np.float64)
+    return np.asarray(x.buffer.values.ravel()[x.offset + channel * np.arange(x.shape[1])], np.float64)

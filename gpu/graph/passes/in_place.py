@@ -17,7 +17,7 @@ def write_in_place(graph: Graph) -> Graph:
         if x.buffer in ports or x.buffer.values is not None or not x.is_whole:
             continue
         others = touching[x.buffer] - {name}
-        moved = [node for other in others if (node := _moved(nodes[other], x, y))]
+        moved = [new for other in others if (new := _moved(nodes[other], x, y))]
         if len(moved) == len(others):
             nodes.update((node.name, node) for node in moved)
             del nodes[name]

@@ -7,7 +7,9 @@ def schedule(graph: Graph) -> Graph:
     """Drop what no output needs, and run each node as late as it can, its residual's branch last."""
     writers = graph.writers()
     ordered: dict[str, Node] = {}
-    stack = [(node, False) for y in reversed(list(graph.outputs.values())) for node in writers[y.buffer][::-1]]
+    stack = [
+        (node, False) for y in reversed(list(graph.outputs.values())) for node in writers[y.buffer][::-1]
+    ]
     while stack:
         node, is_ready = stack.pop()
         if is_ready:

@@ -1,4 +1,4 @@
-"""A convolution with one filter for each channel. It has no matrix product, and so no use for tensor cores."""
+"""A convolution with one filter for each channel. It has no use for tensor cores."""
 
 import triton.language as tl
 
@@ -40,11 +40,12 @@ def depthwise(
     sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     prefetch(ahead, ahead_bytes, DEPENDENT)
     await_inputs(DEPENDENT)
-    for turn in range(part * turns, (part + 1) * turns):
+    # Weights that were hoisted out of this loop would fill the registers.
+    for turn in tl.range(part * turns, (part + 1) * turns, disable_licm=True):
         band = (turn * BLOCK_P + lane) // out_width
         out_row, out_column = band * ROWS, turn * BLOCK_P + lane - band * out_width
         top, left = out_row * STRIDE_H - pad_h, out_column * STRIDE_W - pad_w
-        corner = x + ((image * height + top) * width + left) * (x_units * UNIT) + channel
+        corner = ((image * height + top) * width + left) * (x_units * UNIT) + channel
         totals = ()
         for _ in tl.static_range(ROWS):
             totals += (shift if scale is None else tl.zeros_like(shift),)
@@ -52,9 +53,11 @@ def depthwise(
             inside = wanted & within(left + tap_w * DILATION_W, width) & (out_row < out_height)
             inputs = ()
             for row in tl.static_range(SPAN):
-                at = corner + (row * width + tap_w * DILATION_W) * (x_units * UNIT)
+                at = x + (corner + (row * width + tap_w * DILATION_W) * (x_units * UNIT))
                 inputs += (tl.load(at, inside & within(top + row, height), 0.0).to(tl.float32),)
-            totals = _add_column(totals, inputs, w + tap_w * C + channel, wanted, TAPS_W * C, TAPS_H, STRIDE_H, DILATION_H)
+            totals = _add_column(
+                totals, inputs, w, tap_w * C + channel, wanted, TAPS_W * C, TAPS_H, STRIDE_H, DILATION_H
+            )
         for row in tl.static_range(ROWS):
             pixel = (image * out_height + out_row + row) * out_width + out_column
             stored, total, added = wanted & (out_row + row < out_height), totals[row], None
@@ -63,7 +66,7 @@ def depthwise(
             if residual is not None:
                 added = tl.load(residual + pixel * (residual_units * UNIT) + channel, stored)
             result = epilogue(total, added, vectors, numbers, y, channel, C, STEPS, VECTORS)
-            tl.store(y + pixel * (y_units * UNIT) + channel, result, stored)
+            tl.store(y + (pixel * (y_units * UNIT) + channel), result, stored)
             if mean_y is not None:
                 sums += tl.where(stored, result, 0.0)
     start_next(DEPENDENT)
@@ -71,26 +74,25 @@ def depthwise(
     if mean_y is not None:
         mean, finished = tl.sum(sums, 0, keep_dims=True), True
         if workspace is not None:
-            if parts > 1:  # noqa: SIM102
-                shares = workspace + image * parts * C
-                tl.store(shares + part * C + own, mean, own < C, cache_modifier=".cg")
-                finished = arrives_last(arrivals + image * chunks + chunk, parts)
-                if finished:
-                    sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
-                    for first in range(0, parts, BLOCK_P):
-                        every = shares + (first + lane) * C + channel
-                        sums += tl.load(every, wanted & (first + lane < parts), 0.0, cache_modifier=".cg")
-                    mean = tl.sum(sums, 0, keep_dims=True)
+            shares = workspace + image * parts * C
+            tl.store(shares + part * C + own, mean, own < C, cache_modifier=".cg")
+            finished = arrives_last(arrivals + image * chunks + chunk, parts)
+            if finished:
+                sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+                for first in range(0, parts, BLOCK_P):
+                    every = shares + (first + lane) * C + channel
+                    sums += tl.load(every, wanted & (first + lane < parts), 0.0, cache_modifier=".cg")
+                mean = tl.sum(sums, 0, keep_dims=True)
         tl.store(mean_y + image * C + own, mean / (out_height * out_width), finished & (own < C))
 
 
 @jit
 def _add_column(
-    totals: tl.tensor, inputs: tl.tensor, taps: tl.tensor, wanted: tl.tensor, tap_stride: tl.tensor,
-    TAPS_H: tl.constexpr, STRIDE_H: tl.constexpr, DILATION_H: tl.constexpr,
+    totals: tl.tensor, inputs: tl.tensor, w: tl.tensor, first: tl.tensor, wanted: tl.tensor,
+    tap_stride: tl.tensor, TAPS_H: tl.constexpr, STRIDE_H: tl.constexpr, DILATION_H: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     for tap in tl.static_range(TAPS_H):
-        weight = tl.load(taps + tap * tap_stride, wanted, 0.0).to(tl.float32)
+        weight = tl.load(w + (first + tap * tap_stride), wanted, 0.0).to(tl.float32)
         added = ()
         for row in tl.static_range(len(totals)):
             added += (totals[row] + inputs[row * STRIDE_H + tap * DILATION_H] * weight,)

@@ -12,8 +12,9 @@ def direct(
     ahead: tl.tensor, ahead_bytes: tl.tensor, numbers: tl.tensor,
     images: tl.tensor, height: tl.tensor, width: tl.tensor, rows_each: tl.tensor,
     C: tl.constexpr, K: tl.constexpr, X_PITCH: tl.constexpr, RESIDUAL_PITCH: tl.constexpr,
-    Y_PITCH: tl.constexpr, ROTATE: tl.constexpr, STEPS: tl.constexpr, VECTORS: tl.constexpr, MATH: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, DEPENDENT: tl.constexpr,
+    Y_PITCH: tl.constexpr, ROTATE: tl.constexpr, STEPS: tl.constexpr, VECTORS: tl.constexpr,
+    MATH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Stride 1 and padding 1, over NHWC tensors of any size.
 

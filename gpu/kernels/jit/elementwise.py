@@ -40,14 +40,14 @@ def reduce(
 ) -> None:  # fmt: skip
     """Rows are kept and columns reduced, `count` elements in all, a tile each turn.
 
-    The grid's second axis shares out the turns, and the last program to arrive joins the parts in their order.
+    The grid's second axis shares out the turns, and the last program to arrive joins the parts in order.
     """
     rows, columns = row_units * ROW_UNIT, column_units * COLUMN_UNIT
     across, down = tl.cdiv(columns, BLOCK_C), tl.cdiv(rows, BLOCK_R)
     kept = unravel(tl.program_id(0) // down, lengths)
     lane = tl.arange(0, BLOCK_R)[:, None]
     row = tl.program_id(0) % down * BLOCK_R + lane
-    NEUTRAL: tl.constexpr = 0.0 if KIND == "sum" or KIND == "mean" else float("-inf")  # noqa: SIM109
+    NEUTRAL: tl.constexpr = 0.0 if KIND == "sum" or KIND == "mean" else float("-inf")
     SIGN: tl.constexpr = -1.0 if KIND == "min" else 1.0
     total, found = tl.full((BLOCK_R, BLOCK_C), NEUTRAL, tl.float32), tl.zeros((BLOCK_R, BLOCK_C), tl.int32)
     split, splits = tl.program_id(1), tl.num_programs(1)
@@ -69,7 +69,9 @@ def reduce(
         tl.store(parts + split, answer, cache_modifier=".cg")
         finished = arrives_last(arrivals + tl.program_id(0), splits)
         every = tl.arange(0, MOST_SPLITS)[None, :]
-        answer = _across(tl.load(parts + every, finished & (every < splits), NEUTRAL, cache_modifier=".cg"), NEUTRAL)
+        answer = _across(
+            tl.load(parts + every, finished & (every < splits), NEUTRAL, cache_modifier=".cg"), NEUTRAL
+        )
     if KIND == "argmax":
         answer = tl.min(tl.where(total == answer, found, columns), 1, keep_dims=True)
     else:
@@ -83,5 +85,7 @@ def _across(values: tl.tensor, NEUTRAL: tl.constexpr) -> tl.tensor:
     if NEUTRAL == 0.0:
         answer = tl.sum(values, 1, keep_dims=True)
     else:
-        answer = tl.max(values, 1, keep_dims=True) + tl.sum(tl.where(values == values, 0.0, values), 1, keep_dims=True)
+        answer = tl.max(values, 1, keep_dims=True) + tl.sum(
+            tl.where(values == values, 0.0, values), 1, keep_dims=True
+        )
     return answer

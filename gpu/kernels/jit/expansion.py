@@ -54,7 +54,9 @@ def expansion(
         added = None
         if residual is not None:
             added = tl.load(residual + pixel * K + channel, real & wanted, 0.0)
-        result = epilogue(total, added, vectors, numbers, y, channel, K, STEPS, VECTORS).to(y.dtype.element_ty)
+        result = epilogue(total, added, vectors, numbers, y, channel, K, STEPS, VECTORS).to(
+            y.dtype.element_ty
+        )
         tl.store(y + pixel * K + channel, result, real & wanted)
         if chained_y is not None:
             if K % BLOCK_N != 0:
@@ -67,7 +69,9 @@ def expansion(
     if chained_y is not None:
         chained += tl.load(chained_bias + chained_channel, chained_channel < CHAINED_K).to(tl.float32)
         targets = chained_y + pixel * CHAINED_K + chained_channel
-        chained = epilogue(chained, None, None, chained_numbers, y, chained_channel, CHAINED_K, CHAINED_STEPS, 0)
+        chained = epilogue(
+            chained, None, None, chained_numbers, y, chained_channel, CHAINED_K, CHAINED_STEPS, 0
+        )
         tl.store(targets, chained, real & (chained_channel < CHAINED_K))
 
 

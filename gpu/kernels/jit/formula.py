@@ -102,7 +102,9 @@ def _of_one(NAME: tl.constexpr, a: tl.tensor, NARROW: tl.constexpr) -> tl.tensor
     elif NAME == "silu" and NARROW and COMPILED:
         # One special-function instruction in place of two, which are what limits a mobile net's wide layers.
         half = 0.5 * a
-        result = half + half * tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, True, 1)
+        result = half + half * tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, True, 1
+        )
     elif NAME == "silu":
         result = a / (1.0 + tl.exp(-a))
     elif NAME == "sigmoid":

@@ -33,7 +33,7 @@ def implicit_gemm(
     STEPS: tl.constexpr, VECTORS: tl.constexpr, MATH: tl.constexpr, MOST_SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """y[pixels, K] = patches[pixels, taps × C] · w[K, taps × C]ᵀ for each group, over NHWC tensors of any size.
+    """y[pixels, K] = patches[pixels, taps × C] · w[K, taps × C]ᵀ for each group, over NHWC tensors.
 
     Channel counts and pitches come as multiples of a unit, which tells the compiler how wide a load may be.
     Without GATHER the filter is 1×1 with stride 1, and the patches are x itself.

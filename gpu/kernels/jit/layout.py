@@ -7,7 +7,12 @@ from gpu.kernels.jit.common import await_inputs, jit, start_next
 
 @jit
 def pack(
-    x: tl.tensor, y: tl.tensor, plane: tl.tensor, C: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr
+    x: tl.tensor,
+    y: tl.tensor,
+    plane: tl.tensor,
+    C: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     """[N, C, plane] to [N, plane, 4], with zeros in the added channels."""
     await_inputs(DEPENDENT)

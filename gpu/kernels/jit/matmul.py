@@ -8,12 +8,12 @@ from gpu.kernels.jit.strided import address, unravel
 
 @jit
 def matmul(
-    a: tl.tensor, b: tl.tensor, y: tl.tensor, a_strides: tl.tensor, b_strides: tl.tensor, y_strides: tl.tensor,
-    lengths: tl.tensor, rows: tl.tensor, columns: tl.tensor, depth: tl.tensor,
+    a: tl.tensor, b: tl.tensor, y: tl.tensor, a_strides: tl.tensor, b_strides: tl.tensor,
+    y_strides: tl.tensor, lengths: tl.tensor, rows: tl.tensor, columns: tl.tensor, depth: tl.tensor,
     A_LAYOUT: tl.constexpr, B_LAYOUT: tl.constexpr, Y_LAYOUT: tl.constexpr, TYPE: tl.constexpr,
     MATH: tl.constexpr, BLOCK: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """y[…, rows, columns] = a[…, rows, depth] · b[…, depth, columns], with any strides, multiplied as TYPE."""
+    """y[…, rows, columns] = a[…, rows, depth] · b[…, depth, columns], with any strides, in TYPE."""
     across, down = tl.cdiv(columns, BLOCK), tl.cdiv(rows, BLOCK)
     line = tl.program_id(0) // across
     outer = unravel(line // down, lengths)

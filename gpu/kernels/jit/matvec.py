@@ -1,4 +1,4 @@
-"""A 1×1 convolution of one pixel an image, as in squeeze-excite and classifiers, and the one that may follow."""
+"""A 1×1 convolution of one pixel an image, as in squeeze-excite, and the one that may follow it."""
 
 import triton.language as tl
 
@@ -47,5 +47,7 @@ def matvec(
     tl.store(y + image * K + channel, result, (channel < K) & (first == tl.program_id(0) * BLOCK_N))
     if chained_y is not None:
         total = tl.sum(chained_bank.to(tl.float32) * tl.where(channel < K, result, 0.0)[None, :], 1)
-        total = epilogue(total + chained_shift, None, None, chained_numbers, y, share, chained_k, CHAINED_STEPS, 0)
+        total = epilogue(
+            total + chained_shift, None, None, chained_numbers, y, share, chained_k, CHAINED_STEPS, 0
+        )
         tl.store(chained_y + image * chained_k + share, total, share < chained_k)

@@ -22,24 +22,30 @@ def planar(
     The depth runs over channels and taps together, so three channels fill a tile that they alone would not.
     """
     TAPS: tl.constexpr = TAPS_H * TAPS_W
-    pixel = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    pixel = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     channel = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    image, out_row, out_column = locate(pixel[None, :], out_height, out_width)
+    image, out_row, out_column = locate(pixel, out_height, out_width)
     top, left = out_row * STRIDE_H - pad_h, out_column * STRIDE_W - pad_w
-    corner = x + ((image * C * height + top) * width + left)
-    top = tl.where(pixel[None, :] < pixels, top, height)
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32) + tl.load(bias + channel, channel < K).to(tl.float32)
+    corner = (image * C * height + top) * width + left
+    top = tl.where(pixel < pixels, top, height)
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    shift = tl.load(bias + channel, channel < K).to(tl.float32)
     prefetch(ahead, ahead_bytes, DEPENDENT)
     await_inputs(DEPENDENT)
     for start in tl.static_range(0, C * TAPS, BLOCK_K):
-        along = start + tl.arange(0, BLOCK_K)[:, None]
-        plane, tap = along // TAPS, along % TAPS
-        down, right = tap // TAPS_W * DILATION_H, tap % TAPS_W * DILATION_W
-        filters = tl.load(w + (channel * TAPS + tap) * 4 + plane, (channel < K) & (plane < C), 0.0)
-        # Loaded with the pixels along the fast axis, where neighbours share their cache lines.
+        plane, tap = (start + tl.arange(0, BLOCK_K)) // TAPS, (start + tl.arange(0, BLOCK_K)) % TAPS
+        at = (channel * TAPS + tap[:, None]) * 4 + plane[:, None]
+        filters = tl.load(w + at, (channel < K) & (plane[:, None] < C), 0.0)
+        plane, down, right = (
+            plane[None, :],
+            tap[None, :] // TAPS_W * DILATION_H,
+            tap[None, :] % TAPS_W * DILATION_W,
+        )
         inside = within(top + down, height) & within(left + right, width) & (plane < C)
-        patches = tl.load(corner + ((plane * height + down) * width + right), inside, 0.0).to(tl.float32)
-        total = tl.dot(tl.trans(operand(patches.to(filters.dtype), MATH)), filters, total, input_precision=MATH)
+        patches = tl.load(x + (corner + ((plane * height + down) * width + right)), inside, 0.0).to(
+            tl.float32
+        )
+        total = tl.dot(operand(patches.to(filters.dtype), MATH), filters, total, input_precision=MATH)
     start_next(DEPENDENT)
-    result = epilogue(total, None, vectors, numbers, y, channel, K, STEPS, VECTORS)
-    tl.store(y + pixel[:, None] * Y_PITCH + channel, result, (pixel[:, None] < pixels) & (channel < K))
+    result = epilogue(total + shift, None, vectors, numbers, y, channel, K, STEPS, VECTORS)
+    tl.store(y + pixel * Y_PITCH + channel, result, (pixel < pixels) & (channel < K))

@@ -21,13 +21,16 @@ from gpu.graph.network import Network
 from gpu.graph.onnx_file import signature
 from gpu.graph.operators import OPERATORS
 from gpu.graph.probe import Probe
-from tests.devices import session_of
+from tests.devices import compile_ahead, session_of
 
 # What the manual's table leaves to the host, by the words that ONNX has in those tests' names.
 ON_THE_HOST = {
-    "_3d", "argmax", "select_last_index", "training", "tf_crop_and_resize", "empty", "int8", "int16", "int32",
-    "int64", "float64", "double", "bool_inputs", "string", "zero_size", "allowzero", "slice_start_out_of_bounds",
+    "_3d", "with_argmax", "select_last_index", "training", "tf_crop_and_resize", "empty", "zero_size",
+    "allowzero", "int8", "int16", "int32", "int64", "float64", "to_double", "bool_inputs", "string",
 }  # fmt: skip
+# Where scale × length is not whole, ONNX's reference aligns the last corner with a pixel that does not exist.
+# ONNX Runtime and PyTorch use the output's own last pixel, and `test_operators` holds convserve to that.
+AGAINST_ONNX_RUNTIME = {f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")}
 
 
 @cache
@@ -55,11 +58,15 @@ def as_array(value):
 
 def network_on_device(case):
     """None if the node needs the host either way."""
-    values = dict(zip((x.name for x in case.model.graph.input), map(as_array, case.data_sets[0][0]), strict=True))
+    values = dict(
+        zip((x.name for x in case.model.graph.input), map(as_array, case.data_sets[0][0]), strict=True)
+    )
     for variables in (len(values), 1):
         model, inputs = onnx.ModelProto(), dict(list(values.items())[:variables])
         model.CopyFrom(case.model)
-        model.graph.initializer.extend(numpy_helper.from_array(values[n], n) for n in values if n not in inputs)
+        model.graph.initializer.extend(
+            numpy_helper.from_array(values[n], n) for n in values if n not in inputs
+        )
         probe = Probe(inputs, {}, True, False)
         network = Network(fold_constants(model), signature(model), probe, (), {})
         graph = network.graph(probe.shapes)
@@ -68,15 +75,28 @@ def network_on_device(case):
     return None
 
 
+@cache
+def networks_of(operator):
+    cases = (case for case in cases_by_operator()[operator] if case.name not in AGAINST_ONNX_RUNTIME)
+    return {case.name: (case, network_on_device(case)) for case in cases}
+
+
+@pytest.fixture(scope="module")
+def prepared(device):
+    """All the kernels are compiled in one go, since each start of the compiler takes seconds."""
+    networks = (network for operator in OPERATORS for _, network in networks_of(operator).values() if network)
+    return compile_ahead(device, networks)
+
+
 @pytest.mark.parametrize("operator", sorted(OPERATORS))
-def test_an_operator_passes_onnxs_node_tests(device, operator):
-    networks = {case.name: (case, network_on_device(case)) for case in cases_by_operator()[operator]}
+def test_an_operator_passes_onnxs_node_tests(prepared, operator):
+    networks = networks_of(operator)
     hosted = [name for name, (_, network) in networks.items() if network is None]
     assert [name for name in hosted if not any(word in name.lower() for word in ON_THE_HOST)] == []
     assert len(hosted) < len(networks)
     for name, (case, network) in networks.items():
         if network:
-            with session_of(device, network) as session:
+            with session_of(prepared, network) as session:
                 outputs = session.models["model"].program_for(0).infer(network.probe.inputs)
             for actual, expected in zip(outputs.values(), map(as_array, case.data_sets[0][1]), strict=True):
                 assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), name

@@ -4,9 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from gpu.graph.operators import OPERATORS
-from tests.devices import assert_matches_reference, run
-from tests.onnx_models import Builder
+from tests.devices import assert_matches_reference, run, run_with_plan
+from tests.onnx_models import Builder, cross_stage_network, mobile_network, reference
 
 
 def pooled(b, x):
@@ -15,6 +14,10 @@ def pooled(b, x):
 
 def flat(b, x):
     return b.Flatten(pooled(b, x))
+
+
+def sequence(b, x):
+    return b.Reshape(x, np.array([0, 5, 72]))
 
 
 def view_by_computed_shape(b, x):
@@ -36,6 +39,42 @@ CASES = {
     "conv same lower": lambda b, x: b.Conv(x, b.normal(3, 5, 2, 3), strides=[2, 2], auto_pad="SAME_LOWER"),
     "conv valid": lambda b, x: b.Conv(x, b.normal(3, 5, 3, 3), auto_pad="VALID"),
     "conv of a folded constant": constant_weight,
+    "depthwise": lambda b, x: b.Conv(x, b.normal(5, 1, 3, 5), group=5, strides=[2, 1], auto_pad="SAME_LOWER"),
+    "depthwise with a multiplier": lambda b, x: b.Conv(x, b.normal(10, 1, 3, 3), group=5, dilations=[2, 1]),
+    "groups that are joined": lambda b, x: b.Conv(b.conv(x, 5, 72, 1), b.normal(54, 4, 3, 1), group=18),
+    "conv of a sequence": lambda b, x: b.Conv(sequence(b, x), b.normal(6, 5, 4), strides=[3], pads=[2, 0]),
+    "depthwise of a sequence": lambda b, x: b.Conv(
+        sequence(b, x), b.normal(5, 1, 31), group=5, dilations=[2]
+    ),
+    "transposed": lambda b, x: b.Relu(b.ConvTranspose(x, b.normal(5, 8, 2, 2), b.normal(8), strides=[2, 2])),
+    "transposed uneven": lambda b, x: b.ConvTranspose(
+        x,
+        b.normal(5, 2, 4, 3),
+        b.normal(10),
+        strides=[2, 3],
+        pads=[1, 4, 3, 0],
+        output_padding=[1, 2],
+        group=5,
+    ),
+    "transposed same": lambda b, x: b.ConvTranspose(
+        x, b.normal(5, 3, 3, 4), strides=[2, 2], auto_pad="SAME_LOWER"
+    ),
+    "transposed sequence": lambda b, x: b.ConvTranspose(
+        sequence(b, x), b.normal(5, 2, 7), strides=[4], dilations=[2]
+    ),
+    "reflected padding": lambda b, x: b.conv(
+        b.Pad(x, np.array([0, 0, 2, 1, 0, 0, -1, 3]), mode="reflect"), 5, 4
+    ),
+    "pool of a sequence": lambda b, x: b.AveragePool(
+        sequence(b, x), kernel_shape=[3], strides=[2], ceil_mode=1
+    ),
+    "corners aligned at an uneven scale": lambda b, x: b.Resize(
+        x, "", np.array([1, 1, 0.6, 1.7]), mode="linear", coordinate_transformation_mode="align_corners"
+    ),
+    "attention": lambda b, x: b.MatMul(b.Softmax(b.MatMul(x, b.Transpose(x, perm=[0, 1, 3, 2]))), x),
+    "a long sum": lambda b, x: b.ReduceSum(
+        b.Abs(b.Expand(b.Flatten(x), np.array([30, 1, 1]))), np.array([0, 2])
+    ),
     "max pool": lambda b, x: b.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
     "max pool ceil": lambda b, x: b.MaxPool(
         x, kernel_shape=[2, 3], strides=[2, 2], ceil_mode=1, dilations=[2, 1]
@@ -70,11 +109,42 @@ def model_of(case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_an_operator_matches_onnx_runtime(device, case):
-    assert_matches_reference(device, model_of(case))
+    steps = assert_matches_reference(device, model_of(case))
+    assert all(step.choice.provider != "host" for step in steps)
 
 
-def test_every_operator_has_a_case():
-    assert set(OPERATORS) <= {node.op_type for case in CASES for node in model_of(case).graph.node}
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize("make", [mobile_network, cross_stage_network])
+def test_a_fused_block_matches_onnx_runtime(device, make, precision):
+    assert_matches_reference(device, make(), precision, batch=3)
+
+
+def test_inputs_and_outputs_may_be_of_any_ordinary_type(device):
+    b = Builder()
+    pixels = b.Cast(b.input("N", 6, 5, 3, dtype="uint8"), to=onnx.TensorProto.FLOAT)
+    y = b.conv(b.Transpose(b.Div(pixels, np.array(255.0)), perm=[0, 3, 1, 2]), 3, 4)
+    y = b.Mul(y, b.Cast(b.input("N", 1, 1, 1, name="gain", dtype="float64"), to=onnx.TensorProto.FLOAT))
+    best = b.Add(b.ArgMax(y, axis=1, keepdims=0), b.input("N", 1, 1, name="first", dtype="int64"))
+    mask = b.And(b.Greater(y, np.array(0.0)), b.input("N", 1, 6, 5, name="wanted", dtype="bool"))
+    model, random = b.model(best, mask, dtype=["int64", "bool"]), np.random.default_rng(0)
+    inputs = {
+        "x": random.integers(0, 256, (2, 6, 5, 3), "uint8"),
+        "gain": np.array([2.0, -1]).reshape(2, 1, 1, 1),
+        "first": np.array([2**40, -7]).reshape(2, 1, 1),
+        "wanted": random.random((2, 1, 6, 5)) < 0.7,
+    }
+    actual, steps = run_with_plan(device, model, inputs)
+    assert {step.choice.provider for step in steps} <= {"triton", "cudnn"}
+    for name, expected in reference(model, inputs).items():
+        np.testing.assert_array_equal(actual[name], expected, strict=True)
+
+
+def test_a_variance_that_overflows_float16_is_kept_wide(device):
+    b = Builder()
+    x = b.Conv(b.input("N", 8, 4, 4), 300 * b.normal(8, 8, 1, 1))
+    centred = b.Sub(x, b.ReduceMean(x, axes=[1]))
+    y = b.Div(centred, b.Sqrt(b.ReduceMean(b.Pow(centred, np.array(2.0)), axes=[1])))
+    assert_matches_reference(device, b.model(y), "fp16")
 
 
 def row(*values):

@@ -90,7 +90,9 @@ def test_implicit_gemm(interpreter, data, precision, x, k, activation, pointwise
 
 @settings(max_examples=20)
 @given(precisions, shapes, channels, windows, epilogues, st.integers(1, 3), st.booleans(), st.booleans())
-def test_implicit_gemm_in_groups_and_within_wider_tensors(interpreter, precision, x, k, window, epilogue, groups, wider, flat):
+def test_implicit_gemm_in_groups_and_within_wider_tensors(
+    interpreter, precision, x, k, window, epilogue, groups, wider, flat
+):
     x = at_least(x, window)._replace(c=(x.c + 1) * groups)
     problem = ConvProblem(precision, x, k * groups, window, groups=groups, **epilogue)
     problem = within_wider_tensors(problem) if wider else problem
@@ -102,7 +104,9 @@ def test_implicit_gemm_in_groups_and_within_wider_tensors(interpreter, precision
 @given(precisions, shapes, channels, epilogues, st.integers(1, 2))
 def test_implicit_gemm_with_a_gate(interpreter, precision, x, k, epilogue, splits):
     problem = ConvProblem(precision, x, k, Window(), gated=True, **epilogue)
-    assert_right(interpreter, problem, [implicit_gemm.launch(problem, implicit_gemm.Tiling(16, 32, 16, 4, 2, splits))])
+    assert_right(
+        interpreter, problem, [implicit_gemm.launch(problem, implicit_gemm.Tiling(16, 32, 16, 4, 2, splits))]
+    )
 
 
 @settings(max_examples=25)
@@ -116,7 +120,13 @@ def test_depthwise(interpreter, data, precision, x, window, epilogue, averaged, 
 
 
 @settings(max_examples=12)
-@given(precisions, st.integers(1, 3), st.sampled_from([3, 40, 300]), channels, st.none() | st.builds(Chained, st.sampled_from([5, 200]), st.just(HARD_SWISH)))
+@given(
+    precisions,
+    st.integers(1, 3),
+    st.sampled_from([3, 40, 300]),
+    channels,
+    st.none() | st.builds(Chained, st.sampled_from([5, 200]), st.just(HARD_SWISH)),
+)
 def test_matvec(interpreter, precision, n, c, k, chained):
     problem = ConvProblem(precision, Shape(n, c, 1, 1), k, Window(), activation="silu", chained=chained)
     assert_right(interpreter, problem, [next(matvec.candidates(problem, interpreter.chip))])
@@ -208,14 +218,24 @@ def gpu_problems(precision):
             precision, odd, 136, Window(), False, "relu", shortcut=shortcut, chained=Chained(24, "relu")
         ),
         ConvProblem(precision, Shape(3, 520, 5, 5), 10, Window(), mean=True, output_dtype="float32"),
-        ConvProblem(precision, Shape(2, 4, 37, 131), 40, STEM_WINDOW, False, "relu", stem=Stem(3, "float32")),
+        ConvProblem(
+            precision, Shape(2, 4, 37, 131), 40, STEM_WINDOW, False, "relu", stem=Planar(3, "float32")
+        ),
         within_wider_tensors(ConvProblem(precision, odd, 72, direct.WINDOW, True, LATE_RESIDUAL)),
         ConvProblem(precision, Shape(3, 48, 9, 9), 60, direct.WINDOW, groups=3),
         ConvProblem(precision, odd, 24, Window(), True, gated=True),
         ConvProblem(precision, odd, 40, direct.WINDOW, False, HARD_SWISH, groups=40, averaged=True),
-        within_wider_tensors(ConvProblem(precision, Shape(2, 21, 30, 9), 21, Window((5, 4), (2, 1), (2, 1), (1, 2)), True, groups=21)),
-        ConvProblem(precision, Shape(3, 300, 1, 1), 20, Window(), False, "silu", chained=Chained(300, HARD_SWISH)),
-        ConvProblem(precision, Shape(2, 4, 37, 31), 24, direct.WINDOW, False, "silu", planar=Planar(3, "float32")),
+        within_wider_tensors(
+            ConvProblem(
+                precision, Shape(2, 21, 30, 9), 21, Window((5, 4), (2, 1), (2, 1), (1, 2)), True, groups=21
+            )
+        ),
+        ConvProblem(
+            precision, Shape(3, 300, 1, 1), 20, Window(), False, "silu", chained=Chained(300, HARD_SWISH)
+        ),
+        ConvProblem(
+            precision, Shape(2, 4, 37, 31), 24, direct.WINDOW, False, "silu", planar=Planar(3, "float32")
+        ),
         ConvProblem(precision, Shape(1, 128, 60, 80), 128, direct.WINDOW, False, "relu"),
         ConvProblem(precision, Shape(1, 128, 60, 80), 256, direct.WINDOW, False, "relu"),
     ]
@@ -238,6 +258,12 @@ def test_every_provider_on_the_gpu(cuda, precision):
     cuda.require(kernels, silent)
     for problem, launches in cases.items():
         assert_right(cuda, problem, launches)
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_llvm_miscompiles_when_left_alone(cuda):
+    problem = ConvProblem(Precision.FP16, Shape(1, 24, 56, 56), 72, Window(), activation="relu")
+    assert_right(cuda, problem, [implicit_gemm.launch(problem, implicit_gemm.Tiling(64, 16, 32, 4, 8))])
 
 
 @pytest.mark.parametrize("k", [128, 256])

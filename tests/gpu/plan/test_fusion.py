@@ -1,10 +1,7 @@
 import pytest
 
-from gpu.graph.network import build_network
-from gpu.kernels.precision import Precision
 from gpu.plan import fusion
-from gpu.plan.planner import lower_network
-from tests.devices import assert_matches_reference, loaded
+from tests.devices import assert_matches_reference, loaded, tasks_of
 from tests.onnx_models import Builder, bottlenecks
 
 
@@ -26,7 +23,7 @@ def test_a_fused_network_matches_onnx_runtime(device, precision):
 
 
 def test_denying_a_fused_kernel_brings_its_layers_back(interpreter):
-    steps = steps_of(interpreter, bottlenecks(), deny=("chain_*", "stem_*"))
+    steps = steps_of(interpreter, bottlenecks(), deny=("chain_*", "stem_*", "planar_*"))
     assert steps[:3] == [(), ("stem",), ()]
     assert ("projection", "expand0") in steps
 
@@ -36,13 +33,13 @@ def test_a_tensor_that_another_step_reads_is_not_fused_away():
     x = b.input("N", 16, 4, 4)
     projection = b.conv(x, 16, 16, 1, name="projection")
     model = b.model(b.Add(b.conv(b.Relu(x), 16, 16, name="last"), projection), projection)
-    [tasks] = lower_network(build_network(model, [1]), Precision.FP16).values()
+    tasks = tasks_of(model)
     assert all(len(starts) == 1 for starts in fusion.options(tasks))
 
 
 def test_the_cover_takes_a_fusion_only_where_it_is_cheaper():
-    [tasks] = lower_network(build_network(bottlenecks(), [1]), Precision.FP16).values()
+    tasks = tasks_of(bottlenecks())
     costs = {1: 1, 2: 1.9, 3: 3.1}
     cover = fusion.cheapest_cover(fusion.options(tasks), lambda task: costs[len(task.nodes)])
-    assert [node for task in cover for node in task.nodes] == [task.name for task in tasks]
-    assert sorted(len(task.nodes) for task in cover if len(task.nodes) > 1) == [2, 2]
+    assert [node for task in cover for node in task.nodes] == [task.main.name for task in tasks]
+    assert sorted(len(task.nodes) for task in cover if len(task.nodes) > 1) == [2, 2, 2]

@@ -2,34 +2,42 @@
 
 from dataclasses import replace
 
-from gpu.graph.network import build_network
-from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem
 from gpu.plan import fusion, providers
-from gpu.plan.planner import lower_network
 from gpu.progress import silent
-from gpu.runtime.compiler import OUT_OF_TIME, compile_kernels
-from tests.onnx_models import residual_network
+from gpu.runtime.compiler import OUT_OF_TIME, compile_kernels, without_vector_promises
+from tests.devices import tasks_of
+from tests.onnx_models import Builder, mobile_network, residual_network
 
 
 def one_kernel_of_each_function(chip):
-    [tasks] = lower_network(
-        build_network(residual_network(size=128, softmax=True), [1]), Precision.BF16
-    ).values()
+    b = Builder()
+    x = b.input("N", 4, 4)
+    models = [residual_network(size=128, softmax=True), mobile_network(), b.model(b.MatMul(b.Exp(x), x))]
     launches = []
-    for problem in (task.problem for starts in fusion.options(tasks) for task in starts):
-        launches += (
-            providers.launches(problem, chip)
-            if isinstance(problem, ConvProblem)
-            else [providers.only_launch(problem)]
-        )
+    for tasks in (tasks_of(model, "bf16") for model in models):
+        for problem in (task.problem for starts in fusion.options(tasks) for task in starts):
+            is_conv = isinstance(problem, ConvProblem)
+            launches += (
+                providers.launches(problem, chip)
+                if is_conv
+                else [providers.only_choice(problem, chip).launch]
+            )
     return list({launch.kernel.function: launch.kernel for launch in launches}.values())
+
+
+def test_promises_about_integer_vectors_alone_are_dropped():
+    lines = ["%a = shl nuw nsw <2 x i32> %x, <i32 28, i32 3>", "%b = shl nuw nsw i32 %y, 3"]
+    assert without_vector_promises("\n".join(lines)).splitlines() == [
+        lines[0].replace(" nuw nsw", ""),
+        lines[1],
+    ]
 
 
 def test_kernels_compile_for_sm90_once_and_again_only_where_the_cache_is_damaged(interpreter, tmp_path):
     kernels = one_kernel_of_each_function(interpreter.chip)
     binaries, failures = compile_kernels(kernels, 90, tmp_path, silent)
-    assert (len(binaries), failures) == (8, {})
+    assert (len(binaries), failures) == (13, {})
     assert all(binary.cubin.startswith(b"\x7fELF") and binary.dependent for binary in binaries.values())
 
     damaged = next((tmp_path / "kernels").iterdir())

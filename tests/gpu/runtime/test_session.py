@@ -3,13 +3,11 @@
 import numpy as np
 import pytest
 
-from gpu.errors import ModelError
-from gpu.graph.network import build_network
 from gpu.kernels.precision import Precision
 from gpu.plan.report import plan_document
 from gpu.runtime.planning import ModelRequest
 from gpu.runtime.session import Options, open_session
-from tests.devices import TOLERANCE, assert_matches_reference, loaded, run
+from tests.devices import TOLERANCE, assert_matches_reference, loaded, network_of, run
 from tests.onnx_models import (
     Builder,
     random_inputs,
@@ -61,9 +59,7 @@ def test_callers_get_their_own_rows_whatever_ran_before(device):
 
 def test_models_share_the_arena_but_not_their_weights(device):
     models = {"one": residual_network(seed=1), "two": residual_network(seed=2, size=24)}
-    requests = [
-        ModelRequest(name, build_network(model, [2]), Precision.FP32) for name, model in models.items()
-    ]
+    requests = [ModelRequest(name, network_of(model, [2]), Precision.FP32) for name, model in models.items()]
     with open_session(device, requests, Options(l2_mode="off")) as session:
         programs = {name: session.models[name].program_for(2) for name in models}
         assert programs["one"].activations == programs["two"].activations
@@ -88,10 +84,3 @@ def test_weights_outside_float16s_range_keep_their_scale_in_the_epilogue(device,
     model = b.model(b.Conv(b.input("N", 16, 4, 4), weight_size * b.normal(16, 16, 1, 1), name="y"))
     inputs = {"x": random_inputs(model)["x"] * np.float32(input_size)}
     assert relative_error(run(device, model, inputs, "fp16")["y"], reference(model, inputs)["y"]) < 1e-3
-
-
-def test_a_bias_that_overflows_the_precision_is_refused(interpreter):
-    b = Builder()
-    model = b.model(b.Conv(b.input(1, 1, 2, 2), np.ones((1, 1, 1, 1)), np.full(1, 1e6), name="huge"))
-    with pytest.raises(ModelError, match="'huge' are too large for fp16"):
-        run(interpreter, model, random_inputs(model), "fp16")

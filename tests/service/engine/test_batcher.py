@@ -1,5 +1,6 @@
 from service.engine.batcher import Batcher, Limits
 from service.engine.messages import Infer
+from service.engine.shared_memory import SharedTensor
 
 
 def batcher_with(*rows, delay=0):
@@ -48,3 +49,24 @@ def test_only_a_request_that_has_not_started_can_be_cancelled():
     batcher.take(0)
     assert (batcher.cancel(0), batcher.cancel(1), batcher.cancel(7)) == (False, True, False)
     assert drain(batcher) == [[(0, 8, 9)]]
+
+
+def of_width(index, width):
+    return Infer(index, "a", 1, {"x": SharedTensor("float32", (1, width), 0, 4 * width)}, {})
+
+
+def test_only_rows_of_one_shape_are_merged():
+    batcher = batcher_with()
+    for index, width in enumerate([5, 6, 5]):
+        batcher.add(of_width(index, width), now=0)
+    assert drain(batcher) == [[(0, 0, 1), (2, 0, 1)], [(1, 0, 1)]]
+
+
+def test_a_shape_that_is_held_keeps_no_other_waiting():
+    batcher = batcher_with()
+    batcher.hold(of_width(9, 5))
+    for index, width in enumerate([5, 6]):
+        batcher.add(of_width(index, width), now=0)
+    assert (drain(batcher), batcher.next_deadline()) == ([[(1, 0, 1)]], None)
+    batcher.release(of_width(9, 5))
+    assert drain(batcher) == [[(0, 0, 1)]]

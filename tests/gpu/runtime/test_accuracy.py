@@ -1,0 +1,58 @@
+"""The check against ONNX Runtime at load."""
+
+import numpy as np
+import pytest
+
+from gpu.plan.report import plan_document
+from tests.devices import network_of, session_of
+from tests.onnx_models import Builder, mobile_network, reference, relative_error
+
+
+def checked(device, model, sample=None, precision="fp16", **options):
+    """The plan's document, and the true error on the probe."""
+    network = network_of(model, [1, 2], sample=sample)
+    with session_of(device, network, precision, check=True, **options) as session:
+        actual = session.models["model"].program_for(1).infer(network.probe.inputs)["y"]
+        return plan_document(session.plans["model"]), relative_error(
+            actual, reference(model, network.probe.inputs)["y"]
+        )
+
+
+def amplifier(gain, bias=0.0):
+    """Its middle is `gain` times as large as its ends."""
+    b = Builder()
+    x = b.Relu(b.Conv(b.input("N", 8, 2, 2), gain * b.normal(8, 8, 1, 1), np.full(8, bias), name="wide"))
+    return b.model(b.Conv(x, b.normal(8, 8, 1, 1) / gain, name="y"))
+
+
+def test_the_plan_has_the_error_that_was_measured(device):
+    plan, error = checked(device, mobile_network())
+    [check] = plan["precision_checks"]
+    assert (plan["precision"], check["passed"], check["on_sample"]) == ("fp16", True, False)
+    assert check["error"] == pytest.approx(error, rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"), [(amplifier(1e6), "off by inf"), (amplifier(1, 1e6), "'wide' are too large")]
+)
+def test_a_model_that_overflows_fp16_moves_to_tf32_and_says_so(device, caplog, model, cause):
+    plan, error = checked(device, model)
+    failed, passed = plan["precision_checks"]
+    assert (failed["precision"], failed["passed"], failed["error"]) == ("fp16", False, None)
+    assert (plan["precision"], passed["passed"]) == ("tf32", True)
+    assert error < 5e-3
+    assert cause in caplog.text
+    assert "runs in tf32 instead" in caplog.text
+
+
+def test_the_users_sample_finds_what_noise_does_not(device):
+    model, sample = amplifier(1e3), {"x": np.full((1, 8, 2, 2), 255, "float32")}
+    assert checked(device, model)[0]["precision"] == "fp16"
+    plan, _ = checked(device, model, sample)
+    assert (plan["precision"], plan["precision_checks"][0]["on_sample"]) == ("tf32", True)
+
+
+def test_a_wide_precision_that_fails_is_served_with_a_warning(device, caplog):
+    plan, _ = checked(device, amplifier(1), precision="tf32", tolerance=1e-12)
+    assert [(check["precision"], check["passed"]) for check in plan["precision_checks"]] == [("tf32", False)]
+    assert "served all the same" in caplog.text
