@@ -33,6 +33,10 @@ class DeviceError(UserError):
     """A call to the driver or to cuDNN failed."""
 
 
+class KernelError(DeviceError):
+    """A kernel does not compile, or does not fit the device."""
+
+
 class OutOfMemoryError(DeviceError):
     """The device is full, but still works."""
 

@@ -18,7 +18,8 @@ from service.settings import FLAGS
 NAMES = {
     "settings": [f"--{flag.replace('_', '-')}" for flag in FLAGS],
     "metrics": [*PLAN_GAUGES, *(f"gpu_{name}" for name in READINGS)],
-    "models": [*map(str, PROBE_LENGTHS), *get_args(DeviceReason), *ImageSettings.model_fields],
+    "shapes": list(map(str, PROBE_LENGTHS)),
+    "models": [*get_args(DeviceReason), *ImageSettings.model_fields],
     "planning": FAILURES,
     "l2": get_args(L2Reason),
 }

@@ -18,6 +18,11 @@ from gpu.graph.tensors import Array, Dims
 STANDARD_DOMAINS = ("", "ai.onnx")
 # Shape inference reads a constant input's values only where they are a shape, a scale or the like.
 _MOST_INFERRED_FROM = 64
+# Each node has a session of its own, and only these are worth a pool of threads.
+_HEAVY = {
+    "Attention", "Conv", "ConvTranspose", "DeformConv", "Einsum", "GridSample", "GRU", "If", "Loop", "LSTM",
+    "MatMul", "RNN", "RoiAlign", "Scan",
+}  # fmt: skip
 
 
 class HostModel:
@@ -58,13 +63,13 @@ class OnnxNode:
         self.reads = tuple(dict.fromkeys(_reads(proto)))
         self._runtime: HostModel | None = None
 
-    def run(self, values: Mapping[str, Any], threads: int = 1) -> dict[str, Array]:
+    def run(self, values: Mapping[str, Any]) -> dict[str, Array]:
         """Raises InputError if it cannot take these values, and ModelError if it can take none."""
         feeds = {name: values[name] for name in self.reads if name not in self._constants}
         if self._runtime is None:
             weights = {name: self._constants[name] for name in self.reads if name not in feeds}
             inputs = [_declare(name, value) for name, value in feeds.items()]
-            self._runtime = HostModel(self._alone(inputs, weights), threads)
+            self._runtime = HostModel(self._alone(inputs, weights), 0 if self.op_type in _HEAVY else 1)
         return self._runtime.run(feeds)
 
     def infer(

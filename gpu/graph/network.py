@@ -12,7 +12,6 @@ from gpu.graph.ir import Conv, Graph, Host, InputShapes, Transfer, format_shapes
 from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec, signature
 from gpu.graph.passes import optimise
 from gpu.graph.probe import Probe
-from gpu.graph.tensors import Tensor
 
 
 @dataclass(frozen=True)
@@ -58,8 +57,9 @@ def build_network(
     first = _graph(network, probe.shapes)
     _require_gpu_work(first)
     wanted = [*named, probe.shapes]
-    on_host = any(tensor.buffer.host and tensor.dtype == object for tensor in _ports(first))
-    if probe.mergeable and not on_host:
+    # Strings, and values whose shape depends on the data, have no rows that could be laid end to end.
+    ports = (*first.inputs.values(), *first.outputs.values())
+    if probe.mergeable and not any(port.dtype == object for port in ports):
         network = replace(network, buckets=tuple(sorted(set(batch_sizes))))
         wanted = [with_rows(shapes, rows) for shapes in wanted for rows in network.buckets]
     graphs = {s: first if s == probe.shapes else _graph(network, s) for s in dict.fromkeys(wanted)}
@@ -81,10 +81,6 @@ def _graph(network: Network, shapes: InputShapes) -> Graph:
         return network.graph(shapes)
     except InputError as error:
         raise ModelError(f"it cannot take {format_shapes(shapes)}: {error}") from error
-
-
-def _ports(graph: Graph) -> list[Tensor]:
-    return [*graph.inputs.values(), *graph.outputs.values()]
 
 
 def _require_gpu_work(graph: Graph) -> None:

@@ -16,6 +16,8 @@ Constant = int | bool | str | tuple[Any, ...] | None
 
 # No launch has more arrival counters than this.
 MOST_COUNTERS = 4096
+# CUDA's limit on the second axis of a grid.
+MOST_GRID_ROWS = 65535
 
 
 @dataclass(frozen=True)

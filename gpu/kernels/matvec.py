@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpu.graph.tensors import VECTOR
-from gpu.kernels.launch import Chip, Launch, block_for, ceil_div, conv_launch
+from gpu.kernels.launch import MOST_GRID_ROWS, Chip, Launch, block_for, ceil_div, conv_launch
 from gpu.kernels.problems import ConvProblem
 
 # A thread keeps its weights in registers.
@@ -29,7 +29,7 @@ def candidates(problem: ConvProblem, chip: Chip) -> Iterator[Launch]:
         or not problem.is_pointwise
     ):
         return
-    if x.pixels > x.n or x.n * x.c * k > _MOST_READ_WEIGHTS:
+    if x.pixels > x.n or x.n > MOST_GRID_ROWS or x.n * x.c * k > _MOST_READ_WEIGHTS:
         return
     if problem.chained:
         tilings = [Tiling(block_for(k, 4, 2 * k), warps) for warps in (4, 8, 16)]

@@ -122,7 +122,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Check:
-    """How far the planned program's worst output was from ONNX Runtime's, on the user's sample or on noise."""
+    """How far a program's worst output was from ONNX Runtime's, on the user's sample or on noise."""
 
     precision: str
     error: float

@@ -43,6 +43,10 @@ class ConvWeights:
     precision: Precision
     _peaks: dict[Hashable, tuple[Array, Array]] = field(default_factory=dict)
 
+    def copy(self) -> "ConvWeights":
+        """For one more shape, whose own constants it should not keep alive."""
+        return ConvWeights(self.precision, dict(self._peaks))
+
     def scale_to_keep(self, conv: Conv) -> Array | None:
         """Where the folded weights would overflow float16 or be subnormal in it, each filter is stored with
         a peak of 1, and this scale is applied to its sums."""

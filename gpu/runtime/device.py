@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from gpu.errors import DeviceError
+from gpu.errors import KernelError
 from gpu.graph.tensors import Array
 from gpu.kernels.launch import Chip, Kernel, Launch
 from gpu.kernels.problems import ConvProblem, Problem
@@ -100,7 +100,7 @@ class Device(ABC):
 
     def require(self, kernels: Collection[Kernel], progress: Progress) -> None:
         for kernel, (_, detail) in self.prepare(kernels, progress).items():
-            raise DeviceError(f"the kernel {kernel.function} cannot be used: {detail}")
+            raise KernelError(f"the kernel {kernel.function} cannot be used: {detail}")
 
     def bind(self, problem: Problem, choice: Choice, addresses: Mapping[str, int]) -> Call:
         """`addresses` has each operand's role, and "workspace"."""

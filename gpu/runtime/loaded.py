@@ -74,7 +74,7 @@ class LoadedProgram:
         on_host = {}
         for name, port in self.program.inputs.items():
             if not port.place:
-                on_host[name] = inputs[0][name]
+                on_host[name] = np.empty(port.dims, port.dtype) if 0 in port.dims else inputs[0][name]
                 continue
             address = first = self.activations + port.place.offset
             for tensors in inputs:

@@ -15,6 +15,7 @@ from gpu.kernels.problems import ConvProblem
 from gpu.plan import subjects
 from gpu.plan.l2 import L2Mode, L2Policy, obstacle
 from gpu.plan.limits import Limits
+from gpu.plan.memory import ALIGNMENT_BYTES
 from gpu.plan.program import Check, ModelPlan, Program
 from gpu.plan.store import L2_TRIALS, REPLAYS, PlanStore
 from gpu.plan.weights import TooLargeError
@@ -23,6 +24,7 @@ from gpu.runtime.accuracy import check_model, verdict
 from gpu.runtime.arenas import Arenas, recorded, uploaded
 from gpu.runtime.compiler import toolchain
 from gpu.runtime.device import Device, Growable
+from gpu.runtime.finite import scan_kernels
 from gpu.runtime.loaded import LoadedModel
 from gpu.runtime.pinning import pinning
 from gpu.runtime.planning import ModelRequest, PlannedModel, plan_model
@@ -80,7 +82,10 @@ def open_session(
     wanted = {request.name: request for request in requests}
     checks: dict[str, list[Check]] = {name: [] for name in wanted}
     with ExitStack() as outer:
-        shared = {name: outer.enter_context(device.growable(0)) for name in ("activations", "workspace")}
+        shared = {
+            name: outer.enter_context(device.growable(ALIGNMENT_BYTES))
+            for name in ("activations", "workspace")
+        }
         stack = outer.enter_context(ExitStack())
         while True:
             planned, models, found = {}, {}, {}
@@ -129,7 +134,9 @@ def _load(
 ) -> LoadedModel:
     launches = (step.choice.launch for program in model.programs for step in program.steps)
     weights = stack.enter_context(uploaded(device, model.arena))
-    device.require({launch.kernel for launch in launches if launch}, progress)
+    device.require(
+        {launch.kernel for launch in launches if launch}.union(*map(scan_kernels, model.programs)), progress
+    )
     activations, workspace = shared["activations"], shared["workspace"]
     activations.grow(max(program.activation_bytes for program in model.programs))
     workspace.grow(max(program.workspace_bytes for program in model.programs))

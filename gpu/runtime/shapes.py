@@ -15,6 +15,7 @@ from gpu.plan.tasks import lower
 from gpu.progress import silent
 from gpu.runtime.arenas import Arenas, recorded, uploaded
 from gpu.runtime.device import Device, Growable
+from gpu.runtime.finite import scan_kernels
 from gpu.runtime.loaded import LoadedModel, LoadedProgram
 from gpu.runtime.planning import ModelRequest, PlannedModel
 
@@ -49,15 +50,14 @@ class ShapeCache:
     def plan(self, shapes: InputShapes) -> LateProgram:
         """Raises InputError if the model cannot take them, and OutOfMemoryError if the device cannot."""
         device, activations, workspace = self.device, self.shared["activations"], self.shared["workspace"]
-        lowered = lower(self.request.network.graph(shapes), self.planned.weights)
+        lowered = lower(self.request.network.graph(shapes), self.planned.weights.copy())
         choose = cache(partial(heuristic.choose_quickly, chip=device.chip, limits=self.limits))
         chosen = selection.by_rule(lowered, device.chip, choose, heuristic.worth_fusing)
         constants = lay_out_constants(chosen, self.planned.arena)
         program = build_program(chosen, self.planned.arena, constants)
         with device.aside(), ExitStack() as stack:
-            device.require(
-                {choice.launch.kernel for choice in chosen.choices.values() if choice.launch}, silent
-            )
+            kernels = {choice.launch.kernel for choice in chosen.choices.values() if choice.launch}
+            device.require(kernels | scan_kernels(program), silent)
             activations.grow(program.activation_bytes)
             workspace.grow(program.workspace_bytes)
             arenas = Arenas(self.model.weights, activations.address, workspace.address)

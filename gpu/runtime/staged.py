@@ -75,7 +75,7 @@ class Staged(Recording):
         if isinstance(node.op, Host):
             given = {name: values[x.buffer.host or name] for name, x in node.reads.items()}
             try:
-                values.update(node.op.node.run({**node.op.known, **given}, threads=0))
+                values.update(node.op.node.run({**node.op.known, **given}))
             except InputError as error:
                 raise InputError(f"at the {node.op_type} node {node.name!r}, {error}") from None
             return

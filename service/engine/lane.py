@@ -105,10 +105,11 @@ class Lane:
         self, pieces: Sequence[Piece], batch: Sequence[Work], prepared: Future[Finish] | None
     ) -> BatchRan:
         model, started = pieces[0].request.model, time.perf_counter()
+        finite = False
         try:
             if prepared:
                 self._send(prepared.result()())
-            refusals = self._attempt(self._runners[model], batch)
+            refusals, finite = _attempt(self._runners[model], batch)
         except DeviceError:
             raise
         except InputError as error:
@@ -123,22 +124,11 @@ class Lane:
             elif reply := self._answer(piece, work):
                 replies.append(reply)
         waits = [started - piece.arrived for piece in pieces if piece.start == 0]
-        answered = [work for work, refusal in zip(batch, refusals, strict=True) if not refusal]
+        unchecked = [work for work, refusal in zip(batch, refusals, strict=True) if not (refusal or finite)]
         allocations, rows = self._gpu.allocations if self._gpu else 0, sum(piece.rows for piece in pieces)
         return BatchRan(
-            model, rows, seconds, waits, allocations, replies, self._count_non_finite(model, answered)
+            model, rows, seconds, waits, allocations, replies, self._count_non_finite(model, unchecked)
         )
-
-    def _attempt(self, runner: Runner, batch: Sequence[Work]) -> Sequence[Exception | None]:
-        """A host node may refuse one caller's values, such as an index. The others are not to blame, so each
-        then runs alone, in the bucket that they had together."""
-        try:
-            runner.run(batch)
-        except InputError as error:
-            if len(batch) == 1:
-                return [error]
-            return [_refusal(runner, batch, work) for work in batch]
-        return [None] * len(batch)
 
     def _count_non_finite(self, model: str, batch: Sequence[Work]) -> int:
         count = sum(
@@ -185,6 +175,18 @@ class Lane:
             return Reply(request.id, "failed", f"{request.model} failed: {error}")
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in request.inputs.items())
         return Reply(request.id, "invalid", f"the model cannot take {shapes}: {error}")
+
+
+def _attempt(runner: Runner, batch: Sequence[Work]) -> tuple[Sequence[Exception | None], bool]:
+    """Each part's refusal, and whether all outputs are known to be finite.
+
+    A host node may refuse one caller's values, such as an index. The others are not to blame, so each then
+    runs alone, in the bucket that they had together.
+    """
+    try:
+        return [None] * len(batch), runner.run(batch)
+    except InputError as error:
+        return [_refusal(runner, batch, work) for work in batch] if batch[1:] else [error], False
 
 
 def _refusal(runner: Runner, batch: Sequence[Work], work: Work) -> InputError | None:

@@ -8,11 +8,12 @@ from typing import Protocol
 
 import numpy as np
 
-from gpu.errors import InputError, OutOfMemoryError
+from gpu.errors import InputError, KernelError, OutOfMemoryError
 from gpu.graph.host import HostModel
 from gpu.graph.ir import InputShapes
 from gpu.graph.network import with_rows
 from gpu.graph.tensors import Array
+from gpu.runtime.finite import is_known_finite
 from gpu.runtime.shapes import ShapeCache
 from service.engine.messages import ShapePlanned
 
@@ -34,8 +35,9 @@ class Runner(Protocol):
     def prepare(self, batch: Sequence[Work]) -> Future[Finish] | None:
         """None if the batch can run at once."""
 
-    def run(self, batch: Sequence[Work], only: Work | None = None) -> None:
-        """All of a prepared batch, or `only` one part. Raises InputError if the model cannot take it."""
+    def run(self, batch: Sequence[Work], only: Work | None = None) -> bool:
+        """All of a prepared batch, or `only` one part. Returns whether its outputs are known to be finite.
+        Raises InputError if the model cannot take it."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,15 @@ class GpuRunner:
         shapes = self._shapes(batch)
         return None if self.cache.find(shapes) else self.planner.submit(self._plan, shapes)
 
-    def run(self, batch: Sequence[Work], only: Work | None = None) -> None:
+    def run(self, batch: Sequence[Work], only: Work | None = None) -> bool:
         if not (program := self.cache.find(self._shapes(batch))):
             raise RuntimeError("the batch was not prepared")
         batch = [only] if only else batch
         program.run(
             [work.inputs for work in batch], [work.outputs for work in batch], [w.rows for w in batch]
         )
+        rows = sum(work.rows or 0 for work in batch)
+        return is_known_finite(program, rows or None, self.cache.shared["workspace"].address)
 
     def _shapes(self, batch: Sequence[Work]) -> InputShapes:
         network, first = self.cache.request.network, batch[0]
@@ -68,6 +72,8 @@ class GpuRunner:
             late = self.cache.plan(shapes)
         except OutOfMemoryError as error:
             raise InputError("the GPU has too little memory left for that size") from error
+        except KernelError as error:
+            raise RuntimeError(str(error)) from error  # unlike other errors of the device, it ends nothing
         name, seconds = self.cache.request.name, time.perf_counter() - started
         return lambda: ShapePlanned(name, late.loaded.program.description, self.cache.keep(late), seconds)
 
@@ -79,7 +85,7 @@ class CpuRunner:
     def prepare(self, batch: Sequence[Work]) -> None:
         """ONNX Runtime takes any shape as it comes."""
 
-    def run(self, batch: Sequence[Work], only: Work | None = None) -> None:
+    def run(self, batch: Sequence[Work], only: Work | None = None) -> bool:
         batch = [only] if only else batch
         first = batch[0]
         feeds = (
@@ -96,3 +102,4 @@ class CpuRunner:
                     work.outputs[name] = results[name][rows]
                 else:
                     array[...] = results[name][rows]
+        return False

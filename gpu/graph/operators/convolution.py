@@ -112,6 +112,7 @@ def average_pool(
 
 def _convolve(g: Builder, x: Tensor, weight: Array, window: Window, bias: Array, groups: int) -> Tensor:
     shape = _output(window, x, len(weight))
+    require(groups == 1 or x.shape[0] < 1 << 16, "it has too many images for one launch")
     few_channels = x.shape[1] < 4 and groups == 1 and window.taps > 1
     x = g.four_channels(x) if few_channels else g.channels_last(x)
     y = g.new(shape, x.dtype, CHANNELS_LAST)

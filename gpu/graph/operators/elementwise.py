@@ -66,8 +66,14 @@ def clip(
     g: Builder, x: Operand, low: Operand | None = None, high: Operand | None = None, *,
     min: float = -math.inf, max: float = math.inf,
 ) -> Tensor:  # fmt: skip
-    bounds = {"low": min if low is None else low, "high": max if high is None else high}
-    return g.map("minimum(maximum(x, low), high)", x=g.floats(x), **bounds)
+    y = g.floats(x)
+    for function, bound in (
+        ("maximum", min if low is None else low),
+        ("minimum", max if high is None else high),
+    ):
+        if isinstance(bound, Tensor) or np.isfinite(bound).all():
+            y = g.map(f"{function}(x, bound)", x=y, bound=bound)
+    return y
 
 
 def prelu(g: Builder, x: Operand, slope: Operand) -> Tensor:

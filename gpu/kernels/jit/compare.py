@@ -1,4 +1,4 @@
-"""Checking a candidate's output where it lies."""
+"""Checking an output where it lies."""
 
 import triton.language as tl
 
@@ -31,3 +31,11 @@ def compare_bits(
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     unequal = tl.load(actual + at, at < length, 0) != tl.load(expected + at, at < length, 0)
     tl.store(differs, 1, tl.max(unequal.to(tl.int32), 0) > 0)
+
+
+@jit
+def find_non_finite(values: tl.tensor, found: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Sets `found` if any value is NaN or infinite."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    finite = tl.abs(tl.load(values + at, at < length, 0.0).to(tl.float32)) < float("inf")
+    tl.store(found, 1, tl.min(finite.to(tl.int32), 0) == 0)

@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 import numpy as np
 import pytest
 
+from gpu.runtime import finite
 from service.engine.batcher import Limits
 from service.engine.lane import Lane
 from service.engine.launcher import create_shared_memory
@@ -108,7 +109,11 @@ def test_one_callers_bad_index_does_not_fail_the_other_in_its_batch(device):
     np.testing.assert_array_equal(fine.outputs["y"], reference(model, {"x": good})["y"])
 
 
-def test_non_finite_outputs_are_counted_and_logged_only_where_the_inputs_were_finite(device, caplog):
+@pytest.mark.parametrize("least_bytes", [0, finite.LEAST_BYTES], ids=["on the device", "on the host"])
+def test_non_finite_outputs_are_counted_only_where_the_inputs_were_finite(
+    device, caplog, monkeypatch, least_bytes
+):
+    monkeypatch.setattr(finite, "LEAST_BYTES", least_bytes)
     b = Builder()
     model = b.model(b.Conv(b.input("N", 8, 1, 2), np.ones((8, 8, 1, 1)), name="y"))
     with client_of(device, model, precision="fp16") as client:

@@ -1,0 +1,45 @@
+"""Looking for NaN and infinity in large outputs on the device, so that the host need not read them again."""
+
+import numpy as np
+
+from gpu.kernels.launch import Kernel, Launch, ceil_div, describe
+from gpu.kernels.problems import Operand
+from gpu.plan.program import Program
+from gpu.runtime.loaded import LoadedProgram
+
+_BLOCK = 4096
+# Below this, the host has looked before the device has answered.
+LEAST_BYTES = 1 << 19
+
+
+def scan_kernels(program: Program) -> set[Kernel]:
+    return {launch.kernel for _, launch in _scans(program, None)}
+
+
+def is_known_finite(loaded: LoadedProgram, rows: int | None, workspace: int) -> bool:
+    """Of the first `rows` of the last run, or of all. False also where the host should look for itself."""
+    device, found = loaded.device, np.ones(1, np.int32)
+    if scans := _scans(loaded.program, rows):
+        device.fill(workspace, 0, found.nbytes)
+        for offset, launch in scans:
+            device.bind_launch(launch, {"values": loaded.activations + offset, "found": workspace})()
+        device.read(workspace, found)
+        device.synchronize()
+    return not found[0]
+
+
+def _scans(program: Program, rows: int | None) -> list[tuple[int, Launch]]:
+    ports = [port for port in program.outputs.values() if port.dtype.startswith("float") or not port.place]
+    if sum(port.place.nbytes for port in ports if port.place) < LEAST_BYTES:
+        return []
+    scans = []
+    for port in ports:
+        if not port.place or port.dtype == "float64":
+            return []
+        values = Operand((rows, *port.dims[1:]) if rows else port.dims, port.dtype)
+        operands, grid = {"values": values, "found": Operand((1,), "int32")}, (ceil_div(values.size, _BLOCK),)
+        function, sizes = ".compare.find_non_finite", {"length": values.size}
+        scans.append(
+            (port.place.offset, describe("scan", function, grid, operands, sizes, {"BLOCK": _BLOCK}))
+        )
+    return scans
