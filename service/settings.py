@@ -66,7 +66,10 @@ class RunSettings(_Strict):
         None, description="A picture, .npy or .npz file for the check at load, in place of noise."
     )
     tolerance: float | None = Field(
-        None, gt=0, description="Relative error that the check at load allows, in place of the precision's."
+        None,
+        gt=0,
+        allow_inf_nan=False,
+        description="Relative error that the check at load allows, in place of the precision's.",
     )
 
 

@@ -1,10 +1,15 @@
 """The check at load: the planned programs against ONNX Runtime's answers to the probe."""
 
+import logging
+from collections.abc import Sequence
+
 from gpu.graph.probe import distance
 from gpu.kernels.precision import Precision
 from gpu.plan.program import Check
 from gpu.runtime.loaded import LoadedModel
 from gpu.runtime.planning import ModelRequest
+
+log = logging.getLogger(__name__)
 
 # On the relative L2 error of an output.
 TOLERANCE = {Precision.FP32: 1e-5, Precision.TF32: 5e-3, Precision.FP16: 1e-2, Precision.BF16: 5e-2}
@@ -37,3 +42,20 @@ def verdict(request: ModelRequest, error: float, detail: str) -> Check:
     halves = any(array.dtype == "float16" for array in (*probe.inputs.values(), *probe.outputs.values()))
     tolerance = request.tolerance or max(TOLERANCE[precision], TOLERANCE[Precision.FP16] * halves)
     return Check(precision.value, error, tolerance, probe.is_users, detail)
+
+
+def must_widen(request: ModelRequest, checks: Sequence[Check]) -> bool:
+    """Says so if a check failed. A 16-bit precision then gives way to tf32; a wider one has nowhere to go."""
+    for check in checks:
+        if not check.passed:
+            narrow = request.precision.itemsize == 2
+            outcome = "It runs in tf32 instead" if narrow else "It is served all the same"
+            advice = (
+                "" if check.on_sample else "; give --sample-input to check on real data in place of noise"
+            )
+            log.warning(
+                "%s fails its check in %s: %s, and the tolerance is %g. %s%s.",
+                *(request.name, check.precision, check.detail, check.tolerance, outcome, advice),
+            )
+            return narrow
+    return False

@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
+from gpu.plan.memory import ALIGNMENT_BYTES
 from gpu.plan.planner import WeightArena
 from gpu.plan.program import Program
-from gpu.runtime.device import Device, Recording
+from gpu.runtime.device import Device, Growable, Recording
 from gpu.runtime.loaded import LoadedProgram
 from gpu.runtime.staged import Staged, stand_in
 
@@ -23,6 +24,28 @@ class Arenas:
     activations: int
     workspace: int
     constants: int = 0
+
+
+@dataclass(frozen=True)
+class SharedArenas:
+    """One activation arena and one workspace for all models, each as large as the largest need so far."""
+
+    activations: Growable
+    workspace: Growable
+
+    def fit(self, program: Program) -> None:
+        self.activations.grow(program.activation_bytes)
+        self.workspace.grow(program.workspace_bytes)
+
+    def beside(self, weights: int, constants: int = 0) -> Arenas:
+        return Arenas(weights, self.activations.address, self.workspace.address, constants)
+
+
+@contextmanager
+def shared_arenas(device: Device) -> Iterator[SharedArenas]:
+    """The workspace always has room for the flag that a scan of the outputs sets."""
+    with device.growable(0) as activations, device.growable(ALIGNMENT_BYTES) as workspace:
+        yield SharedArenas(activations, workspace)
 
 
 @contextmanager

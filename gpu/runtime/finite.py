@@ -12,8 +12,12 @@ _BLOCK = 4096
 LEAST_BYTES = 1 << 19
 
 
-def scan_kernels(program: Program) -> set[Kernel]:
-    return {launch.kernel for _, launch in _scans(program, None)}
+def kernels_of(program: Program) -> set[Kernel]:
+    """Those of its steps, and those that scan its outputs."""
+    launches = [step.choice.launch for step in program.steps] + [
+        launch for _, launch in _scans(program, None)
+    ]
+    return {launch.kernel for launch in launches if launch}
 
 
 def is_known_finite(loaded: LoadedProgram, rows: int | None, workspace: int) -> bool:

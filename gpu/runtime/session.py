@@ -15,16 +15,15 @@ from gpu.kernels.problems import ConvProblem
 from gpu.plan import subjects
 from gpu.plan.l2 import L2Mode, L2Policy, obstacle
 from gpu.plan.limits import Limits
-from gpu.plan.memory import ALIGNMENT_BYTES
 from gpu.plan.program import Check, ModelPlan, Program
 from gpu.plan.store import L2_TRIALS, REPLAYS, PlanStore
 from gpu.plan.weights import TooLargeError
 from gpu.progress import Progress, silent
-from gpu.runtime.accuracy import check_model, verdict
-from gpu.runtime.arenas import Arenas, recorded, uploaded
+from gpu.runtime.accuracy import check_model, must_widen, verdict
+from gpu.runtime.arenas import SharedArenas, recorded, shared_arenas, uploaded
 from gpu.runtime.compiler import toolchain
-from gpu.runtime.device import Device, Growable
-from gpu.runtime.finite import scan_kernels
+from gpu.runtime.device import Device
+from gpu.runtime.finite import kernels_of
 from gpu.runtime.loaded import LoadedModel
 from gpu.runtime.pinning import pinning
 from gpu.runtime.planning import ModelRequest, PlannedModel, plan_model
@@ -74,38 +73,12 @@ def open_store(device: Device, options: Options) -> PlanStore | None:
 def open_session(
     device: Device, requests: Sequence[ModelRequest], options: Options, progress: Progress = silent
 ) -> Iterator[Session]:
-    store, tuner = open_store(device, options), None
-    if options.planner == "tuned":
-        tuner = Tuner(
-            device, store, options.limits, time.monotonic() + options.tune_seconds, options.stall_seconds
-        )
-    wanted = {request.name: request for request in requests}
-    checks: dict[str, list[Check]] = {name: [] for name in wanted}
-    with ExitStack() as outer:
-        shared = {
-            name: outer.enter_context(device.growable(ALIGNMENT_BYTES))
-            for name in ("activations", "workspace")
-        }
-        stack = outer.enter_context(ExitStack())
-        while True:
-            planned, models, found = {}, {}, {}
-            for name, request in wanted.items():
-                try:
-                    planned[name] = plan_model(device, request, options.limits, store, tuner, progress)
-                    models[name] = _load(device, planned[name], shared, stack, progress)
-                    found[name] = [check_model(request, models[name])] if options.check else []
-                except TooLargeError as error:
-                    if request.precision.itemsize > 2:
-                        raise
-                    found[name] = [verdict(request, math.inf, str(error))]
-            widened = [name for name in wanted if _must_widen(wanted[name], found[name])]
-            for name in widened:
-                wanted[name] = replace(wanted[name], precision=Precision.TF32)
-                checks[name] += found[name]
-            if not widened and (not tuner or _all_stable(models, tuner, options.replays, progress)):
-                break
-            stack.close()
-        models, policy = _pin(device, planned, models, shared, options, store, stack, progress)
+    store = open_store(device, options)
+    with shared_arenas(device) as shared, ExitStack() as stack:
+        loader = _Loader(device, shared, stack, progress)
+        wanted = {request.name: request for request in requests}
+        planned, models, checks = _settle(loader, wanted, options, store)
+        models, policy = _pin(loader, planned, models, options, store)
         programs = [program for model in planned.values() for program in model.programs]
         _check_denials(options.deny, programs)
         plans, caches = {}, {}
@@ -124,52 +97,66 @@ def open_session(
                 max(program.workspace_bytes for program in programs),
                 options.planner,
                 planned[name].failed_kernels,
-                (*checks[name], *found[name]),
+                tuple(checks[name]),
             )
         yield Session(models, caches, plans)
 
 
-def _load(
-    device: Device, model: PlannedModel, shared: Mapping[str, Growable], stack: ExitStack, progress: Progress
-) -> LoadedModel:
-    launches = (step.choice.launch for program in model.programs for step in program.steps)
-    weights = stack.enter_context(uploaded(device, model.arena))
-    device.require(
-        {launch.kernel for launch in launches if launch}.union(*map(scan_kernels, model.programs)), progress
-    )
-    activations, workspace = shared["activations"], shared["workspace"]
-    activations.grow(max(program.activation_bytes for program in model.programs))
-    workspace.grow(max(program.workspace_bytes for program in model.programs))
-    arenas, loaded = Arenas(weights, activations.address, workspace.address), {}
-    for program in model.programs:
-        loaded[program.shapes] = stack.enter_context(recorded(device, program, arenas))
-        progress("Capturing graphs", len(loaded), len(model.programs))
-    return LoadedModel(weights, model.arena.nbytes, loaded)
+@dataclass(frozen=True)
+class _Loader:
+    """Closing the `stack` unloads all that it has loaded."""
+
+    device: Device
+    shared: SharedArenas
+    stack: ExitStack
+    progress: Progress
+
+    def load(self, model: PlannedModel) -> LoadedModel:
+        weights, loaded = self.stack.enter_context(uploaded(self.device, model.arena)), {}
+        self.device.require(set().union(*map(kernels_of, model.programs)), self.progress)
+        for program in sorted(model.programs, key=lambda program: -program.activation_bytes):
+            self.shared.fit(program)
+        for program in model.programs:
+            arenas = self.shared.beside(weights)
+            loaded[program.shapes] = self.stack.enter_context(recorded(self.device, program, arenas))
+            self.progress("Capturing graphs", len(loaded), len(model.programs))
+        return LoadedModel(weights, model.arena.nbytes, loaded)
 
 
-def _must_widen(request: ModelRequest, checks: Sequence[Check]) -> bool:
-    """Says so if a check failed. A 16-bit precision then gives way to tf32; a wider one has nowhere to go."""
-    for check in checks:
-        if not check.passed:
-            narrow = request.precision.itemsize == 2
-            outcome = "It runs in tf32 instead" if narrow else "It is served all the same"
-            advice = (
-                "" if check.on_sample else "; give --sample-input to check on real data in place of noise"
-            )
-            log.warning(
-                "%s fails its check in %s: %s, and the tolerance is %g. %s%s.",
-                *(request.name, check.precision, check.detail, check.tolerance, outcome, advice),
-            )
-            return narrow
-    return False
+def _settle(
+    loader: _Loader, wanted: dict[str, ModelRequest], options: Options, store: PlanStore | None
+) -> tuple[dict[str, PlannedModel], dict[str, LoadedModel], dict[str, list[Check]]]:
+    """Plans and loads until no model has to change its precision, in `wanted`, and no kernel is unstable."""
+    device, progress, tuner = loader.device, loader.progress, None
+    if options.planner == "tuned":
+        deadline = time.monotonic() + options.tune_seconds
+        tuner = Tuner(device, store, options.limits, deadline, options.stall_seconds)
+    failed: dict[str, list[Check]] = {name: [] for name in wanted}
+    while True:
+        planned, models, checks = {}, {}, {}
+        for name, request in wanted.items():
+            try:
+                planned[name] = plan_model(device, request, options.limits, store, tuner, progress)
+                models[name] = loader.load(planned[name])
+                checks[name] = [check_model(request, models[name])] if options.check else []
+            except TooLargeError as error:
+                if request.precision.itemsize > 2:
+                    raise
+                checks[name] = [verdict(request, math.inf, str(error))]
+        widened = [name for name in wanted if must_widen(wanted[name], checks[name])]
+        for name in widened:
+            wanted[name], failed[name] = replace(wanted[name], precision=Precision.TF32), checks[name]
+        if not widened and (not tuner or _all_stable(models, tuner, options.replays, progress)):
+            return planned, models, {name: failed[name] + checks[name] for name in wanted}
+        loader.stack.close()
 
 
 def _pin(
-    device: Device, planned: Mapping[str, PlannedModel], models: dict[str, LoadedModel],
-    shared: Mapping[str, Growable], options: Options, store: PlanStore | None, stack: ExitStack,
-    progress: Progress,
+    loader: _Loader, planned: Mapping[str, PlannedModel], models: dict[str, LoadedModel], options: Options,
+    store: PlanStore | None,
 ) -> tuple[dict[str, LoadedModel], L2Policy]:  # fmt: skip
     """Graphs that went through the trials were seen to stay 6% slower, so the models are then loaded anew."""
+    device, stack, progress = loader.device, loader.stack, loader.progress
     mode, budget = options.l2_mode, options.l2_budget
     subject = subjects.of_pinning(
         [(name, p) for name, model in planned.items() for p in model.programs], budget
@@ -182,7 +169,7 @@ def _pin(
     if store:
         store.save(L2_TRIALS, subject, policy.trials)
     stack.close()
-    models = {name: _load(device, model, shared, stack, progress) for name, model in planned.items()}
+    models = {name: loader.load(model) for name, model in planned.items()}
     return models, stack.enter_context(pinning(device, models, mode, budget, policy.trials, progress))
 
 

@@ -1,9 +1,8 @@
 """Shapes that come after load: each is planned once, beside the traffic, and kept while it is in use."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, partial
 
 from gpu.graph.ir import InputShapes
@@ -13,9 +12,9 @@ from gpu.plan.limits import Limits
 from gpu.plan.planner import build_program, lay_out_constants
 from gpu.plan.tasks import lower
 from gpu.progress import silent
-from gpu.runtime.arenas import Arenas, recorded, uploaded
-from gpu.runtime.device import Device, Growable
-from gpu.runtime.finite import scan_kernels
+from gpu.runtime.arenas import SharedArenas, recorded, uploaded
+from gpu.runtime.device import Device
+from gpu.runtime.finite import kernels_of
 from gpu.runtime.loaded import LoadedModel, LoadedProgram
 from gpu.runtime.planning import ModelRequest, PlannedModel
 
@@ -36,7 +35,7 @@ class ShapeCache:
     request: ModelRequest
     planned: PlannedModel
     model: LoadedModel
-    shared: Mapping[str, Growable]
+    shared: SharedArenas
     limits: Limits
     window: L2Window
     _programs: OrderedDict[InputShapes, LateProgram] = field(default_factory=OrderedDict)
@@ -49,20 +48,17 @@ class ShapeCache:
 
     def plan(self, shapes: InputShapes) -> LateProgram:
         """Raises InputError if the model cannot take them, and OutOfMemoryError if the device cannot."""
-        device, activations, workspace = self.device, self.shared["activations"], self.shared["workspace"]
+        device = self.device
         lowered = lower(self.request.network.graph(shapes), self.planned.weights.copy())
         choose = cache(partial(heuristic.choose_quickly, chip=device.chip, limits=self.limits))
         chosen = selection.by_rule(lowered, device.chip, choose, heuristic.worth_fusing)
         constants = lay_out_constants(chosen, self.planned.arena)
         program = build_program(chosen, self.planned.arena, constants)
         with device.aside(), ExitStack() as stack:
-            kernels = {choice.launch.kernel for choice in chosen.choices.values() if choice.launch}
-            device.require(kernels | scan_kernels(program), silent)
-            activations.grow(program.activation_bytes)
-            workspace.grow(program.workspace_bytes)
-            arenas = Arenas(self.model.weights, activations.address, workspace.address)
-            if constants.weights:
-                arenas = replace(arenas, constants=stack.enter_context(uploaded(device, constants)))
+            device.require(kernels_of(program), silent)
+            self.shared.fit(program)
+            own = stack.enter_context(uploaded(device, constants)) if constants.weights else 0
+            arenas = self.shared.beside(self.model.weights, own)
             loaded = stack.enter_context(recorded(device, program, arenas))
             loaded.recording.set_window(self.model.weights, self.window)
             return LateProgram(loaded, stack.pop_all())

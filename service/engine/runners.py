@@ -57,7 +57,7 @@ class GpuRunner:
             [work.inputs for work in batch], [work.outputs for work in batch], [w.rows for w in batch]
         )
         rows = sum(work.rows or 0 for work in batch)
-        return is_known_finite(program, rows or None, self.cache.shared["workspace"].address)
+        return is_known_finite(program, rows or None, self.cache.shared.workspace.address)
 
     def _shapes(self, batch: Sequence[Work]) -> InputShapes:
         network, first = self.cache.request.network, batch[0]

@@ -55,12 +55,12 @@ def test_a_shape_is_planned_and_the_arena_grown_while_another_runs(device):
         ThreadPoolExecutor(1) as planner,
     ):
         cache = session.caches["model"]
-        before = cache.shared["activations"].nbytes
+        before = cache.shared.activations.nbytes
         future = planner.submit(cache.plan, ((1, 3, side, side),))
         while not future.done():
             assert_right(model, cache.find(FIRST))
         cache.keep(future.result())
-        assert cache.shared["activations"].nbytes > before
+        assert cache.shared.activations.nbytes > before
         for shapes in (((1, 3, side, side),), FIRST):
             assert_right(model, cache.find(shapes))
 
