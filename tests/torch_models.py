@@ -186,8 +186,8 @@ MODELS = {
 
 
 def build(name):
-    """BatchNorm gets the statistics of random inputs. With its gain below 1 and its bias above 0, a layer
-    passes errors on without amplifying them, as a trained one does."""
+    """BatchNorm gets the statistics of random inputs, which differ in contrast and brightness like pictures.
+    With its gain below 1 and its bias above 0, a layer amplifies errors no more than a trained one."""
     make, row, _ = MODELS[name]
     torch.manual_seed(0)
     model = make()
@@ -200,7 +200,8 @@ def build(name):
     for module in model.modules():
         module.training = isinstance(module, nn.BatchNorm2d)
     with torch.no_grad():
-        model(torch.randn(4, *row))
+        contrast, brightness = torch.linspace(0.25, 1.5, 4), torch.tensor([0.5, -0.5, 0.25, 0])
+        model((torch.randn(*row, 4) * contrast + brightness).movedim(-1, 0).contiguous())
     return model.eval()
 
 

@@ -55,7 +55,7 @@ def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
             "BLOCK_N": tiling.n,
             "BLOCK_C": tiling.c,
         }
-        | arithmetic(problem.precision),
+        | arithmetic(problem.math),
         tiling.warps,
         tiling.stages,
     )

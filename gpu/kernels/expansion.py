@@ -50,7 +50,7 @@ def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
     y, shortcut, chained = problem.y, problem.shortcut, problem.chained
     sizes = {"pixels": y.pixels, "span": ceil_div(y.c, tiling.n) // tiling.spans * tiling.n}
     constants: dict[str, Constant] = {"C": problem.x.c, "K": y.c, "BLOCK_C": _whole(problem.x.c)}
-    constants |= arithmetic(problem.precision)
+    constants |= arithmetic(problem.math)
     constants |= {"BLOCK_M": tiling.m, "BLOCK_N": tiling.n, "STAGES": tiling.stages}
     if shortcut:
         sizes |= {"out_height": y.h, "out_width": y.w, "shortcut_stride": shortcut.stride}

@@ -22,7 +22,17 @@ from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem, Operand
 
 MOST_SPLITS = 8
-_EXTRAS = {"scaled", "shortcut", "mean", "output_dtype", "groups", "pitches", "formula", "gated"}
+_EXTRAS = {
+    "scaled",
+    "shortcut",
+    "mean",
+    "output_dtype",
+    "groups",
+    "pitches",
+    "formula",
+    "gated",
+    "compensated",
+}
 
 
 class Tiling(NamedTuple):
@@ -107,9 +117,7 @@ def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
         "MEAN": problem.mean,
     }
     constants |= {"FLAT": (c, window.size[1]) if tiling.flat else None, "MOST_SPLITS": MOST_SPLITS}
-    constants |= {"BLOCK_M": tiling.m, "BLOCK_N": tiling.n, "BLOCK_K": tiling.k} | arithmetic(
-        problem.precision
-    )
+    constants |= {"BLOCK_M": tiling.m, "BLOCK_N": tiling.n, "BLOCK_K": tiling.k} | arithmetic(problem.math)
     name = f"{'implicit_gemm' if gather else 'gemm'}_{tiling.m}x{tiling.n}x{tiling.k}" + "_flat" * tiling.flat
     name += f"_w{tiling.warps}_s{tiling.stages}" + f"_split{tiling.splits}" * (tiling.splits > 1)
     function, grid = ".implicit_gemm.implicit_gemm", (tiles, tiling.splits)

@@ -8,7 +8,6 @@ import numpy as np
 
 from gpu.graph.formula import Formula
 from gpu.graph.ir import Shape, Window, as_formula
-from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem, Operand
 
 Constant = int | bool | str | tuple[Any, ...] | None
@@ -143,9 +142,9 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     return plain | {name: tuple(nested(inner).values()) for name, inner in items.items()}
 
 
-def arithmetic(precision: Precision) -> dict[str, Constant]:
+def arithmetic(math: str) -> dict[str, Constant]:
     """MATH is Triton's `input_precision`, which matters for float32 alone."""
-    return {"MATH": "tf32" if precision is Precision.TF32 else "ieee"}
+    return {"MATH": math if math.startswith("tf32") else "ieee"}
 
 
 def window_constants(window: Window) -> dict[str, int]:

@@ -21,7 +21,11 @@ _DEEPEST = 160
 
 def candidates(problem: ConvProblem, chip: Chip) -> Iterator[Launch]:
     """The most promising first."""
-    if not problem.planar or problem.extras - {"planar", "formula", "pitches"} or problem.residual:
+    if (
+        not problem.planar
+        or problem.extras - {"planar", "formula", "pitches", "compensated"}
+        or problem.residual
+    ):
         return
     if problem.planar.channels * problem.window.taps <= _DEEPEST:
         wide = problem.y.pixels > 512 * chip.multiprocessors and problem.precision is not Precision.FP32
@@ -40,6 +44,6 @@ def launch(problem: ConvProblem, block_m: int) -> Launch:
         {"C": channels, "K": y.c, "Y_PITCH": problem.pitch.y, "BLOCK_M": block_m, "BLOCK_N": block_n}
         | {"BLOCK_K": block_for(channels * window.taps, 16, 32)}
         | window_constants(window)
-        | arithmetic(problem.precision),
+        | arithmetic(problem.math),
         rereads=True,
     )

@@ -83,6 +83,7 @@ class ConvProblem:
     first. With `output_dtype`, y is a model output. A `stem` is a planar input, and STEM_POOL after the
     convolution. If `gated`, x is multiplied by a value for each image and channel. If `averaged`, "mean_y"
     gets y's mean over each image. An activation that is a formula places the residual itself.
+    If `compensated`, each TF32 product is made of three, and is nearly as exact as float32.
     """
 
     precision: Precision
@@ -102,14 +103,20 @@ class ConvProblem:
     planar: Planar | None = None
     gated: bool = False
     averaged: bool = False
+    compensated: bool = False
 
     @cached_property
     def extras(self) -> frozenset[str]:
         """What a provider must support beyond a plain convolution."""
         names = ("scaled", "shortcut", "chained", "stem", "mean", "output_dtype", "pitches", "planar")
-        found = {name for name in (*names, "gated", "averaged") if getattr(self, name)}
+        found = {name for name in (*names, "gated", "averaged", "compensated") if getattr(self, name)}
         found |= {"depthwise" if self.is_depthwise else "groups"} if self.groups > 1 else set()
         return frozenset(found if isinstance(self.activation, str) else found | {"formula"})
+
+    @property
+    def math(self) -> str:
+        """The arithmetic of convserve's own kernels."""
+        return "tf32x3" if self.compensated else self.precision.value
 
     @property
     def is_depthwise(self) -> bool:

@@ -58,6 +58,6 @@ def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
             "BLOCK_M": tiling.m,
             "BLOCK_N": block_n,
         }
-        | arithmetic(problem.precision),
+        | arithmetic(problem.math),
         rereads=True,
     )

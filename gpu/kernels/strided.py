@@ -32,14 +32,15 @@ class _Axis(NamedTuple):
     strides: Dims
 
 
-def launch(problem: StridedProblem, chip: Chip) -> Launch:
+def launch(problem: StridedProblem, chip: Chip, workspace_bytes: int) -> Launch:
+    """It needs no more workspace than that."""
     match problem.op:
         case Softmax() as op:
             return _softmax(problem, op)
         case MatMul():
             return _matmul(problem)
         case op:
-            return _reduce(problem, op, chip) if op.reduction else _elementwise(problem, op)
+            return _reduce(problem, op, chip, workspace_bytes) if op.reduction else _elementwise(problem, op)
 
 
 def _elementwise(problem: StridedProblem, op: Map) -> Launch:
@@ -69,7 +70,7 @@ def _elementwise(problem: StridedProblem, op: Map) -> Launch:
     )
 
 
-def _reduce(problem: StridedProblem, op: Map, chip: Chip) -> Launch:
+def _reduce(problem: StridedProblem, op: Map, chip: Chip, workspace_bytes: int) -> Launch:
     views = [view for _, view in problem.views]
     lead = max(range(len(views) - 1), key=lambda index: sum(map(bool, views[index].strides)))
     kept = _axes(views, [a for a in range(len(views[-1].shape)) if a not in op.axes], lead, 2)
@@ -86,21 +87,17 @@ def _reduce(problem: StridedProblem, op: Map, chip: Chip) -> Launch:
         _count(kept) * ceil_div(rows.length, block_r),
         _count(reduced) * ceil_div(columns.length, block_c),
     )
-    splits = (
-        1
-        if op.reduction == "argmax" or turns < 8
-        else min(_MOST_SPLITS, turns // 2, 4 * chip.multiprocessors // tiles)
-    )
+    scratch = {"workspace": Operand((tiles, block_r, _MOST_SPLITS), "float32")}
+    scratch["arrivals"] = Operand((tiles,), "int32")
+    splits = 1
+    if op.reduction != "argmax" and turns >= 8 and scratch["workspace"].nbytes <= workspace_bytes:
+        splits = min(_MOST_SPLITS, turns // 2, 4 * chip.multiprocessors // tiles)
     sizes, constants = _tile(kept, rows, columns, block_r, block_c)
     sizes |= listed("reduced_lengths", [axis.length for axis in reduced])
     sizes |= {"turns": turns, "count": _count([*reduced, columns])}
     _add_formula(op, views, [*kept, *reduced, rows, columns], sizes, constants)
     row_kind, *_ = _layout("y_strides", views, -1, [*kept, rows, columns], sizes, dense=True, unit=1)
     constants |= {"Y_LAYOUT": (row_kind, 0, 1, False), "KIND": op.reduction, "MOST_SPLITS": _MOST_SPLITS}
-    scratch = {
-        "workspace": Operand((tiles, block_r, _MOST_SPLITS), "float32"),
-        "arrivals": Operand((tiles,), "int32"),
-    }
     name, grid = f"reduce_{op.reduction}" + f"_split{splits}" * (splits > 1), (tiles, max(1, splits))
     return _describe(
         problem, name, ".elementwise.reduce", grid, sizes, constants, scratch if splits > 1 else {}
@@ -129,7 +126,7 @@ def _matmul(problem: StridedProblem) -> Launch:
     outer = _axes(views, range(len(batch)), -1, 1)
     sizes = listed("lengths", [axis.length for axis in outer])
     sizes |= {"rows": rows, "columns": columns, "depth": views[0].shape[-1]}
-    constants = arithmetic(problem.precision)
+    constants = arithmetic(problem.precision.value)
     constants |= {"TYPE": problem.precision.dtype, "BLOCK": block, "BLOCK_K": 32}
     for index, (role, view) in enumerate(problem.views):
         own = [_Axis(view.shape[axis], (view.strides[axis],) * len(views)) for axis in (-2, -1)]

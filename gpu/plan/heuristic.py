@@ -54,11 +54,11 @@ def choose(problem: ConvProblem, chip: Chip, rank: Rank, limits: Limits) -> Choi
 def choose_quickly(problem: ConvProblem, chip: Chip, limits: Limits) -> Choice | None:
     """For a shape that a caller waits for. Asking cuDNN would take 10 ms a layer."""
     allowed = (c for c in _in_order(problem, chip) if not limits.rejection(c.algorithm, c.workspace_bytes))
-    return next((Choice.of(launch, problem.precision.value) for launch in allowed), None)
+    return next((Choice.of(launch, problem.math) for launch in allowed), None)
 
 
 def _own(launch: Launch, problem: ConvProblem, limits: Limits) -> tuple[Choice, Ranked]:
-    choice = Choice.of(launch, problem.precision.value)
+    choice = Choice.of(launch, problem.math)
     return choice, choice.ranked(*(limits.rejection(launch.algorithm, launch.workspace_bytes) or ()))
 
 

@@ -19,6 +19,7 @@ from gpu.kernels import (
 from gpu.kernels.launch import Chip, Launch
 from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem, HostProblem, SimpleProblem
+from gpu.plan.limits import Limits
 from gpu.plan.program import Choice
 
 # Each gives its launches for a problem, the most promising first, or none.
@@ -45,7 +46,7 @@ def suits_cudnn(problem: ConvProblem) -> bool:
     return problem.activation != "silu" or problem.operations >= _LEAST_SILU_OPERATIONS
 
 
-def only_choice(problem: SimpleProblem | HostProblem, chip: Chip) -> Choice:
+def only_choice(problem: SimpleProblem | HostProblem, chip: Chip, limits: Limits) -> Choice:
     math = Precision.FP32
     match problem:
         case problems.HostProblem():
@@ -55,7 +56,7 @@ def only_choice(problem: SimpleProblem | HostProblem, chip: Chip) -> Choice:
         case problems.PoolProblem():
             launch = simple.pool(problem)
         case problems.StridedProblem():
-            launch = strided.launch(problem, chip)
+            launch = strided.launch(problem, chip, limits.workspace_bytes)
             math = problem.precision if isinstance(problem.op, MatMul) else math
         case _:
             assert_never(problem)

@@ -1,7 +1,7 @@
 """From graph nodes to problems, with the tensors and weights that fill their roles."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import assert_never
 
 from gpu.errors import InputError
@@ -17,6 +17,7 @@ from gpu.plan.weights import ConvWeights, Weight, constant_weight
 MOST_ELEMENTS = 2**31 - 2**24
 # Groups are joined until they have this many channels, since tensor cores multiply no fewer as fast.
 _JOINED_CHANNELS = 32
+_THIN_DEPTH = 96
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ def lower(graph: Graph, weights: ConvWeights) -> Lowered:
     dtypes = _storage(graph, weights.precision)
     if (largest := max((buffer.size for buffer in dtypes), default=0)) > MOST_ELEMENTS:
         raise InputError(f"a tensor would have {largest:,} elements, and the most is {MOST_ELEMENTS:,}")
-    return Lowered(graph, tuple(_task(node, weights, dtypes) for node in graph.nodes), dtypes)
+    is_mobile = any(isinstance(node.op, ir.Conv) and node.op.is_depthwise for node in graph.nodes)
+    return Lowered(graph, tuple(_task(node, weights, dtypes, is_mobile) for node in graph.nodes), dtypes)
 
 
 def _storage(graph: Graph, precision: Precision) -> dict[Buffer, str]:
@@ -65,13 +67,15 @@ def _storage(graph: Graph, precision: Precision) -> dict[Buffer, str]:
     return {b: dtype or (precision.dtype if b in narrow else "float32") for b, dtype in dtypes.items()}
 
 
-def _task(node: Node, conv_weights: ConvWeights, dtypes: Mapping[Buffer, str]) -> Task:
+def _task(node: Node, conv_weights: ConvWeights, dtypes: Mapping[Buffer, str], is_mobile: bool) -> Task:
     precision, tensors = conv_weights.precision, {**node.reads, **node.writes}
     problem: Problem
     match op := node.op:
         case ir.Conv():
             kept = conv_weights.scale_to_keep(op)
             problem = _convolution(op, tensors, precision, scaled=kept is not None)
+            if is_mobile and _is_thin(problem):
+                problem = replace(problem, compensated=True)
             weights = conv_weights.of(node.name, op, problem, kept)
             return Task(node, problem, tensors, weights, (node.name,), (node.name,))
         case ir.Pool():
@@ -121,6 +125,13 @@ def _convolution(
         gated="gate" in tensors,
         averaged="mean_y" in tensors,
     )
+
+
+def _is_thin(problem: ConvProblem) -> bool:
+    """A network with depthwise convolutions passes all its signal through such layers, whose few products do
+    not average their rounding out. They are bound by memory, so more products cost them little."""
+    is_image = problem.x.pixels > problem.x.n and not problem.is_depthwise
+    return problem.precision is Precision.TF32 and is_image and problem.depth <= _THIN_DEPTH
 
 
 def _joined_groups(groups: int, channels: int) -> int:

@@ -29,7 +29,7 @@ def to_measure(
 ) -> tuple[list[Choice], list[Ranked]]:
     """The candidates that the record lacks, and the record with those added that need no trial."""
     known = {ranked.algorithm: ranked for ranked in record if ranked.rejected not in RULED_OUT}
-    candidates = [Choice.of(launch, problem.precision.value) for launch in launches(problem, chip)]
+    candidates = [Choice.of(launch, problem.math) for launch in launches(problem, chip)]
     accepted = 0
     for ranked in examine(problem, rank(problem), limits, probe_nan=False) if suits_cudnn(problem) else ():
         if ranked.rejected:
@@ -59,7 +59,7 @@ def usable(problem: ConvProblem, chip: Chip, record: Sequence[Ranked], limits: L
         if ranked.provider == "cudnn":
             choices.append(Choice.of_engine(ranked))
         elif ranked.algorithm in offered:
-            choices.append(Choice.of(offered[ranked.algorithm], problem.precision.value))
+            choices.append(Choice.of(offered[ranked.algorithm], problem.math))
     return [replace(choice, ranking=ranking) for choice in choices]
 
 

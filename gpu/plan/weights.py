@@ -66,7 +66,7 @@ class ConvWeights:
     def of(self, layer: str, conv: Conv, problem: ConvProblem, kept: Array | None) -> dict[str, Weight]:
         epilogue, precision = conv.epilogue, self.precision
         folded = epilogue.scale if kept is None else epilogue.scale / kept
-        key = (layer, _place(conv.weight), _content(folded), problem.x.c)
+        key = (layer, _place(conv.weight), _content(folded), problem.x.c, problem.compensated)
         nbytes = problem.out_channels * problem.depth * precision.itemsize
         weights = {"w": Weight(key, nbytes, partial(_filters, layer, conv, folded, problem))}
         if kept is not None:
@@ -86,13 +86,13 @@ def _filters(layer: str, conv: Conv, scale: Array, problem: ConvProblem) -> Arra
     """The scale is folded in float64, before any rounding. The input channels that a filter does not have,
     a fourth or those of the groups that its own was joined with, get zeros."""
     scaled = conv.weight.transpose(0, 2, 3, 1) * scale[:, None, None, None]
+    is_exact = problem.precision is Precision.TF32 and (problem.is_depthwise or problem.compensated)
+    precision = Precision.FP32 if is_exact else problem.precision
     if problem.is_depthwise:
-        # It never meets a tensor core, so it keeps all of float32.
-        exact = Precision.FP32 if problem.precision is Precision.TF32 else problem.precision
-        return _narrow(layer, scaled[..., 0].transpose(1, 2, 0), exact)
+        return _narrow(layer, scaled[..., 0].transpose(1, 2, 0), precision)
     own, width = scaled.shape[3], problem.x.c // problem.groups
     if own == width:
-        return _narrow(layer, scaled, problem.precision)
+        return _narrow(layer, scaled, precision)
     wide, each = np.zeros((*scaled.shape[:3], width)), len(scaled) // conv.groups
     for group in range(conv.groups):
         filters, first = (
@@ -100,7 +100,7 @@ def _filters(layer: str, conv: Conv, scale: Array, problem: ConvProblem) -> Arra
             group % (conv.groups // problem.groups) * own,
         )
         wide[filters, ..., first : first + own] = scaled[filters]
-    return _narrow(layer, wide, problem.precision)
+    return _narrow(layer, wide, precision)
 
 
 def _narrow(layer: str, values: Array, precision: Precision) -> Array:

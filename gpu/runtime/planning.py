@@ -73,9 +73,9 @@ def plan_model(
     measured = [index for index, need in enumerate(needs) if tuner and records.keys() >= set(need)]
     for index, lowered in enumerate(graphs):
         if index in measured:
-            selections.append(selection.by_time(lowered, device.chip, choose))
+            selections.append(selection.by_time(lowered, device.chip, limits, choose))
         else:
-            selections.append(selection.by_rule(lowered, device.chip, choose, heuristic.worth_fusing))
+            selections.append(selection.by_rule(lowered, device.chip, limits, choose, heuristic.worth_fusing))
         progress("Planning", len(selections), len(graphs))
     arena = lay_out_weights(selections)
     with ExitStack() as stack:

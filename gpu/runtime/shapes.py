@@ -51,7 +51,7 @@ class ShapeCache:
         device = self.device
         lowered = lower(self.request.network.graph(shapes), self.planned.weights.copy())
         choose = cache(partial(heuristic.choose_quickly, chip=device.chip, limits=self.limits))
-        chosen = selection.by_rule(lowered, device.chip, choose, heuristic.worth_fusing)
+        chosen = selection.by_rule(lowered, device.chip, self.limits, choose, heuristic.worth_fusing)
         constants = lay_out_constants(chosen, self.planned.arena)
         program = build_program(chosen, self.planned.arena, constants)
         with device.aside(), ExitStack() as stack:

@@ -11,9 +11,9 @@ from tests.devices import TOLERANCE, network_of, run, session_of
 from tests.onnx_models import reference
 
 PRECISIONS = ["fp32", "tf32", "fp16"]
-# The first is planned at load, and the others as they come.
+# The first is the sample for the check at load and is planned then, and the others as they come.
 OCR_SIZES = {
-    "detector": [(224, 320), (96, 160), (480, 640)],
+    "detector": [(480, 640), (96, 160), (224, 320)],
     "classifier": [(48, 192), (48, 100), (64, 321)],
     "recogniser": [(48, 320), (48, 97), (48, 640)],
 }

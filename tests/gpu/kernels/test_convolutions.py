@@ -223,7 +223,7 @@ def gpu_problems(precision):
         ),
         within_wider_tensors(ConvProblem(precision, odd, 72, direct.WINDOW, True, LATE_RESIDUAL)),
         ConvProblem(precision, Shape(3, 48, 9, 9), 60, direct.WINDOW, groups=3),
-        ConvProblem(precision, odd, 24, Window(), True, gated=True),
+        ConvProblem(precision, odd, 24, Window(), True, gated=True, compensated=precision is Precision.TF32),
         ConvProblem(precision, odd, 40, direct.WINDOW, False, HARD_SWISH, groups=40, averaged=True),
         within_wider_tensors(
             ConvProblem(

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from gpu.kernels.problems import ConvProblem
 from gpu.plan import fusion, providers
+from gpu.plan.limits import Limits
 from gpu.progress import silent
 from gpu.runtime.compiler import OUT_OF_TIME, compile_kernels, without_vector_promises
 from tests.devices import tasks_of
@@ -21,7 +22,7 @@ def one_kernel_of_each_function(chip):
             launches += (
                 providers.launches(problem, chip)
                 if is_conv
-                else [providers.only_choice(problem, chip).launch]
+                else [providers.only_choice(problem, chip, Limits()).launch]
             )
     return list({launch.kernel.function: launch.kernel for launch in launches}.values())
 
