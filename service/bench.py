@@ -25,11 +25,8 @@ def run_bench(
         if against_torch:
             require_torch()
         request = open_model(source).request(batches or buckets(source.settings.max_batch_size))
-        if (
-            batches
-            and not request.network.buckets
-            and {*batches} != {shapes[0][0] for shapes in request.network.graphs}
-        ):
+        planned = {dims[0] for shapes in request.network.graphs for dims in shapes[:1] if dims}
+        if batches and not request.network.buckets and set(batches) != planned:
             raise UserError(f"{source.name} does not run in buckets; leave --batch out, or name a --shape")
         with open_session(gpu, [request], session_options(settings), progress) as session:
             results = measure(request, session.models[source.name], against_torch, progress)

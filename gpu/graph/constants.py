@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,9 +52,10 @@ class FoldedGraph:
 
 
 def fold_constants(model: onnx.ModelProto) -> FoldedGraph:
+    """It keeps copies, since any part of the model would keep all of the file in memory."""
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    return _fold(model.graph, list(model.opset_import), {})
+    return _fold(model.graph, deepcopy(list(model.opset_import)), {})
 
 
 def with_usable_opset(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -98,7 +100,7 @@ def _fold(
             with suppress(InputError, ModelError):
                 values = evaluate(node, constants)
         if values is None:
-            nodes.append(node)
+            nodes.append(OnnxNode(deepcopy(node.proto), opsets, constants))
         constants.update(values or {})
     return FoldedGraph(opsets, tuple(nodes), constants, tuple(output.name for output in graph.output))
 

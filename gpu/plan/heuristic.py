@@ -75,6 +75,8 @@ def _is_tuned_for(problem: ConvProblem, chip: Chip) -> bool:
 
 def _cudnn_is_faster(problem: ConvProblem) -> bool:
     """Its kernels reach a higher peak, but start more slowly and stream less well."""
+    if problem.activation == "silu":
+        return False
     if problem.x.c == 4:
         return True
     work = problem.operations * (problem.precision.itemsize // 2)

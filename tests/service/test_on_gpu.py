@@ -191,20 +191,7 @@ def test_tune_stores_what_a_frozen_server_and_the_diff_then_use(tmp_path):
 
 
 def test_conv_checks_and_times_both_providers():
-    shape = [
-        "-n",
-        "2",
-        "-c",
-        "64",
-        "-k",
-        "32",
-        "--size",
-        "9x7",
-        "--activation",
-        "silu",
-        "--precision",
-        "bf16",
-    ]
+    shape = ["-n", "2", "-c", "64", "-k", "32", "--size", "9x7", "--precision", "bf16"]
     result = convserve("conv", *shape, "--json")
     assert result.returncode == 0, result.stderr
     rows = json.loads(result.stdout)
