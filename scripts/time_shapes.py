@@ -39,21 +39,21 @@ def request_ms(connection, name, shape):
     return 1000 * (time.perf_counter() - started)
 
 
+def planning_ms(port):
+    return 1000 * float(re.search(rb"shape_plan_seconds_sum\S* (\S+)", get(port, "/metrics"))[1])
+
+
 def measure(port, planned, shapes):
     name = orjson.loads(get(port, "/v2/models/m"))["inputs"][0]["name"]
     steady, fresh = (HTTPConnection("127.0.0.1", port) for _ in range(2))
     alone, beside = [request_ms(steady, name, planned) for _ in range(200)][10:], []
     with ThreadPoolExecutor(1) as pool:
-        firsts = pool.submit(lambda: [request_ms(fresh, name, shape) for shape in shapes])
+        firsts = pool.submit(lambda: [(request_ms(fresh, name, s), planning_ms(port)) for s in shapes])
         while not firsts.done():
             beside.append(request_ms(steady, name, planned))
-    total = re.search(rb"shape_plan_seconds_sum\S* (\S+)", get(port, "/metrics"))[1]
-    print(f"  planning, mean             {1000 * float(total) / len(shapes):8.1f} ms")
-    for what, times in (
-        ("first request", firsts.result()),
-        ("other caller, alone", alone),
-        ("other caller, beside", beside),
-    ):
+    requests, totals = zip(*firsts.result(), strict=True)
+    rows = {"planning": np.diff([0, *totals]), "first request": requests}
+    for what, times in (rows | {"other caller, alone": alone, "other caller, beside": beside}).items():
         print(f"  {what:<21}median {median(times):7.1f} ms, largest {max(times):7.1f} ms, of {len(times)}")
 
 

@@ -1,6 +1,7 @@
 """`convserve serve`: listen, load, serve, drain."""
 
 import asyncio
+import gc
 import signal
 import socket
 from collections.abc import Sequence
@@ -57,6 +58,9 @@ async def _serve(
     def announce(ready: Ready) -> None:
         for source in sources:
             _check_labels(source, ready)
+        # A full collection of all that start-up has made would now and then stall every request.
+        gc.collect()
+        gc.freeze()
         console.print(start_up_summary(ready, sources, _url(listener)))
 
     # uvicorn raises the signal again once it has drained. These handlers turn that into exit status 0.

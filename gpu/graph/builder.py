@@ -96,7 +96,8 @@ class Builder:
         return Tensor.dense(Buffer(operand.size, stored, operand), operand.shape, operand.dtype)
 
     def floats(self, operand: Operand) -> Tensor:
-        require(operand.dtype in FLOATS, f"its input is {operand.dtype}")
+        if operand.dtype not in FLOATS:
+            raise UnsupportedModelError(f"its input is {operand.dtype}")
         return self.tensor(operand)
 
     def map(self, text: str, dtype: DType | None = None, /, **operands: Operand | float) -> Tensor:

@@ -129,7 +129,7 @@ class Importer:
     def _operand(self, name: str) -> Operand:
         g, value = self._builder, self.values[name]
         if not isinstance(value, OnHost):
-            require(_fits_device(value.dtype), f"its input is {value.dtype}")
+            require(_fits_device(value.dtype), "its input is of a type for the host")
             return value
         source = value.tensor
         require(value.is_sized, "its input's shape depends on the data")

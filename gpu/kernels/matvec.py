@@ -24,7 +24,7 @@ def candidates(problem: ConvProblem, chip: Chip) -> Iterator[Launch]:
     """The most promising first."""
     x, k = problem.x, problem.out_channels
     if (
-        problem.extras - {"formula", "chained", "output_dtype"}
+        problem.extras - {"formula", "chained", "output_dtype", "compensated"}
         or problem.residual
         or not problem.is_pointwise
     ):

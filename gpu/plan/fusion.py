@@ -57,7 +57,7 @@ def squeeze_into_excite(first: Task, second: Task, only_reader: bool) -> Task | 
         return None
     if a.x.pixels > a.x.n or a.out_channels >= a.x.c or a.residual:
         return None
-    return None if a.extras - {"formula"} else _chained(first, second, a, b)
+    return None if a.extras - {"formula", "compensated"} else _chained(first, second, a, b)
 
 
 def mean_into_classifier(first: Task, second: Task, only_reader: bool) -> Task | None:
@@ -67,7 +67,7 @@ def mean_into_classifier(first: Task, second: Task, only_reader: bool) -> Task |
     if (
         not b.is_pointwise
         or b.residual
-        or b.extras - {"scaled", "formula"}
+        or b.extras - {"scaled", "formula", "compensated"}
         or second.tensors["x"] != first.tensors["y"]
     ):
         return None
@@ -82,7 +82,7 @@ def classifier_into_output(first: Task, second: Task, only_reader: bool) -> Task
     if not (isinstance(a, ConvProblem) and second.main.is_copy and only_reader):
         return None
     x, y = second.tensors["x.0"], second.tensors["y"]
-    if a.y.pixels != a.y.n or a.extras - {"mean", "scaled", "formula"} or not y.buffer.dtype:
+    if a.y.pixels != a.y.n or a.extras - {"mean", "scaled", "formula", "compensated"} or not y.buffer.dtype:
         return None
     if not (x.is_row_major and y.is_row_major and x.size == a.y.size):
         return None
@@ -161,7 +161,9 @@ def cheapest_cover(choices: Sequence[Sequence[Task]], cost: Callable[[Task], flo
 
 
 def _chained(first: Task, second: Task, a: ConvProblem, b: ConvProblem) -> Task | None:
-    if b.extras - {"formula"} or b.residual or b.vectors or second.tensors["x"] != first.tensors["y"]:
+    if a.compensated != b.compensated or b.extras - {"formula", "compensated"}:
+        return None
+    if b.residual or b.vectors or second.tensors["x"] != first.tensors["y"]:
         return None
     problem = replace(a, chained=Chained(b.out_channels, b.activation))
     tensors = {**first.tensors, "chained_y": second.tensors["y"]}

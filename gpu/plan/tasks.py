@@ -74,7 +74,7 @@ def _task(node: Node, conv_weights: ConvWeights, dtypes: Mapping[Buffer, str], i
         case ir.Conv():
             kept = conv_weights.scale_to_keep(op)
             problem = _convolution(op, tensors, precision, scaled=kept is not None)
-            if is_mobile and _is_thin(problem):
+            if is_mobile and _is_sensitive(problem):
                 problem = replace(problem, compensated=True)
             weights = conv_weights.of(node.name, op, problem, kept)
             return Task(node, problem, tensors, weights, (node.name,), (node.name,))
@@ -127,11 +127,12 @@ def _convolution(
     )
 
 
-def _is_thin(problem: ConvProblem) -> bool:
-    """A network with depthwise convolutions passes all its signal through such layers, whose few products do
-    not average their rounding out. They are bound by memory, so more products cost them little."""
-    is_image = problem.x.pixels > problem.x.n and not problem.is_depthwise
-    return problem.precision is Precision.TF32 and is_image and problem.depth <= _THIN_DEPTH
+def _is_sensitive(problem: ConvProblem) -> bool:
+    """A network with depthwise convolutions passes all its signal through thin layers, whose few products do
+    not average their rounding out, and through gates that scale whole channels. Neither is bound by
+    arithmetic, so more products cost them little."""
+    is_thin_or_gate = problem.depth <= _THIN_DEPTH or problem.x.pixels == problem.x.n
+    return problem.precision is Precision.TF32 and is_thin_or_gate and not problem.is_depthwise
 
 
 def _joined_groups(groups: int, channels: int) -> int:

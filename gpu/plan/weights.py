@@ -71,7 +71,9 @@ class ConvWeights:
         weights = {"w": Weight(key, nbytes, partial(_filters, layer, conv, folded, problem))}
         if kept is not None:
             weights["scale"] = _vector(layer, "scale", kept, Precision.FP32)
-        weights["bias"] = _vector(layer, "bias", epilogue.bias, precision)
+        # A bias is never multiplied, so it has no need of TF32's rounding.
+        exact = Precision.FP32 if precision is Precision.TF32 else precision
+        weights["bias"] = _vector(layer, "bias", epilogue.bias, exact)
         if epilogue.vectors:
             weights["vectors"] = _vector(layer, "vectors", np.stack(epilogue.vectors), Precision.FP32)
         return weights

@@ -110,7 +110,7 @@ def test_metrics_name_each_convolutions_kernel_as_the_plan_does(servers):
         (shape, node, step["provider"], step["algorithm"])
         for shape, step in steps
         for node in step["nodes"]
-        if "conv" in node or "downsample" in node or node == "fc"
+        if ("conv" in node or "downsample" in node or node == "fc") and not node.endswith("/pack")
     }
     assert len(labels) == 4 * 21
 

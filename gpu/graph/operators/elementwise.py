@@ -17,7 +17,7 @@ def unary(text: str, **defaults: float) -> Callable[..., Tensor]:
     """An operator that is a formula of a float x and of its attributes."""
 
     def operator(g: Builder, x: Operand, **attributes: float) -> Tensor:
-        require(attributes.keys() <= defaults.keys(), f"its attributes are {sorted(attributes)}")
+        require(attributes.keys() <= defaults.keys(), "it has an attribute that is not known")
         return g.map(text, x=g.floats(x), **(defaults | attributes))
 
     return operator

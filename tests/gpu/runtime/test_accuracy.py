@@ -61,6 +61,8 @@ def test_a_wide_precision_that_fails_is_served_with_a_warning(device, caplog):
 def test_a_mobile_nets_thin_layers_lose_nothing_to_tf32(device):
     b = Builder()
     x = b.Conv(b.conv(b.input("N", 3, 5, 5), 3, 24), b.normal(24, 1, 3, 3), group=24)
-    plan, error = checked(device, b.model(b.conv(x, 24, 8, 1, name="y")), precision="tf32")
+    plan, error = checked(
+        device, b.model(b.Conv(x, b.normal(8, 24, 1, 1), 9 * b.normal(8), name="y")), precision="tf32"
+    )
     assert error < 1e-5
     assert "tf32x3" in [step["math"] for step in plan["programs"][0]["steps"]]
