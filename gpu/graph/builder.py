@@ -8,7 +8,7 @@ import numpy as np
 
 from gpu.errors import InputError, UnsupportedModelError
 from gpu.graph import ir
-from gpu.graph.formula import COPY, Composer, parse
+from gpu.graph.formula import COPY, bind, parse
 from gpu.graph.tensors import CHANNELS_LAST, Array, Buffer, Dims, Tensor
 
 # A tensor depends on the model's input; an array is constant.
@@ -102,22 +102,22 @@ class Builder:
 
     def map(self, text: str, dtype: DType | None = None, /, **operands: Operand | float) -> Tensor:
         """An elementwise formula of operands that broadcast. By default it has the first one's type."""
-        formula, composer = parse(text, tuple(operands)), Composer[Tensor]()
         shaped = [operand for operand in operands.values() if not isinstance(operand, int | float)]
         shape = broadcast(*[operand.shape for operand in shaped])
-        handles, lead = [], None
+        arguments: list[int | str] = []
+        inputs: dict[Tensor, int] = {}
+        lead = None
         for operand in operands.values():
             if isinstance(operand, int | float):
-                handles.append(composer.number(operand))
+                arguments.append(float(operand).hex())
             elif not isinstance(operand, Tensor) and operand.size == 1 and operand.dtype.kind == "f":
-                handles.append(composer.number(operand.item()))
+                arguments.append(operand.item().hex())
             else:
                 if isinstance(operand, Tensor) and (lead is None or operand.size > lead.size):
                     lead = operand
-                handles.append(composer.input(self.tensor(operand).expanded(shape)))
-        formula, tensors = composer.finish(composer.apply(formula, handles))
+                arguments.append(inputs.setdefault(self.tensor(operand).expanded(shape), len(inputs)))
         y = self.new(shape, dtype or shaped[0].dtype, lead.expanded(shape).order if lead else ())
-        self.emit(ir.Map(formula), ir.numbered(tensors), {"y": y})
+        self.emit(ir.Map(bind(text, tuple(operands), tuple(arguments))), ir.numbered(inputs), {"y": y})
         return y
 
     def fetch(self, x: Tensor, axes: Ints, text: str, **tables: Array) -> Tensor:

@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Hashable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
 # A function's name, and the indices of its arguments among the values.
@@ -104,3 +104,13 @@ def parse(text: str, names: tuple[str, ...]) -> Formula:
         raise ValueError(f"{ast.unparse(node)!r} cannot be part of a formula")
 
     return composer.finish(visit(ast.parse(text, mode="eval").body))[0]
+
+
+@lru_cache(4096)
+def bind(text: str, names: tuple[str, ...], arguments: tuple[int | str, ...]) -> Formula:
+    """The expression with an input's index, or a number from `float.hex`, for each of its names."""
+    composer = Composer[int]()
+    handles = [
+        composer.number(float.fromhex(a)) if isinstance(a, str) else composer.input(a) for a in arguments
+    ]
+    return composer.finish(composer.apply(parse(text, names), handles))[0]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,12 +42,7 @@ class Tensor(NamedTuple):
     @classmethod
     def dense(cls, buffer: Buffer, shape: Dims, dtype: np.dtype[Any], order: Sequence[int] = ()) -> "Tensor":
         """`order` lists the axes from the slowest to the fastest; by default they are row-major."""
-        strides, stride = [0] * len(shape), 1
-        for axis in reversed(order or range(len(shape))):
-            if shape[axis] != 1:
-                strides[axis] = stride
-                stride *= shape[axis]
-        return cls(buffer, shape, tuple(strides), 0, dtype)
+        return cls(buffer, shape, _dense_strides(shape, tuple(order)), 0, dtype)
 
     @property
     def ndim(self) -> int:
@@ -57,16 +53,9 @@ class Tensor(NamedTuple):
         return math.prod(self.shape)
 
     @property
-    def order(self) -> list[int]:
+    def order(self) -> Dims:
         """The axes from the slowest to the fastest. One without a stride stays beside its neighbour."""
-        strides = self.strides
-        order = sorted(
-            (axis for axis, stride in enumerate(strides) if stride), key=lambda a: -abs(strides[a])
-        )
-        for axis in reversed(range(1, len(strides))):
-            if not strides[axis]:
-                order.insert(order.index(axis + 1) if axis + 1 in order else self._after(order, axis), axis)
-        return [0, *order] if strides and not strides[0] else order
+        return _order(self.strides)
 
     @property
     def is_whole(self) -> bool:
@@ -146,6 +135,25 @@ class Tensor(NamedTuple):
             strides.append(step * axes[along][2])
         return Tensor(new.buffer, self.shape, tuple(strides), offset, new.dtype)
 
-    @staticmethod
-    def _after(order: list[int], axis: int) -> int:
-        return order.index(axis - 1) + 1 if axis - 1 in order else len(order)
+
+@lru_cache(1024)
+def _dense_strides(shape: Dims, order: Dims) -> Dims:
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(order or range(len(shape))):
+        if shape[axis] != 1:
+            strides[axis] = stride
+            stride *= shape[axis]
+    return tuple(strides)
+
+
+@lru_cache(1024)
+def _order(strides: Dims) -> Dims:
+    order = sorted((axis for axis, stride in enumerate(strides) if stride), key=lambda a: -abs(strides[a]))
+    for axis in reversed(range(1, len(strides))):
+        if strides[axis]:
+            continue
+        if axis + 1 in order:
+            order.insert(order.index(axis + 1), axis)
+        else:
+            order.insert(order.index(axis - 1) + 1 if axis - 1 in order else len(order), axis)
+    return (0, *order) if strides and not strides[0] else tuple(order)
