@@ -1,6 +1,7 @@
 """`convserve bench`: a model's device time at each batch size."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from rich import box
@@ -28,9 +29,10 @@ def run_bench(
         planned = {dims[0] for shapes in request.network.graphs for dims in shapes[:1] if dims}
         if batches and not request.network.buckets and set(batches) != planned:
             raise UserError(f"{source.name} does not run in buckets; leave --batch out, or name a --shape")
-        with open_session(gpu, [request], session_options(settings), progress) as session:
-            results = measure(request, session.models[source.name], against_torch, progress)
-            plan = session.plans[source.name]
+        options = replace(session_options(settings), profile=False, keep_inputs=True)
+        with open_session(gpu, [request], options, progress) as session:
+            results = measure(session, source.title, against_torch, progress)
+            plan = session.plan(source.title)
     return [
         {
             "model": source.name,
@@ -45,7 +47,7 @@ def run_bench(
             "floor_us": round(result.floor_us, 1),
             "steps": result.steps,
             "planner": settings.planner,
-            "l2_pinned": plan.l2.active,
+            "l2_pinned": result.batch <= plan.l2.largest_batches.get(source.title, 0),
             "gpu": gpu.description,
         }
         for result in results

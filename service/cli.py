@@ -24,9 +24,17 @@ app = typer.Typer(
     rich_markup_mode=None,  # the help has square brackets of its own
 )
 
-_MODEL_HELP = "FILE.onnx, NAME=FILE.onnx, a folder, or hf:OWNER/REPO[/FILE.onnx][@REVISION]."
+_MODEL_HELP = "FILE.onnx, NAME=FILE.onnx, a folder, a repository, or hf:OWNER/REPO[/FILE.onnx][@REVISION]."
 _DIFF_HELP = "Show only what changed: through --deny, or else through tuning, or since the plan in --against."
-_SERVING_FLAGS = ("host", "port", "max_batch_delay", "max_queue", "max_body_size", "max_shapes")
+_SERVING_FLAGS = (
+    "host",
+    "port",
+    "max_batch_delay",
+    "max_queue",
+    "max_body_size",
+    "max_shapes",
+    "model_control",
+)
 _PLANNING_FLAGS = [name for name in FLAGS if name not in _SERVING_FLAGS]
 Model = Annotated[str, typer.Argument(help=_MODEL_HELP)]
 Models = Annotated[list[str] | None, typer.Argument(help=_MODEL_HELP)]
@@ -51,31 +59,42 @@ def serve(settings: Settings, models: Models = None) -> None:
 @with_settings(_PLANNING_FLAGS)
 def plan(
     settings: Settings,
-    model: Model,
+    models: Annotated[list[str], typer.Argument(help=_MODEL_HELP)],
     diff: Annotated[bool, typer.Option("--diff", help=_DIFF_HELP)] = False,
     against: Annotated[
         Path | None, typer.Option(metavar="PLAN.json", help="A saved plan for --diff.")
     ] = None,
+    for_h100: Annotated[
+        bool, typer.Option("--for-h100", help="Plan for an H100, without using a GPU.")
+    ] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the status page there.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the kernels, the memory and the L2 decision that serving a model would use."""
+    """Show the kernels, the memory and the L2 decision that serving these models together would use."""
     from gpu.plan.report import plan_document
-    from service.models.source import resolve_models
-    from service.planning import diff_plan, diff_table, plan_models
-    from service.summary import describe, steps_table
+    from service.models.source import resolve_models, resolve_one
+    from service.page import write_report
+    from service.planning import diff_plan, diff_table, plan_for_h100, plan_models
+    from service.summary import steps_table
 
-    [source] = resolve_models([model], settings)
     if diff or against:
-        found = diff_plan(source, settings, against)
+        if models[1:] or for_h100 or html:
+            raise UserError("--diff takes one model, and neither --for-h100 nor --html")
+        found = diff_plan(resolve_one(models[0], settings, "--diff"), settings, against)
         _report(as_json, found, diff_table(found))
         return
-    [info], gpu = plan_models([source], settings)
-    _report(
-        as_json,
-        plan_document(info.plan),
-        *map(steps_table, info.plan.programs),
-        *describe(source.name, info, gpu),
-    )
+    planned = (plan_for_h100 if for_h100 else plan_models)(resolve_models(models, settings), settings)
+    if html:
+        write_report(html, planned.models, planned.gpu)
+    documents = [
+        {"model": source.name, "version": source.version} | plan_document(info.plan)
+        for source, info in planned.models
+    ]
+    plans = [info.plan for _, info in planned.models]
+    tables = (steps_table(program, p.profiles.get(program.shape)) for p in plans for program in p.programs)
+    _report(as_json, documents[0] if len(documents) == 1 else documents, *tables, *planned.summary())
 
 
 @app.command()
@@ -128,12 +147,12 @@ def bench(
 ) -> None:
     """Measure a model's time on the GPU at each batch size."""
     from service.bench import bench_table, run_bench
-    from service.models.source import resolve_models
+    from service.models.source import resolve_one
 
     sizes = [size.strip() for size in batch.split(",")] if batch else []
     if not all(size.isdecimal() and int(size) > 0 for size in sizes):
         raise UserError(f"--batch cannot be {batch!r}: give batch sizes such as 1,8,32")
-    [source] = resolve_models([model], settings)
+    source = resolve_one(model, settings, "bench")
     with progress_bars() as progress:
         rows = run_bench(source, settings, list(map(int, sizes)), against is Peer.TORCH, progress)
     _report(as_json, rows, bench_table(rows))

@@ -10,7 +10,7 @@ import typer
 
 from service.settings import Settings, load_settings
 
-_LISTED = {"deny": "NAME", "shape": "CxHxW"}
+_LISTED = {"deny": "NAME", "load_model": "NAME", "shape": "CxHxW"}
 Command = Callable[..., None]
 
 

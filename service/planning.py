@@ -1,6 +1,8 @@
 """`convserve plan` and `convserve tune`: a model's plan, and how it differs from another."""
 
 from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +10,67 @@ from rich import box
 from rich.table import Table
 
 from gpu.errors import UserError
+from gpu.graph.network import buckets
+from gpu.plan.budget import footprint
 from gpu.plan.diff import Change, changes
+from gpu.plan.l2 import L2Policy
+from gpu.plan.program import ModelPlan
 from gpu.plan.report import SCHEMA_VERSION, plan_document
+from gpu.runtime.fitting import fit
+from gpu.runtime.interpreter import InterpreterDevice
+from gpu.runtime.planning import Planner
 from service.console import progress_bars
-from service.engine.loading import load_models
-from service.engine.messages import ModelInfo
+from service.engine.loading import Loader, session_options
+from service.engine.messages import ModelInfo, ModelKey
+from service.engine.opened import open_model
 from service.models.source import ModelSource
 from service.settings import Settings
-from service.summary import describe
+from service.summary import describe, describe_memory
 from service.text_files import read_json_object
 
 
-def plan_models(sources: Sequence[ModelSource], settings: Settings) -> tuple[list[ModelInfo], str]:
-    """As serving them would. Also returns the GPU's name."""
-    with progress_bars() as progress, load_models(sources, settings, progress) as loaded:
-        return list(loaded.models.values()), loaded.gpu.description if loaded.gpu else ""
+@dataclass(frozen=True)
+class Planned:
+    """`gpu` is its description, if there is one."""
+
+    models: Sequence[tuple[ModelSource, ModelInfo]]
+    gpu: str
+
+    def summary(self) -> list[str]:
+        lines = [line for source, info in self.models for line in describe(source, info, self.gpu)]
+        if on_gpu := [info.plan for _, info in self.models if info.plan.programs]:
+            lines.append(describe_memory(on_gpu[0].memory))
+        elif any(info.reason in ("no_gpu", "missing_libraries") for _, info in self.models):
+            lines.append("--for-h100 shows the plan and the memory that it would have on that GPU.")
+        return lines
+
+
+def plan_models(sources: Sequence[ModelSource], settings: Settings) -> Planned:
+    """As serving them would."""
+    keyed = {ModelKey(source.name, source.version): source for source in sources}
+    with progress_bars() as progress, closing(Loader(settings)) as loader:
+        loaded, gpu = loader.load(keyed, progress), loader.gpu
+        return Planned(
+            [(keyed[key], model.info) for key, model in loaded.items()], gpu.description if gpu else ""
+        )
+
+
+def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> Planned:
+    """With no GPU, and so with no cuDNN, no check and no measurement."""
+    options, opened = session_options(settings), [open_model(source) for source in sources]
+    requests = [each.request(buckets(each.source.settings.max_batch_size)) for each in opened]
+    plan = Planner(InterpreterDevice(), options).plan
+    fitted = fit([plan], requests, options.limits, [], options.memory_limit)
+    memory = footprint([model.need for model in fitted], options.memory_limit)
+    l2, models = L2Policy(options.l2_mode, "no_gpu", "only the GPU itself can measure that"), []
+    for source, model in zip(sources, fitted, strict=True):
+        request, programs = model.request, tuple(program.description for program in model.programs)
+        described = ModelPlan(
+            source.title, "assumed", request.precision.value, l2, memory, programs, model.arena.nbytes,
+            concessions=model.concessions,
+        )  # fmt: skip
+        models.append((source, ModelInfo.on_gpu(request.network, False, described)))
+    return Planned(models, "an H100, with convserve's own kernels alone")
 
 
 def tune_models(sources: Sequence[ModelSource], settings: Settings) -> list[str]:
@@ -30,16 +78,9 @@ def tune_models(sources: Sequence[ModelSource], settings: Settings) -> list[str]
     if settings.device == "cpu":
         raise UserError("tune measures time on a GPU, so it cannot run with --device cpu")
     device = "cuda" if settings.device == "auto" else settings.device
-    infos, gpu = plan_models(
-        sources, settings.model_copy(update={"planner": "tuned", "frozen_plans": False, "device": device})
-    )
-    lines = [
-        line for source, info in zip(sources, infos, strict=True) for line in describe(source.name, info, gpu)
-    ]
-    return [
-        *lines,
-        f"The measurements are in {settings.plan_folder}. Serve with --planner tuned to use them.",
-    ]
+    tuning = settings.model_copy(update={"planner": "tuned", "frozen_plans": False, "device": device})
+    where = f"The measurements are in {settings.plan_folder}. Serve with --planner tuned to use them."
+    return [*plan_models(sources, tuning).summary(), where]
 
 
 def diff_plan(source: ModelSource, settings: Settings, saved: Path | None) -> list[Change]:
@@ -47,7 +88,7 @@ def diff_plan(source: ModelSource, settings: Settings, saved: Path | None) -> li
     settings = settings.model_copy(update={"l2_pinning": "off"})
 
     def document(**changed: Any) -> dict[str, Any]:
-        [info], _ = plan_models([source], settings.model_copy(update=changed))
+        [(_, info)] = plan_models([source], settings.model_copy(update=changed)).models
         if not info.plan.programs:
             raise UserError(f"{source.name} runs on the CPU, so it has no kernels to compare: {info.detail}")
         return plan_document(info.plan)

@@ -8,7 +8,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+)
 
 from gpu.errors import UserError
 from service.models.image_settings import ImageSettings
@@ -16,6 +24,7 @@ from service.text_files import read_text
 from service.units import parse_duration, parse_shapes, parse_size
 
 CONFIG_VERSION = 1
+MOST_BATCH_SIZE = 4096
 ENVIRONMENT_PREFIX = "CONVSERVE_"
 # Kubernetes gives every pod variables such as CONVSERVE_PORT=tcp://10.0.0.1:8000 for a Service of this name.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
@@ -53,7 +62,7 @@ class RunSettings(_Strict):
     precision: Literal["auto", "fp32", "tf32", "fp16", "bf16"] = Field(
         "auto", description="Arithmetic on a GPU. auto is fp16 for an FP16 file, else tf32."
     )
-    max_batch_size: int = Field(32, ge=1, le=4096, description="Most rows in one run.")
+    max_batch_size: int = Field(32, ge=1, le=MOST_BATCH_SIZE, description="Most rows in one run.")
     max_batch_delay: Duration = Field(
         "0ms",  # type: ignore[assignment]
         description="How long a request may wait for others to join it.",
@@ -77,6 +86,7 @@ class ModelSettings(RunSettings):
     source: str | None = None
     labels: Path | list[str] | None = None
     image: ImageSettings = ImageSettings()
+    l2_priority: int = 0
 
 
 class Settings(RunSettings):
@@ -107,6 +117,15 @@ class Settings(RunSettings):
         "1GiB",  # type: ignore[assignment]
         description="Most scratch memory that one kernel may ask for.",
     )
+    memory_limit: Size | None = Field(
+        None, gt=0, description="Most GPU memory for all models. Workspace and large batches give way to it."
+    )
+    model_control: bool = Field(
+        False, description="Offer Triton's routes to load and unload a repository's models."
+    )
+    load_model: Annotated[tuple[str, ...], BeforeValidator(_names)] = Field(
+        (), description="A repository's model to load at start-up, in place of all. Repeat it, or use commas."
+    )
     max_queue: int = Field(256, ge=1, description="Most unanswered requests for one model; more get 503.")
     max_body_size: Size = Field(
         "64MiB",  # type: ignore[assignment]
@@ -117,15 +136,18 @@ class Settings(RunSettings):
         default_factory=_default_cache_dir, description="Where compiled kernels and plans are kept."
     )
     models: dict[str, ModelSettings] = Field(default_factory=dict)
+    _outside_file: frozenset[str] = PrivateAttr(frozenset())
 
     @property
     def plan_folder(self) -> Path:
         return self.plan_store or self.cache_dir / "plans"
 
-    def for_model(self, name: str) -> ModelSettings:
+    def for_model(self, name: str, published: Mapping[str, Any] | None = None) -> ModelSettings:
+        """What is `published` beside the model yields to its own table, to variables and to flags."""
         own = self.models.get(name, ModelSettings())
-        inherited = RunSettings.model_fields.keys() - own.model_fields_set
-        return own.model_copy(update={key: getattr(self, key) for key in inherited})
+        inherited = {key: getattr(self, key) for key in RunSettings.model_fields}
+        inherited |= {key: value for key, value in (published or {}).items() if key not in self._outside_file}
+        return own.model_copy(update={k: v for k, v in inherited.items() if k not in own.model_fields_set})
 
 
 FLAGS = tuple(name for name in Settings.model_fields if name != "models")
@@ -149,9 +171,11 @@ def load_settings(
         for name in origins.keys() & RunSettings.model_fields.keys():
             model.pop(name, None)
     try:
-        return Settings.model_validate(values)
+        settings = Settings.model_validate(values)
     except ValidationError as error:
         raise UserError(_explain(error, origins, config)) from None
+    settings._outside_file = frozenset(origins)
+    return settings
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -2,69 +2,85 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from urllib.parse import quote
 
 from rich import box
 from rich.table import Table
 
-from gpu.errors import InputError
 from gpu.graph.ir import format_shapes
 from gpu.graph.onnx_file import DYNAMIC
+from gpu.plan.budget import Footprint, describe_concessions
 from gpu.plan.program import Check, ModelPlan, Program
-from service.api.preprocess import image_input
-from service.engine.messages import ModelInfo, Ready
+from service.api.preprocess import takes_images
+from service.engine.messages import ModelInfo, ModelKey
+from service.engine.planned import Snapshot
 from service.models.source import ModelSource
 from service.units import format_size
 
 
-def start_up_summary(ready: Ready, sources: Sequence[ModelSource], url: str) -> str:
+def start_up_summary(snapshot: Snapshot, sources: Mapping[ModelKey, ModelSource], url: str) -> str:
     lines = ["", f"convserve is ready at {url}"]
-    for source in sources:
-        info = ready.models[source.name]
-        route = f"{url}/v2/models/{quote(source.name)}"
-        try:
-            image_input(info.signature)
-            command = f"curl --data-binary @photo.jpg {shlex.quote(route + '/image')}"
-        except InputError:
-            command = f"curl {shlex.quote(route)}"
-        lines += [
-            "",
-            *describe(source.name, info, ready.gpu.description if ready.gpu else ""),
-            f"  try      {command}",
-        ]
+    for key, source in sources.items():
+        info = snapshot.models[key]
+        route = f"{url}/v2/models/{quote(source.name)}" + f"/versions/{source.version}" * source.versioned
+        command = f"--data-binary @photo.jpg {shlex.quote(route + '/image')}"
+        command = command if takes_images(info.signature) else shlex.quote(route)
+        gpu = snapshot.gpu.description if snapshot.gpu else ""
+        lines += ["", *describe(source, info, gpu), f"  try      curl {command}"]
+    if not sources:
+        lines += ["", "No model is loaded.", f"  try      curl -X POST {url}/v2/repository/index"]
+    if snapshot.gpu:
+        lines += ["", describe_memory(snapshot.gpu.memory)]
     return "\n".join([*lines, ""])
 
 
-def describe(name: str, info: ModelInfo, gpu: str) -> list[str]:
+def describe_memory(memory: Footprint) -> str:
+    parts = {
+        "weights": memory.weight_bytes,
+        "shared activations": memory.activation_bytes,
+        "shared workspace": memory.workspace_bytes,
+        "graphs": memory.graph_bytes,
+    }
+    listed = ", ".join(f"{format_size(nbytes)} of {name}" for name, nbytes in parts.items())
+    limit = "" if memory.limit_bytes is None else f" of the {format_size(memory.limit_bytes)} allowed"
+    return (
+        f"GPU memory: {format_size(memory.total_bytes)}{limit}, beyond the context and libraries ({listed})"
+    )
+
+
+def describe(source: ModelSource, info: ModelInfo, gpu: str) -> list[str]:
     plan = info.plan
     if plan.programs:
         device = f"{plan.device} ({gpu}) in {plan.precision}"
         memory = (
             f"{format_size(plan.weight_bytes)} of weights, "
-            f"{format_size(plan.activation_bytes)} of activations, "
-            f"{format_size(plan.workspace_bytes)} of workspace"
+            f"{format_size(max(program.activation_bytes for program in plan.programs))} of activations, "
+            f"{format_size(max(program.workspace_bytes for program in plan.programs))} of workspace"
         )
     else:
         device = f"cpu (ONNX Runtime) in the file's own {plan.precision}: {info.detail}"
         memory = "none on a GPU"
+    given_up, ignored = describe_concessions(plan.concessions), ", ".join(source.ignored_fields)
     batching = "requests are merged" if info.mergeable else "each request runs alone"
     if plan.programs and info.mergeable:
         batching += ", at batch " + ", ".join(dict.fromkeys(str(program.batch) for program in plan.programs))
     return [
-        name,
+        source.title,
         f"  device   {device}",
         f"  memory   {memory}",
+        *([f"  gave up  {given_up}, to fit --memory-limit"] if given_up else []),
         f"  batches  {batching}",
         *_shapes(info),
         *_kernels(plan),
         *_host_nodes(plan),
         *map(_check, plan.checks),
         f"  L2       {_l2(plan)}",
+        *([f"  ignored  in config.pbtxt: {ignored}"] if ignored else []),
     ]
 
 
-def steps_table(program: Program) -> Table:
+def steps_table(program: Program, profile: Sequence[float] | None) -> Table:
     table = Table(
         "step",
         "op",
@@ -80,8 +96,8 @@ def steps_table(program: Program) -> Table:
     table.title, table.title_justify = f"input {program.shape}", "left"
     for column in table.columns:
         column.overflow = "fold"
-    for step in program.steps:
-        choice = step.choice
+    for index, step in enumerate(program.steps):
+        choice, time_us = step.choice, profile[index] if profile else step.choice.time_us
         rejected = Counter(ranked.rejected for ranked in choice.ranking if ranked.rejected)
         table.add_row(
             step.name + (f" (+{len(step.nodes) - 1} fused)" if len(step.nodes) > 1 else ""),
@@ -90,7 +106,7 @@ def steps_table(program: Program) -> Table:
             choice.provider,
             choice.algorithm,
             choice.math,
-            f"{choice.time_us:.1f}" if choice.time_us else "",
+            f"{time_us:.1f}" if time_us else "",
             format_size(choice.workspace_bytes) if choice.workspace_bytes else "",
             ", ".join(f"{count} {reason}" for reason, count in rejected.items()),
         )
@@ -108,7 +124,7 @@ def _shapes(info: ModelInfo) -> list[str]:
 
 
 def _host_nodes(plan: ModelPlan) -> list[str]:
-    nodes = {s.name: s.op_type for p in plan.programs for s in p.steps if s.choice.algorithm == "onnxruntime"}
+    nodes = {s.name: s.op_type for p in plan.programs for s in p.steps if s.runs_on_host}
     counts = ", ".join(f"{count} {op_type}" for op_type, count in Counter(nodes.values()).most_common())
     return [f"  host     ONNX Runtime runs {counts}"] if nodes else []
 
@@ -128,8 +144,9 @@ def _kernels(plan: ModelPlan) -> list[str]:
 
 
 def _l2(plan: ModelPlan) -> str:
-    l2, window = plan.l2, plan.l2_window
+    l2, share = plan.l2, plan.l2.share(plan.name)
     if not l2.active:
         return f"not pinned ({l2.reason}): {l2.detail}"
-    pinned = format_size(round(window.nbytes * window.ratio))
+    parts = {"weights": share.weight_bytes, "activations": share.activation_bytes}
+    pinned = " and ".join(f"{format_size(n)} of {name}" for name, n in parts.items() if n) or "nothing of it"
     return f"{pinned} pinned in a set-aside of {format_size(l2.set_aside_bytes)} ({l2.reason}): {l2.detail}"

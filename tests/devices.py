@@ -13,8 +13,10 @@ from gpu.plan.limits import Limits
 from gpu.plan.tasks import lower
 from gpu.plan.weights import ConvWeights
 from gpu.progress import silent
-from gpu.runtime.planning import ModelRequest, plan_model
-from gpu.runtime.session import Options, open_session
+from gpu.runtime.interpreter import InterpreterDevice
+from gpu.runtime.options import Options
+from gpu.runtime.planning import ModelRequest, Planner
+from gpu.runtime.session import open_session
 from tests.onnx_models import random_inputs, reference, relative_error
 
 TOLERANCE = {"fp32": 1e-5, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2}
@@ -31,11 +33,16 @@ def tasks_of(model, precision="fp16", batch=1):
     return lower(graph, ConvWeights(Precision(precision))).tasks
 
 
+def plan_of(network, precision="fp16"):
+    """As for an H100, with nothing run."""
+    return Planner(InterpreterDevice()).plan(ModelRequest("model", network, Precision(precision)), Limits())
+
+
 def compile_ahead(device, networks, precision="fp32"):
     """Returns the device."""
     if device.name != "interpreter":
         requests = (ModelRequest("model", network, Precision(precision)) for network in networks)
-        plans = (plan_model(device, request, Limits(), None, None, silent) for request in requests)
+        plans = (Planner(device).plan(request, Limits()) for request in requests)
         launches = (
             step.choice.launch for plan in plans for program in plan.programs for step in program.steps
         )
@@ -58,7 +65,7 @@ def session_of(device, network, precision="fp32", **options):
 def loaded(device, model, batches, precision="fp32", **options):
     """The loaded model and its plan."""
     with session_of(device, network_of(model, batches), precision, **options) as session:
-        yield session.models["model"], session.plans["model"]
+        yield session.models["model"], session.plan("model")
 
 
 def run(device, model, inputs, precision="fp32", **options):

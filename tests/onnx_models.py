@@ -1,5 +1,7 @@
 """Small ONNX models with random weights, and ONNX Runtime as their reference."""
 
+import itertools
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -141,6 +143,15 @@ def two_way_network():
     left = b.conv(b.input("N", 3, 6, 6, name="a"), 3, 8)
     total = b.Add(left, b.input("N", 8, 6, 6, name="b"), name="sum")
     return b.model(total, b.ReduceMean(b.Relu(total), axes=[2, 3], keepdims=0, name="mean"))
+
+
+def perceptron(widths=(1024, 2048, 2048, 2048, 512), seed=0):
+    """By default 23 MB in 16 bits, all of which each request reads once: "x" to "y"."""
+    b = Builder(seed=seed)
+    x = b.input("N", widths[0])
+    for before, after in itertools.pairwise(widths):
+        x = b.Relu(b.Gemm(x, b.normal(after, before) * np.sqrt(2 / before), b.normal(after) / 8, transB=1))
+    return b.model(b.Identity(x, name="y"))
 
 
 def save(model, path):

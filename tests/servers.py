@@ -5,7 +5,9 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -58,6 +60,9 @@ class Server:
     def infer(self, model, inputs, **fields):
         return self.http.post(f"/v2/models/{model}/infer", json=infer_body(inputs, **fields))
 
+    def change(self, action, model, **options):
+        return self.http.post(f"/v2/repository/models/{model}/{action}", **options)
+
     def samples(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         found = (sample for family in families for sample in family.samples)
@@ -80,6 +85,29 @@ def serving(*arguments, cwd=None, **environment):
         finally:
             process.terminate()
             process.wait(60)
+
+
+def resident_bytes(pid):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+@contextmanager
+def traffic(call, callers=3):
+    """Each caller calls without pause until the exit. The list then has all that the calls returned."""
+    stop, results = threading.Event(), []
+
+    def keep_calling():
+        while not stop.is_set():
+            results.append(call())
+
+    with ThreadPoolExecutor(callers) as pool:
+        jobs = [pool.submit(keep_calling) for _ in range(callers)]
+        try:
+            yield results
+        finally:
+            stop.set()
+    for job in jobs:
+        job.result()
 
 
 def infer_body(inputs, **fields):

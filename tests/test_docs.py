@@ -11,8 +11,8 @@ from gpu.plan.tuned import FAILURES
 from gpu.runtime.nvml import READINGS
 from scripts.operator_table import PAGE, with_table
 from service.engine.messages import DeviceReason
-from service.metrics import PLAN_GAUGES
 from service.models.image_settings import ImageSettings
+from service.plan_metrics import PLAN_GAUGES
 from service.settings import FLAGS
 
 NAMES = {

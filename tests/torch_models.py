@@ -173,6 +173,8 @@ class Segmenter(nn.Module):
 
 # How to build each, one row's shape, and which of its axes beside the batch are dynamic.
 MODELS = {
+    "resnet18": (torchvision.models.resnet18, (3, 224, 224), ()),
+    "resnet50": (torchvision.models.resnet50, (3, 224, 224), ()),
     "efficientnet_b0": (torchvision.models.efficientnet_b0, (3, 224, 224), ()),
     "mobilenet_v3_large": (torchvision.models.mobilenet_v3_large, (3, 224, 224), ()),
     "mobilenet_v3_small": (torchvision.models.mobilenet_v3_small, (3, 224, 224), ()),

@@ -14,9 +14,10 @@ from gpu.errors import UserError
 from gpu.graph.ir import InputShapes
 from gpu.graph.probe import distance
 from gpu.graph.tensors import Array
+from gpu.plan.l2_traffic import PATIENCE_BATCHES
 from gpu.progress import Progress
-from gpu.runtime.loaded import LoadedModel, LoadedProgram, noise
-from gpu.runtime.planning import ModelRequest
+from gpu.runtime.loaded import LoadedProgram, noise
+from gpu.runtime.session import Session
 
 ROUNDS = 7
 REPEATS = 30
@@ -42,9 +43,9 @@ def require_torch() -> None:
         )
 
 
-def measure(
-    request: ModelRequest, model: LoadedModel, against_torch: bool, progress: Progress
-) -> list[Measurement]:
+def measure(session: Session, name: str, against_torch: bool, progress: Progress) -> list[Measurement]:
+    """The session's programs must keep their inputs."""
+    request, model = session.residents[name].settled.planned.request, session.models[name]
     inputs = {
         shapes: {name: noise(port.dims, port.dtype) for name, port in loaded.program.inputs.items()}
         for shapes, loaded in model.programs.items()
@@ -61,14 +62,17 @@ def measure(
             progress("Compiling the peer", done + 1, len(peers))
         results = []
         for shapes, program in model.programs.items():
+            # As after a long run of such batches.
+            for _ in range(PATIENCE_BATCHES):
+                session.l2.before(name, model, program)
             results.append(_measure_one(program, inputs[shapes], peers.get(shapes)))
             progress("Timing", len(results), len(model.programs))
         return results
 
 
 def _measure_one(loaded: LoadedProgram, inputs: Mapping[str, Array], peer: Peer | None) -> Measurement:
-    difference = max(map(distance, loaded.infer(inputs).values(), peer.capture())) if peer else None
-    loaded.write_random_inputs()
+    outputs = loaded.infer(inputs)
+    difference = max(map(distance, outputs.values(), peer.capture())) if peer else None
     ours: list[float] = []
     theirs: list[float] = []
     for _ in range(ROUNDS):

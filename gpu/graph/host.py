@@ -58,7 +58,7 @@ class OnnxNode:
         self.proto, self._opsets, self._constants = proto, opsets, constants
         self.op_type, self.is_standard = proto.op_type, proto.domain in STANDARD_DOMAINS
         self.inputs, self.outputs = tuple(proto.input), tuple(proto.output)
-        self.name = proto.name or next(filter(None, self.outputs), self.op_type)
+        self.name: str = _text(proto.name or next(filter(None, self.outputs), self.op_type))
         self.attributes = {attribute.name: _attribute(attribute) for attribute in proto.attribute}
         self.reads = tuple(dict.fromkeys(_reads(proto)))
         self._runtime: HostModel | None = None
@@ -117,7 +117,11 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = helper.get_attribute_value(attribute)
+    return _text(helper.get_attribute_value(attribute))
+
+
+def _text(value: Any) -> Any:
+    """Protobuf also gives a name as bytes, if it is not UTF-8."""
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 

@@ -31,9 +31,11 @@ class Network:
 
     def padded(self, shapes: InputShapes) -> InputShapes:
         """The shapes that these run at: theirs, with spare rows up to the next bucket."""
-        if not self.buckets:
-            return shapes
         return with_rows(shapes, next(size for size in self.buckets if size >= shapes[0][0]))
+
+    def without_largest_bucket(self) -> "Network":
+        graphs = {shapes: graph for shapes, graph in self.graphs.items() if shapes[0][0] < self.buckets[-1]}
+        return replace(self, buckets=self.buckets[:-1], graphs=graphs)
 
 
 def buckets(max_batch_size: int) -> tuple[int, ...]:

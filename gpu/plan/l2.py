@@ -1,24 +1,16 @@
-"""The L2 policy: whether to pin weights, and how many.
+"""The L2 policy as data: what a device offers, ways to pin, what was measured of them, and the decision."""
 
-A set-aside holds for the whole context and takes its bytes from every other load and store, so a
-large one can halve the speed of large batches. It is therefore never larger than the weights, and is
-left at the context's default when they would not fit anyway.
-"""
-
-import math
-import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 L2Mode = Literal["auto", "on", "off"]
 L2Reason = Literal[
     "forced", "measured_gain", "no_gain", "disabled", "no_gpu", "not_hopper", "mig", "mps", "not_granted"
 ]
-
-_TOLERATED_LOSS = 0.02
-_SMALLEST_GAIN = 0.01
-_STANDARD_ERRORS = 3
+SchemeKind = Literal["weights", "one_model", "ratio", "activations", "both"]
+Cache = Literal["warm", "swept"]
+CACHES: tuple[Cache, ...] = ("warm", "swept")
 
 
 @dataclass(frozen=True)
@@ -32,34 +24,61 @@ class L2Facts:
     mps: bool = False
 
 
+class Run(NamedTuple):
+    """Weights that lie together, and what each of their bytes is worth in the L2."""
+
+    nbytes: int
+    worth: float
+
+
 @dataclass(frozen=True)
 class L2Window:
-    """The first `nbytes` of a model's weights, of which `ratio` (CUDA's hitRatio) persist."""
+    """The first `nbytes` of an arena, of which `ratio` (CUDA's hitRatio) persist."""
 
     nbytes: int = 0
     ratio: float = 0.0
 
 
 @dataclass(frozen=True)
+class Share:
+    """What one model pins. A kernel has only one window: it is on the activations if some are pinned, and
+    the weights then persist through priming alone."""
+
+    model: str
+    weights: L2Window = L2Window()
+    activation_bytes: int = 0
+
+    @property
+    def weight_bytes(self) -> int:
+        return round(self.weights.nbytes * self.weights.ratio)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One way to use the set-aside."""
+
+    kind: SchemeKind
+    set_aside_bytes: int
+    shares: tuple[Share, ...]
+
+    def share(self, model: str) -> Share:
+        return next((share for share in self.shares if share.model == model), Share(model))
+
+
+@dataclass(frozen=True)
 class L2Trial:
-    """One program's median time in each of several interleaved rounds, without and with pinning."""
+    """Medians over interleaved rounds. `gain` is the share of the time that pinning saves, and is negative
+    for a loss. It lies between `low` and `high`, unless the rounds are too few to tell."""
 
     model: str
     batch: int
-    cache: Literal["warm", "swept"]
-    off_us: tuple[float, ...]
-    on_us: tuple[float, ...]
-
-    @property
-    def gain(self) -> float:
-        """The share of the time that pinning saves; negative for a loss."""
-        return 1 - statistics.median(self.on_us) / statistics.median(self.off_us)
-
-    @property
-    def gains_beyond_noise(self) -> bool:
-        saved = [off - on for off, on in zip(self.off_us, self.on_us, strict=True)]
-        noise = _STANDARD_ERRORS * statistics.stdev(saved) / math.sqrt(len(saved))
-        return self.gain > _SMALLEST_GAIN and statistics.fmean(saved) > noise
+    cache: Cache
+    off_us: float
+    on_us: float
+    gain: float
+    low: float
+    high: float
+    rounds: int
 
     def __str__(self) -> str:
         change = f"{abs(self.gain):.1%} {'faster' if self.gain > 0 else 'slower'}"
@@ -67,20 +86,42 @@ class L2Trial:
 
 
 @dataclass(frozen=True)
+class Finding:
+    """A scheme's trials. The `final` ones are fresh, so that the luck which got it there does not count."""
+
+    scheme: Scheme
+    trials: tuple[L2Trial, ...]
+    final: bool
+
+
+@dataclass(frozen=True)
 class L2Policy:
-    """`set_aside_bytes` is what the driver reports, which is its default while nothing is pinned."""
+    """`scheme` is the one in force, or the best of those that were turned down, and `trials` are its own.
+    It holds up to each model's `largest_batches`, and is let go for larger ones. `set_aside_bytes` and the
+    `windows` are read back from the driver, whose default stands while nothing is pinned."""
 
     mode: L2Mode
     reason: L2Reason
     detail: str
-    requested_bytes: int = 0
-    set_aside_bytes: int = 0
-    max_set_aside_bytes: int = 0
+    scheme: Scheme | None = None
     trials: tuple[L2Trial, ...] = ()
+    largest_batches: Mapping[str, int] = field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()
+    set_aside_bytes: int = 0
+    windows: Mapping[str, L2Window] = field(default_factory=dict)
+    max_set_aside_bytes: int = 0
+    cache_bytes: int = 0
 
     @property
     def active(self) -> bool:
         return self.reason in ("forced", "measured_gain")
+
+    @property
+    def requested_bytes(self) -> int:
+        return self.scheme.set_aside_bytes if self.scheme else 0
+
+    def share(self, model: str) -> Share:
+        return self.scheme.share(model) if self.scheme and self.active else Share(model)
 
 
 def obstacle(mode: L2Mode, facts: L2Facts | None) -> tuple[L2Reason, str] | None:
@@ -100,28 +141,3 @@ def obstacle(mode: L2Mode, facts: L2Facts | None) -> tuple[L2Reason, str] | None
 
 def policy_without_gpu(mode: L2Mode) -> L2Policy:
     return L2Policy(mode, *(obstacle(mode, None) or ("no_gpu", "")))
-
-
-def request_bytes(facts: L2Facts, weight_bytes: int, budget_bytes: int | None) -> int:
-    """Clamped, because asking the driver for more than its maximum is an error."""
-    if budget_bytes is not None:
-        return min(budget_bytes, facts.max_set_aside_bytes)
-    return weight_bytes if weight_bytes <= facts.max_set_aside_bytes else facts.default_set_aside_bytes
-
-
-def windows(facts: L2Facts, weight_bytes: Sequence[int], set_aside_bytes: int) -> list[L2Window]:
-    """One for each model. Marking more than the set-aside holds would make the lines evict each other."""
-    sizes = [min(nbytes, facts.max_window_bytes) for nbytes in weight_bytes]
-    # Rounded down to a value that the driver's float32 holds exactly.
-    ratio = min(1.0, (set_aside_bytes << 16) // max(1, sum(sizes)) / (1 << 16))
-    return [L2Window(nbytes, ratio) if nbytes else L2Window() for nbytes in sizes]
-
-
-def verdict(trials: Sequence[L2Trial]) -> tuple[L2Reason, str]:
-    """Pin if some trial gains beyond noise and none loses more than 2%."""
-    worst = min(trials, key=lambda trial: trial.gain)
-    if worst.gain < -_TOLERATED_LOSS:
-        return "no_gain", f"pinning was {worst}"
-    if gains := [trial for trial in trials if trial.gains_beyond_noise]:
-        return "measured_gain", f"pinning was {max(gains, key=lambda trial: trial.gain)}"
-    return "no_gain", "pinning was no faster, beyond noise, at any batch size"

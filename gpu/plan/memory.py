@@ -1,22 +1,26 @@
 """The activation arena: buffers that are never alive together share addresses.
 
     offset ▲
-           │ ┌──────────── input ─────────────┐
-           │    ┌─ b ─┐     ┌─ d ─┐
-           │ ┌─ a ─┐  ┌──── c ────┐  ┌ output ┐
-           └──────────────────────────────────▶ step
+           │          ┌─ c ─┐
+           │    ┌─ a ─┐     ┌─ d ─┐
+           │ ┌ input ┐┌──── b ────┐┌ output ┐
+           └─────────────────────────────────▶ step
 
-The largest buffer is placed first, each at the lowest offset that is free for its whole life.
+The largest buffer is placed first, each at the lowest offset that is free for its whole life. Where that
+leaves the arena well above the peak of live bytes, the buffer that ended up on top goes first instead.
 """
 
 import bisect
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 _Key = TypeVar("_Key")
 
 # What cuMemAlloc guarantees, and so the most that a library kernel can assume.
 ALIGNMENT_BYTES = 256
+_GOOD_ENOUGH = 1.02
+_MOST_RETRIES = 16
 
 
 class Lifetime(NamedTuple):
@@ -29,12 +33,34 @@ def align(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
 
 
+def peak_bytes(lifetimes: Iterable[Lifetime]) -> int:
+    """The most that is alive at one step. No arena can be smaller."""
+    changes = sorted(
+        change for nbytes, first, last in lifetimes for change in ((first, nbytes), (last + 1, -nbytes))
+    )
+    return max(itertools.accumulate(nbytes for _, nbytes in changes), default=0)
+
+
 def lay_out(buffers: Mapping[_Key, Lifetime]) -> tuple[dict[_Key, int], int]:
     """Each buffer's offset, and the size of the arena."""
+    order = sorted(buffers, key=lambda key: -buffers[key].nbytes)
+    peak = peak_bytes(life._replace(nbytes=align(life.nbytes)) for life in buffers.values())
+    offsets, _ = best = _first_fit(buffers, order)
+    for _ in range(_MOST_RETRIES):
+        if best[1] <= _GOOD_ENOUGH * peak:
+            break
+        top = max(order, key=lambda key: offsets[key] + buffers[key].nbytes)
+        order = [top, *(key for key in order if key != top)]
+        offsets, _ = attempt = _first_fit(buffers, order)
+        best = min(best, attempt, key=lambda layout: layout[1])
+    return best
+
+
+def _first_fit(buffers: Mapping[_Key, Lifetime], order: Sequence[_Key]) -> tuple[dict[_Key, int], int]:
     offsets: dict[_Key, int] = {}
     placed: list[tuple[int, int, int, int]] = []  # start, end, first step and last step, the lowest first
-    for key, (nbytes, first, last) in sorted(buffers.items(), key=lambda item: -item[1].nbytes):
-        offset = 0
+    for key in order:
+        (nbytes, first, last), offset = buffers[key], 0
         for start, end, its_first, its_last in placed:
             if its_first <= last and first <= its_last:
                 if offset + nbytes <= start:

@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple
 from gpu.graph.ir import Graph, InputShapes, format_shapes
 from gpu.kernels.launch import Launch
 from gpu.kernels.problems import Problem
+from gpu.plan.budget import Concessions, Footprint
 from gpu.plan.l2 import L2Policy, L2Window
+from gpu.plan.memory import Lifetime, peak_bytes
 
 Provider = Literal["cudnn", "triton", "host"]
 # Constants are those of one shape that came after load.
@@ -75,6 +77,11 @@ class Step:
     nodes: tuple[str, ...]
     convolutions: tuple[str, ...]
 
+    @property
+    def runs_on_host(self) -> bool:
+        """A copy to or from the host does not."""
+        return self.choice.algorithm == "onnxruntime"
+
 
 @dataclass(frozen=True)
 class PlacedPort:
@@ -89,6 +96,7 @@ class PlacedPort:
 class Program:
     """The steps for one shape, which become one CUDA graph, or one between each two runs of host steps.
 
+    `layout` has the offset and the life of each buffer in the activation arena.
     A program with work for the host keeps its `graph`, which says what that work is.
     """
 
@@ -96,6 +104,7 @@ class Program:
     steps: tuple[Step, ...]
     outputs: Mapping[str, PlacedPort]
     activation_bytes: int
+    layout: tuple[tuple[int, Lifetime], ...]
     graph: Graph | None = None
 
     @property
@@ -114,6 +123,10 @@ class Program:
     def description(self) -> "Program":
         """All that is shown of it, and nothing that cannot be sent to another process."""
         return replace(self, graph=None)
+
+    @property
+    def peak_live_bytes(self) -> int:
+        return peak_bytes(life for _, life in self.layout)
 
     @property
     def workspace_bytes(self) -> int:
@@ -137,22 +150,28 @@ class Check:
 
 @dataclass(frozen=True)
 class ModelPlan:
-    """A model on the CPU has no programs. The workspace and the arena are the device's, and shared.
+    """A model on the CPU has no programs. `l2` and `memory` are the device's, and cover all its models.
 
     `failed_kernels` counts, by reason, the candidates that did not pass the tuner's checks.
     The last of the `checks` is of the precision in use. One before it is of a precision that failed.
     `programs` were planned at load, and `later_programs` are the shapes that are in the cache now.
+    `profiles` has each step's time, by the shape of its program.
     """
 
+    name: str
     device: str
     precision: str
     l2: L2Policy
-    l2_window: L2Window = L2Window()  # noqa: RUF009 (frozen)
+    memory: Footprint = field(default_factory=Footprint)
     programs: tuple[Program, ...] = ()
     weight_bytes: int = 0
-    activation_bytes: int = 0
-    workspace_bytes: int = 0
     planner: str = "heuristic"
     failed_kernels: Mapping[str, int] = field(default_factory=dict)
     checks: tuple[Check, ...] = ()
+    concessions: Concessions = field(default_factory=Concessions)
+    profiles: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
     later_programs: tuple[Program, ...] = ()
+
+    @property
+    def l2_window(self) -> L2Window:
+        return self.l2.windows.get(self.name, L2Window())

@@ -2,17 +2,16 @@
 
 import math
 from dataclasses import asdict
-from statistics import median
 from typing import Any
 
 from gpu.kernels.problems import HostProblem
+from gpu.plan.l2 import Scheme
 from gpu.plan.program import Check, ModelPlan, Program, Step
 
 SCHEMA_VERSION = 1
 
 
 def plan_document(plan: ModelPlan) -> dict[str, Any]:
-    l2 = plan.l2
     return {
         "schema_version": SCHEMA_VERSION,
         "device": plan.device,
@@ -20,27 +19,51 @@ def plan_document(plan: ModelPlan) -> dict[str, Any]:
         "precision_checks": [_check(check) for check in plan.checks],
         "planner": plan.planner,
         "failed_kernels": dict(plan.failed_kernels),
-        "workspace_bytes": plan.workspace_bytes,
-        "activation_bytes": plan.activation_bytes,
+        "workspace_bytes": plan.memory.workspace_bytes,
+        "activation_bytes": plan.memory.activation_bytes,
         "weight_bytes": plan.weight_bytes,
-        "l2": {
-            "mode": l2.mode,
-            "active": l2.active,
-            "reason": l2.reason,
-            "detail": l2.detail,
-            "requested_bytes": l2.requested_bytes,
-            "set_aside_bytes": l2.set_aside_bytes,
-            "max_set_aside_bytes": l2.max_set_aside_bytes,
-            "window_bytes": plan.l2_window.nbytes,
-            "persisting_ratio": plan.l2_window.ratio,
-            "trials": [
-                asdict(trial)
-                | {"off_us": round(median(trial.off_us), 2), "on_us": round(median(trial.on_us), 2)}
-                for trial in l2.trials
-            ],
-        },
+        "memory": asdict(plan.memory),
+        "given_up": asdict(plan.concessions),
+        "l2": _l2(plan),
+        "profiles": dict(plan.profiles),
         "programs": [_program(program, True) for program in plan.programs]
         + [_program(program, False) for program in plan.later_programs],
+    }
+
+
+def _l2(plan: ModelPlan) -> dict[str, Any]:
+    l2, share = plan.l2, plan.l2.share(plan.name)
+    return {
+        "mode": l2.mode,
+        "active": l2.active,
+        "reason": l2.reason,
+        "detail": l2.detail,
+        "cache_bytes": l2.cache_bytes,
+        "requested_bytes": l2.requested_bytes,
+        "set_aside_bytes": l2.set_aside_bytes,
+        "max_set_aside_bytes": l2.max_set_aside_bytes,
+        "window_bytes": plan.l2_window.nbytes,
+        "persisting_ratio": plan.l2_window.ratio,
+        "pinned_weight_bytes": share.weight_bytes,
+        "pinned_activation_bytes": share.activation_bytes,
+        "largest_pinned_batch": l2.largest_batches.get(plan.name, 0),
+        "scheme": l2.scheme and _scheme(l2.scheme, plan.name),
+        "trials": [vars(trial) for trial in l2.trials],
+        "search": [
+            _scheme(finding.scheme, plan.name)
+            | {"final": finding.final, "trials": [vars(t) for t in finding.trials if t.model == plan.name]}
+            for finding in l2.findings
+        ],
+    }
+
+
+def _scheme(scheme: Scheme, model: str) -> dict[str, Any]:
+    share = scheme.share(model)
+    return {
+        "kind": scheme.kind,
+        "set_aside_bytes": scheme.set_aside_bytes,
+        "weight_bytes": share.weight_bytes,
+        "activation_bytes": share.activation_bytes,
     }
 
 
@@ -58,7 +81,12 @@ def _program(program: Program, at_load: bool) -> dict[str, Any]:
         "batch": program.batch,
         "planned_at_load": at_load,
         "activation_bytes": program.activation_bytes,
+        "peak_live_bytes": program.peak_live_bytes,
         "workspace_bytes": program.workspace_bytes,
+        "layout": [
+            {"offset": offset, "bytes": nbytes, "first_step": first, "last_step": last}
+            for offset, (nbytes, first, last) in program.layout
+        ],
         "steps": [_step(step) for step in program.steps],
     }
 

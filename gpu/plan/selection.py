@@ -1,14 +1,14 @@
 """One shape's steps and kernels: the cheapest cover of its tasks, by rule or by measured time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from gpu.errors import ModelError
 from gpu.kernels.launch import Chip
 from gpu.kernels.problems import ConvProblem, Problem
 from gpu.plan.fusion import cheapest_cover, options
 from gpu.plan.limits import Limits
-from gpu.plan.planner import Selection
 from gpu.plan.program import Choice
 from gpu.plan.providers import only_choice
 from gpu.plan.tasks import Lowered, Task
@@ -17,6 +17,15 @@ from gpu.plan.tuned import streaming_us
 # What a step costs in a network beyond its time alone, where it follows itself and its code is cached.
 _STEP_US = 0.5
 Choose = Callable[[ConvProblem], Choice | None]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """One shape's steps, and the kernel for each of their problems."""
+
+    lowered: Lowered
+    tasks: Sequence[Task]
+    choices: Mapping[Problem, Choice]
 
 
 def by_rule(

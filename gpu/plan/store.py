@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 
 from gpu.errors import UserError
 from gpu.files import write_atomically
-from gpu.plan.l2 import L2Trial
+from gpu.plan.l2 import Finding
 from gpu.plan.program import Ranked
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,8 @@ class Kind(Generic[_Value]):
 KERNELS = Kind("kernels", TypeAdapter(tuple[Ranked, ...]))
 WINNERS = Kind("winners", TypeAdapter(tuple[str, ...]))
 REPLAYS = Kind("replays", TypeAdapter(int))
-L2_TRIALS = Kind("l2", TypeAdapter(tuple[L2Trial, ...]))
+L2_FINDINGS = Kind("l2", TypeAdapter(tuple[Finding, ...]))
+PROFILES = Kind("profile", TypeAdapter(tuple[float, ...]))
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from gpu.kernels.problems import ConvProblem, Problem
+from gpu.plan.l2 import Scheme
 from gpu.plan.program import Program
 
 
@@ -27,10 +28,10 @@ def of_program(program: Program) -> dict[str, Any]:
     }
 
 
-def of_pinning(programs: Sequence[tuple[str, Program]], budget_bytes: int | None) -> dict[str, Any]:
+def of_pinning(programs: Sequence[tuple[str, Program]], schemes: Sequence[Scheme]) -> dict[str, Any]:
     return {
         "programs": [{"model": name} | of_program(program) for name, program in programs],
-        "budget_bytes": budget_bytes,
+        "schemes": hashlib.sha256(repr(list(schemes)).encode()).hexdigest(),
     }
 
 

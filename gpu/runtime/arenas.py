@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from gpu.plan.memory import ALIGNMENT_BYTES
-from gpu.plan.planner import WeightArena
+from gpu.errors import OutOfMemoryError
+from gpu.plan.budget import Footprint, Need, footprint, mebibytes
 from gpu.plan.program import Program
+from gpu.plan.weight_arena import WeightArena
 from gpu.runtime.device import Device, Growable, Recording
 from gpu.runtime.loaded import LoadedProgram
 from gpu.runtime.staged import Staged, stand_in
 
+# The workspace always has room for the flag that a scan of the outputs sets.
+_FLAG_BYTES = 4
 _PACKING_THREADS = 4
 _LEAST_SHARED_BYTES = 1 << 20
 
@@ -28,24 +31,43 @@ class Arenas:
 
 @dataclass(frozen=True)
 class SharedArenas:
-    """One activation arena and one workspace for all models, each as large as the largest need so far."""
+    """One activation arena and one workspace for all models, each as large as the largest of the `needs`."""
 
+    device: Device
     activations: Growable
     workspace: Growable
+    limit_bytes: int | None
+    needs: list[Need] = field(default_factory=list)
 
-    def fit(self, program: Program) -> None:
-        self.activations.grow(program.activation_bytes)
-        self.workspace.grow(program.workspace_bytes)
+    def footprint(self) -> Footprint:
+        return footprint(tuple(self.needs), self.limit_bytes)
+
+    @contextmanager
+    def claim(self, need: Need) -> Iterator[None]:
+        """Raises OutOfMemoryError beyond the limit. On exit the arenas shrink to what the others need."""
+        try:
+            with self.device.turn:
+                self.needs.append(need)
+                if not (memory := self.footprint()).fits:
+                    raise OutOfMemoryError(f"it takes {mebibytes(memory.total_bytes)}, over --memory-limit")
+                self.activations.grow(need.activation_bytes)
+                self.workspace.grow(need.workspace_bytes)
+            yield
+        finally:
+            with self.device.turn:
+                self.needs.remove(need)
+                memory = self.footprint()
+                self.activations.shrink(memory.activation_bytes)
+                self.workspace.shrink(max(_FLAG_BYTES, memory.workspace_bytes))
 
     def beside(self, weights: int, constants: int = 0) -> Arenas:
         return Arenas(weights, self.activations.address, self.workspace.address, constants)
 
 
 @contextmanager
-def shared_arenas(device: Device) -> Iterator[SharedArenas]:
-    """The workspace always has room for the flag that a scan of the outputs sets."""
-    with device.growable(0) as activations, device.growable(ALIGNMENT_BYTES) as workspace:
-        yield SharedArenas(activations, workspace)
+def shared_arenas(device: Device, limit_bytes: int | None) -> Iterator[SharedArenas]:
+    with device.growable(0) as activations, device.growable(_FLAG_BYTES) as workspace:
+        yield SharedArenas(device, activations, workspace, limit_bytes)
 
 
 @contextmanager

@@ -30,9 +30,10 @@ _SET_ASIDE = cu.CUlimit.CU_LIMIT_PERSISTING_L2_CACHE_SIZE
 
 
 class CudaDevice(Device):
-    """Open it with `discovery.open_gpu`. Another thread must call `make_current` before it uses it."""
+    """Open it with `discovery.open_gpu`."""
 
     def __init__(self, index: int, cache_dir: Path) -> None:
+        super().__init__()
         self.name = f"cuda:{index}"
         self._index, self._cache_dir = index, cache_dir
         self._handle = check(cu.cuDeviceGet(index))
@@ -52,7 +53,7 @@ class CudaDevice(Device):
             capability=(major, minor),
             cache_bytes=self.attribute("L2_CACHE_SIZE"),
             max_set_aside_bytes=self.attribute("MAX_PERSISTING_L2_CACHE_SIZE"),
-            default_set_aside_bytes=self.set_aside_bytes(),
+            default_set_aside_bytes=self._read_set_aside(),
             max_window_bytes=self.attribute("MAX_ACCESS_POLICY_WINDOW_SIZE"),
             mig=" MIG " in self.description,
             mps=bool(self.attribute("MPS_ENABLED")),
@@ -111,8 +112,9 @@ class CudaDevice(Device):
         return int(check_allocation(cu.cuMemAlloc(nbytes), nbytes))
 
     def _free(self, address: int) -> None:
-        release(cu.cuStreamSynchronize(self.stream))
-        release(cu.cuMemFree(address))
+        with self.turn:
+            release(cu.cuStreamSynchronize(self.stream))
+            release(cu.cuMemFree(address))
 
     def write(self, address: int, array: Array) -> None:
         check(cu.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, self.stream))
@@ -144,15 +146,17 @@ class CudaDevice(Device):
                 self._kernels[kernel] = LoadedKernel(kernel, binary)
         return failures
 
-    def set_aside_bytes(self) -> int:
+    def _read_set_aside(self) -> int:
         status, nbytes = cu.cuCtxGetLimit(_SET_ASIDE)
-        return 0 if status == cu.CUresult.CUDA_ERROR_UNSUPPORTED_LIMIT else int(check((status, nbytes)))
+        if status != cu.CUresult.CUDA_ERROR_UNSUPPORTED_LIMIT:
+            self.set_aside_bytes = int(check((status, nbytes)))
+        return self.set_aside_bytes
 
     def resize_set_aside(self, nbytes: int) -> int:
         check(cu.cuCtxSynchronize())
         check(cu.cuCtxResetPersistingL2Cache())
         check(cu.cuCtxSetLimit(_SET_ASIDE, nbytes))
-        return self.set_aside_bytes()
+        return self._read_set_aside()
 
     def opener(self) -> Opener:
         return partial(open_gpu, self._index, self._cache_dir)
@@ -167,7 +171,9 @@ class CudaDevice(Device):
         return self._cudnn.build(problem, algorithm).bind(addresses)
 
     def record(self, calls: Sequence[Call]) -> CudaGraph:
-        return CudaGraph(self._main_stream, self.stream, calls)
+        with self.turn:
+            return CudaGraph(self._main_stream, self.stream, calls)
 
-    def time(self, call: Call, repeats: int, before: Call | None = None) -> list[float]:
-        return time_calls(self.stream, call, repeats, before)
+    def time(self, call: Call, repeats: int, before: Call | None = None, warm_ups: int = 3) -> list[float]:
+        with self.turn:
+            return time_calls(self.stream, call, repeats, before, warm_ups)

@@ -25,49 +25,53 @@ class CudaGraph(Recording):
                 call()
         finally:
             captured = cu.cuStreamEndCapture(stream)
-        self._captured = self._graph, self._executable = self._instantiate(check(captured))
+        self._plain = self._replayed = _Instance(check(captured), main)
+        self._copy: _Instance | None = None
 
     def replay(self) -> None:
-        check(cu.cuGraphLaunch(self._executable, self._stream))
+        check(cu.cuGraphLaunch(self._replayed.executable, self._stream))
 
     def close(self) -> None:
-        self.set_window(0, L2Window())
-        self._destroy()
+        self.set_window(0, None)
+        self._plain.close()
 
-    def set_window(self, address: int, window: L2Window) -> None:
-        """It goes on the nodes of a copy, since a replay ignores the stream's own window. With an empty
-        window, the graph is again exactly the one that was captured."""
-        if self._graph is not self._captured[0]:
-            self._destroy()
-            self._graph, self._executable = self._captured
-        if not window.nbytes:
+    def set_window(self, address: int, window: L2Window | None) -> None:
+        """It goes on the nodes of a copy. A replay ignores the stream's own window, and an executable
+        graph that is updated keeps the windows that it had."""
+        if self._copy:
+            self._copy.close()
+        self._copy, self._replayed = None, self._plain
+        if window is None:
             return
         value = cu.CUkernelNodeAttrValue()
         policy = value.accessPolicyWindow
         policy.base_ptr, policy.num_bytes, policy.hitRatio = address, window.nbytes, window.ratio
         policy.hitProp = cu.CUaccessProperty.CU_ACCESS_PROPERTY_PERSISTING
-        # The weights that do not persist are cached as they would be without a window.
+        # The lines that do not persist are cached as they would be without a window.
         policy.missProp = cu.CUaccessProperty.CU_ACCESS_PROPERTY_NORMAL
-        copy = check(cu.cuGraphClone(self._graph))
-        for node in _kernel_nodes(copy):
+        copy = check(cu.cuGraphClone(self._plain.graph))
+        for node in _kernel_nodes(copy) if window.nbytes else ():
             check(cu.cuGraphKernelNodeSetAttribute(node, _WINDOW, value))
-        self._graph, self._executable = self._instantiate(copy)
+        self._copy = _Instance(copy, self._stream)
+
+    def use_window(self, used: bool) -> None:
+        self._replayed = self._copy if used and self._copy else self._plain
 
     def windows(self) -> list[tuple[int, L2Window]]:
-        values = [
-            check(cu.cuGraphKernelNodeGetAttribute(node, _WINDOW)) for node in _kernel_nodes(self._graph)
-        ]
+        nodes = _kernel_nodes(self._replayed.graph)
+        values = [check(cu.cuGraphKernelNodeGetAttribute(node, _WINDOW)) for node in nodes]
         policies = [value.accessPolicyWindow for value in values]
         return [(int(policy.base_ptr), L2Window(policy.num_bytes, policy.hitRatio)) for policy in policies]
 
-    def _instantiate(self, graph: Any) -> tuple[Any, Any]:
-        executable = check(cu.cuGraphInstantiate(graph, 0))
-        check(cu.cuGraphUpload(executable, self._stream))
-        return graph, executable
 
-    def _destroy(self) -> None:
-        release(cu.cuGraphExecDestroy(self._executable))
-        release(cu.cuGraphDestroy(self._graph))
+class _Instance:
+    def __init__(self, graph: Any, stream: Any) -> None:
+        self.graph, self.executable = graph, check(cu.cuGraphInstantiate(graph, 0))
+        check(cu.cuGraphUpload(self.executable, stream))
+
+    def close(self) -> None:
+        release(cu.cuGraphExecDestroy(self.executable))
+        release(cu.cuGraphDestroy(self.graph))
 
 
 def _kernel_nodes(graph: Any) -> list[Any]:

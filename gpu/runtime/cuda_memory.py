@@ -1,4 +1,4 @@
-"""Device memory that grows in place, through CUDA's virtual memory calls."""
+"""Device memory that grows and shrinks in place, through CUDA's virtual memory calls."""
 
 from typing import Any
 
@@ -43,10 +43,16 @@ class VirtualArena(Growable):
         check(cu.cuMemSetAccess(start, added, [self._access], 1))
         self.nbytes += added
 
+    def shrink(self, nbytes: int) -> None:
+        while self.nbytes > self._whole_pages(nbytes):
+            release(cu.cuCtxSynchronize())
+            start, removed = self._pieces.pop()
+            release(cu.cuMemUnmap(start, removed))
+            self.nbytes -= removed
+        self.grow(nbytes)  # a mapping goes whole, with the part that is still needed
+
     def close(self) -> None:
-        release(cu.cuCtxSynchronize())
-        for start, nbytes in self._pieces:
-            release(cu.cuMemUnmap(start, nbytes))
+        self.shrink(0)
         release(cu.cuMemAddressFree(self.address, self._reserved_bytes))
 
     def _whole_pages(self, nbytes: int) -> int:

@@ -14,6 +14,7 @@ from gpu.plan.program import Choice
 from gpu.plan.ranking import Engine
 from gpu.progress import Progress
 from gpu.runtime.compiler import Failure
+from gpu.runtime.turns import Turns
 
 # Queues work on the device's stream. Nothing is known to be done until `synchronize` returns.
 Call = Callable[[], None]
@@ -22,7 +23,7 @@ NAN_BYTE = 0xFF
 
 
 class Growable(ABC):
-    """Memory that keeps its address as it grows, so that the graphs which point into it stay valid."""
+    """Memory that keeps its address as its size changes, so graphs that point into it stay valid."""
 
     address: int
     nbytes = 0
@@ -31,13 +32,26 @@ class Growable(ABC):
     def grow(self, nbytes: int) -> None:
         """To at least that size. Work that uses it may be running."""
 
+    @abstractmethod
+    def shrink(self, nbytes: int) -> None:
+        """To the least that holds that size. Its contents are lost, so call it in a turn."""
+
 
 class Device(ABC):
+    """Whoever uses the shared arenas, captures, times, or sizes the set-aside does so in a `turn`."""
+
     name: str
     description: str
     chip: Chip
     l2: L2Facts | None = None
-    allocations = 0
+    # What the driver last reported as set aside for persisting lines.
+    set_aside_bytes = 0
+
+    def __init__(self) -> None:
+        self.allocations, self.turn = 0, Turns()
+
+    def make_current(self) -> None:  # noqa: B027 (only a GPU needs it)
+        """A thread calls this before it first uses the device."""
 
     @contextmanager
     def memory(self, nbytes: int) -> Iterator[int]:
@@ -116,10 +130,6 @@ class Device(ABC):
     @abstractmethod
     def _bind_engine(self, problem: ConvProblem, algorithm: str, addresses: Mapping[str, int]) -> Call: ...
 
-    def set_aside_bytes(self) -> int:
-        """The context's set-aside for persisting lines. Only a device with `l2` has one."""
-        return 0
-
     def resize_set_aside(self, nbytes: int) -> int:
         """Makes every persisting line a normal one, and returns the size granted, which is rounded up."""
         return 0
@@ -135,7 +145,7 @@ class Device(ABC):
     def record(self, calls: Sequence[Call]) -> "Recording": ...
 
     @abstractmethod
-    def time(self, call: Call, repeats: int, before: Call | None = None) -> list[float]:
+    def time(self, call: Call, repeats: int, before: Call | None = None, warm_ups: int = 3) -> list[float]:
         """Microseconds for each of `repeats` calls. `before` runs ahead of each, untimed."""
 
 
@@ -152,8 +162,12 @@ class Recording(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def set_window(self, address: int, window: L2Window) -> None:
-        """Puts an access-policy window on every kernel. An empty one removes it."""
+    def set_window(self, address: int, window: L2Window | None) -> None:
+        """Replaces the last copy by one with this access-policy window on every kernel, or by none."""
+
+    @abstractmethod
+    def use_window(self, used: bool) -> None:
+        """Whether to replay that copy, if there is one. This takes no time."""
 
     @abstractmethod
     def windows(self) -> list[tuple[int, L2Window]]:

@@ -32,6 +32,11 @@ def is_known_finite(loaded: LoadedProgram, rows: int | None, workspace: int) -> 
     return not found[0]
 
 
+def reading(nbytes: int) -> Launch:
+    """A scan whose finding does not matter, only that it loads every line of "values"."""
+    return _scan(Operand((ceil_div(nbytes, 4),), "float32"))
+
+
 def _scans(program: Program, rows: int | None) -> list[tuple[int, Launch]]:
     ports = [port for port in program.outputs.values() if port.dtype.startswith("float") or not port.place]
     if sum(port.place.nbytes for port in ports if port.place) < LEAST_BYTES:
@@ -41,9 +46,12 @@ def _scans(program: Program, rows: int | None) -> list[tuple[int, Launch]]:
         if not port.place or port.dtype == "float64":
             return []
         values = Operand((rows, *port.dims[1:]) if rows else port.dims, port.dtype)
-        operands, grid = {"values": values, "found": Operand((1,), "int32")}, (ceil_div(values.size, _BLOCK),)
-        function, sizes = ".compare.find_non_finite", {"length": values.size}
-        scans.append(
-            (port.place.offset, describe("scan", function, grid, operands, sizes, {"BLOCK": _BLOCK}))
-        )
+        scans.append((port.place.offset, _scan(values)))
     return scans
+
+
+def _scan(values: Operand) -> Launch:
+    operands, grid = {"values": values, "found": Operand((1,), "int32")}, (ceil_div(values.size, _BLOCK),)
+    return describe(
+        "scan", ".compare.find_non_finite", grid, operands, {"length": values.size}, {"BLOCK": _BLOCK}
+    )

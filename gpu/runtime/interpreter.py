@@ -1,6 +1,7 @@
 """The same plans and kernels on host memory, in Triton's interpreter. It is for tests, and slow.
+It also stands in for an H100 where a plan is only made, which needs no Triton.
 
-It needs TRITON_INTERPRET=1 before Triton is first imported, and has no bfloat16.
+Running needs TRITON_INTERPRET=1 before Triton is first imported, and has no bfloat16.
 """
 
 import ctypes
@@ -32,6 +33,7 @@ class InterpreterDevice(Device):
     chip = Chip(arch=90, multiprocessors=132, shared_bytes=227 << 10)  # it plans as for an H100
 
     def __init__(self) -> None:
+        super().__init__()
         self._blocks: dict[int, Array] = {}
 
     def _allocate(self, nbytes: int) -> int:
@@ -99,7 +101,7 @@ class InterpreterDevice(Device):
     def record(self, calls: Sequence[Call]) -> Recording:
         return _CallList(tuple(calls))
 
-    def time(self, call: Call, repeats: int, before: Call | None = None) -> list[float]:
+    def time(self, call: Call, repeats: int, before: Call | None = None, warm_ups: int = 3) -> list[float]:
         times = []
         for _ in range(repeats):
             if before:
@@ -125,6 +127,10 @@ class _HostArena(Growable):
         self._pages[self.nbytes : nbytes] = NAN_BYTE
         self.nbytes = max(self.nbytes, nbytes)
 
+    def shrink(self, nbytes: int) -> None:
+        self._pages[: self.nbytes] = NAN_BYTE
+        self.nbytes = min(self.nbytes, nbytes)
+
 
 def _open() -> nullcontext[Device]:
     return nullcontext(InterpreterDevice())
@@ -149,8 +155,11 @@ class _CallList(Recording):
     def close(self) -> None:
         """It holds nothing."""
 
-    def set_window(self, address: int, window: L2Window) -> None:
+    def set_window(self, address: int, window: L2Window | None) -> None:
         """Host memory has no persisting lines."""
+
+    def use_window(self, used: bool) -> None:
+        """There is no copy to use."""
 
     def windows(self) -> list[tuple[int, L2Window]]:
         return []

@@ -1,20 +1,22 @@
 """A model on its device, ready to run. Running allocates no device memory and plans nothing."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
 from gpu.graph.ir import InputShapes
+from gpu.graph.probe import Tensors
 from gpu.graph.tensors import Array
 from gpu.plan.l2 import L2Window
+from gpu.plan.memory import align
 from gpu.plan.program import Program
 from gpu.runtime.device import Call, Device, Recording
 from gpu.runtime.staged import Staged
-
-Tensors = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class LoadedProgram:
         """Lays the callers' rows end to end, replays once, and fills the outputs that each asked for. One
         that is None is made here. A caller whose `rows` is None is the only one, and has the program's shape.
 
-        Spare rows of the bucket keep whatever was there; no other row reads them.
+        Spare rows of the bucket keep whatever was there; no other row reads them. Call it in a turn.
         """
         on_host = self._write(inputs)
         if isinstance(self.recording, Staged):
@@ -60,7 +62,8 @@ class LoadedProgram:
     def infer(self, inputs: Tensors, rows: int | None = None) -> dict[str, Array]:
         """For one caller, who wants every output."""
         outputs: dict[str, Array | None] = dict.fromkeys(self.program.outputs)
-        self.run([{name: np.asarray(x, order="C") for name, x in inputs.items()}], [outputs], [rows])
+        with self.device.turn:
+            self.run([{name: np.asarray(x, order="C") for name, x in inputs.items()}], [outputs], [rows])
         return {name: array for name, array in outputs.items() if array is not None}
 
     def write_random_inputs(self) -> None:
@@ -68,6 +71,23 @@ class LoadedProgram:
         for port in self.program.inputs.values():
             if port.place:
                 self.device.write(self.activations + port.place.offset, noise(port.dims, port.dtype))
+
+    @contextmanager
+    def random_inputs(self) -> Iterator[Call]:
+        """A call that puts them in place from a copy on the device, since a replay overwrites its inputs."""
+        ports = [(port.place, port) for port in self.program.inputs.values() if port.place]
+        *starts, nbytes = itertools.accumulate((align(place.nbytes) for place, _ in ports), initial=0)
+        with self.device.memory(nbytes) as kept:
+            copies = []
+            for start, (place, port) in zip(starts, ports, strict=True):
+                self.device.write(kept + start, values := noise(port.dims, port.dtype))
+                copies.append((self.activations + place.offset, kept + start, values.nbytes))
+
+            def send() -> None:
+                for copy in copies:
+                    self.device.copy(*copy)
+
+            yield send
 
     def _write(self, inputs: Sequence[Tensors]) -> dict[str, Array]:
         """Returns the inputs that stay on the host."""
@@ -95,10 +115,6 @@ class LoadedModel:
     weights: int
     weight_bytes: int
     programs: Mapping[InputShapes, LoadedProgram]
-
-    def set_window(self, window: L2Window) -> None:
-        for program in self.programs.values():
-            program.recording.set_window(self.weights, window)
 
     def window(self) -> L2Window:
         """Read back from a captured graph."""

@@ -64,9 +64,13 @@ class Staged(Recording):
     def close(self) -> None:
         self._stack.close()
 
-    def set_window(self, address: int, window: L2Window) -> None:
+    def set_window(self, address: int, window: L2Window | None) -> None:
         for recording in self._recordings:
             recording.set_window(address, window)
+
+    def use_window(self, used: bool) -> None:
+        for recording in self._recordings:
+            recording.use_window(used)
 
     def windows(self) -> list[tuple[int, L2Window]]:
         return [window for recording in self._recordings for window in recording.windows()]

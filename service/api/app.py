@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse, RedirectResponse
+from fastapi.responses import JSONResponse
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
 from gpu.errors import InputError
 from service import __version__
-from service.api import model_routes, schemas
+from service.api import model_routes, page_routes, repository_routes, schemas
 from service.api.state import State, state_of
 from service.errors import RequestError, unavailable
 
@@ -24,6 +24,8 @@ def create_app(state: State) -> FastAPI:
     app = FastAPI(title="convserve", version=__version__, redoc_url=None, responses=errors)
     app.state.convserve = state
     app.include_router(router)
+    app.include_router(page_routes.router)
+    app.include_router(repository_routes.router, prefix="/v2/repository")
     app.include_router(model_routes.router, prefix="/v2/models/{model}")
     versioned = [Depends(model_routes.check_version)]
     app.include_router(
@@ -34,14 +36,10 @@ def create_app(state: State) -> FastAPI:
     return app
 
 
-@router.get("/", include_in_schema=False)
-async def home() -> Response:
-    return RedirectResponse("docs")
-
-
 @router.get("/v2")
-async def server_metadata() -> schemas.ServerMetadata:
-    return schemas.ServerMetadata(name="convserve", version=__version__, extensions=["binary_tensor_data"])
+async def server_metadata(request: Request) -> schemas.ServerMetadata:
+    extensions = ["binary_tensor_data", *(["model_repository"] if state_of(request).control else [])]
+    return schemas.ServerMetadata(name="convserve", version=__version__, extensions=extensions)
 
 
 @router.get("/v2/health/live")

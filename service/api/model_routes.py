@@ -13,7 +13,7 @@ from service.api import pictures, preprocess, schemas
 from service.api.body import read_body, read_file
 from service.api.predictions import top_classes
 from service.api.protocol import HEADER_LENGTH, Call, parse_request, write_response
-from service.api.state import state_of
+from service.api.state import state_of, visiting
 from service.errors import RequestError, unavailable
 from service.tensors import DATATYPES
 
@@ -33,18 +33,17 @@ _LARGE_JSON_BYTES = 100_000
 
 
 async def check_version(request: Request, model: str, version: str) -> None:
-    if version != (served := state_of(request).source(model).version):
-        raise RequestError(404, f"{model} has no version {version[:100]!r}; its version is {served}")
+    state_of(request).engine.catalog.find(model, version)
 
 
 @router.get("")
 async def model_metadata(request: Request, model: str) -> schemas.ModelMetadata:
     """The model's inputs and outputs. -1 is an axis of any length."""
     state = state_of(request)
-    signature = state.info(model).signature
+    signature = state.engine.info(state.find(request)).signature
     return schemas.ModelMetadata(
         name=model,
-        versions=[state.source(model).version],
+        versions=[key.version for key in state.engine.catalog.versions(model)],
         platform="onnx_onnxv1",
         inputs=_tensors(signature.inputs),
         outputs=_tensors(signature.outputs),
@@ -54,7 +53,7 @@ async def model_metadata(request: Request, model: str) -> schemas.ModelMetadata:
 @router.get("/ready")
 async def model_ready(request: Request, model: str) -> dict[str, str | bool]:
     state = state_of(request)
-    state.info(model)
+    state.engine.info(state.find(request))
     if not state.engine.ready:
         raise unavailable("the engine is restarting")
     return {"name": model, "ready": True}
@@ -67,18 +66,15 @@ async def model_ready(request: Request, model: str) -> dict[str, str | bool]:
 )
 async def infer(request: Request, model: str) -> Response:
     """Runs the model on tensors, in JSON or in Triton's binary extension."""
-    state = state_of(request)
-    source = state.source(model)
-    with state.metrics.request(source):
-        signature = state.info(model).signature
-        body = await read_body(request, state.settings.max_body_size)
-        with state.place_in_queue(source):
-            header_length = request.headers.get(HEADER_LENGTH)
-            if header_length is None and len(body) > _LARGE_JSON_BYTES:
-                call = await run_in_threadpool(parse_request, body, None, signature)
-            else:
-                call = parse_request(body, header_length, signature)
-            return write_response(source, call, await state.infer(request, source, call))
+    with visiting(request) as visit:
+        body = await read_body(request, state_of(request).settings.max_body_size)
+        source, info = visit.admit()
+        header_length = request.headers.get(HEADER_LENGTH)
+        if header_length is None and len(body) > _LARGE_JSON_BYTES:
+            call = await run_in_threadpool(parse_request, body, None, info.signature)
+        else:
+            call = parse_request(body, header_length, info.signature)
+        return write_response(source, call, await visit.infer(call))
 
 
 @router.post(
@@ -88,18 +84,15 @@ async def infer(request: Request, model: str) -> Response:
 )
 async def image(request: Request, model: str, top: Annotated[int, Query(ge=1)] = 5) -> Response:
     """Runs the model on a picture. A classifier gives its `top` classes; any other model its outputs."""
-    state = state_of(request)
-    source = state.source(model)
-    with state.metrics.request(source):
-        info = state.info(model)
+    with visiting(request) as visit:
+        data = await read_file(request, state_of(request).settings.max_body_size)
+        source, info = visit.admit()
         target = preprocess.image_input(info.signature)
-        data = await read_file(request, state.settings.max_body_size)
-        with state.place_in_queue(source):
-            tensor = await run_in_threadpool(
-                lambda: preprocess.to_tensor(pictures.decode(data), target, source.image)
-            )
-            call = Call({target.name: tensor}, {spec.name: False for spec in info.signature.outputs})
-            results = await state.infer(request, source, call)
+        tensor = await run_in_threadpool(
+            lambda: preprocess.to_tensor(pictures.decode(data), target, source.image)
+        )
+        call = Call({target.name: tensor}, {spec.name: False for spec in info.signature.outputs})
+        results = await visit.infer(call)
         [first, *others] = results.values()
         if (
             others
@@ -115,12 +108,14 @@ async def image(request: Request, model: str, top: Annotated[int, Query(ge=1)] =
 
 
 @router.get("/plan")
-def plan(request: Request, model: str, device: str | None = None) -> Response:
+async def plan(request: Request, model: str, device: str | None = None) -> Response:
     """Every step's kernel and buffers, the candidates that lost and why, and the L2 decision."""
-    planned = state_of(request).info(model).plan
+    state = state_of(request)
+    planned = state.engine.info(state.find(request)).plan
     if device not in (None, planned.device):
         raise RequestError(404, f"{model} runs on {planned.device} alone")
-    return Response(orjson.dumps(plan_document(planned)), media_type="application/json")
+    body = await run_in_threadpool(lambda: orjson.dumps(plan_document(planned)))
+    return Response(body, media_type="application/json")
 
 
 def _tensors(specs: Sequence[TensorSpec]) -> list[schemas.TensorMetadata]:

@@ -28,6 +28,14 @@ class ImageInput:
     channels_last: bool
 
 
+def takes_images(signature: Signature) -> bool:
+    try:
+        image_input(signature)
+    except InputError:
+        return False
+    return True
+
+
 def image_input(signature: Signature) -> ImageInput:
     spec = signature.inputs[0] if len(signature.inputs) == 1 else None
     if (

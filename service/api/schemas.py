@@ -70,6 +70,18 @@ class ServerMetadata(BaseModel):
     extensions: list[str]
 
 
+class RepositoryRequest(BaseModel):
+    ready: bool = False
+    parameters: dict[str, Any] | None = None
+
+
+class RepositoryEntry(BaseModel):
+    name: str
+    version: str
+    state: str
+    reason: str
+
+
 class Error(BaseModel):
     error: str
 

@@ -1,10 +1,10 @@
 """Which waiting requests run together next. It keeps no clock and takes no lock."""
 
 from collections import deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass
 
-from service.engine.messages import Infer
+from service.engine.messages import Infer, ModelKey
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,27 @@ class Piece:
 
 class Batcher:
     """A model has a queue for each shape of row, since nothing is ever padded. Each queue is first come,
-    first served; between queues, the one that has waited longest."""
+    first served. The model that has had the least of the device goes next, so none starves another, and of
+    its queues the one that has waited longest."""
 
-    def __init__(self, limits: Mapping[str, Limits]) -> None:
-        self._limits = limits
+    def __init__(self) -> None:
+        self._limits: dict[ModelKey, Limits] = {}
+        # How far each model is ahead of the one that ran last. Time that it did not want is not saved up.
+        self._lead_seconds: dict[ModelKey, float] = {}
         self._queues: dict[Hashable, deque[Piece]] = {}
         self._held: set[Hashable] = set()
+
+    def open(self, model: ModelKey, limits: Limits) -> None:
+        self._limits[model], self._lead_seconds[model] = limits, 0
+
+    def close(self, model: ModelKey) -> None:
+        del self._limits[model], self._lead_seconds[model]
+
+    def charge(self, model: ModelKey, seconds: float) -> None:
+        """For a batch that has run."""
+        start = self._lead_seconds[model]
+        self._lead_seconds = {key: max(0, lead - start) for key, lead in self._lead_seconds.items()}
+        self._lead_seconds[model] = seconds
 
     def add(self, request: Infer, now: float) -> None:
         rows, most = request.rows or 1, self._limits[request.model].max_rows
@@ -68,7 +83,7 @@ class Batcher:
 
     def take(self, now: float) -> list[Piece]:
         """A batch that is full or has waited long enough; empty if there is none."""
-        for key in sorted(self._waiting(), key=lambda key: self._queues[key][0].arrived):
+        for key in sorted(self._waiting(), key=self._precedence):
             queue = self._queues[key]
             count, closed = self._leading(queue)
             if closed or now >= self._deadline(queue):
@@ -79,6 +94,10 @@ class Batcher:
 
     def next_deadline(self) -> float | None:
         return min((self._deadline(self._queues[key]) for key in self._waiting()), default=None)
+
+    def _precedence(self, key: Hashable) -> tuple[float, float]:
+        first = self._queues[key][0]
+        return self._lead_seconds[first.request.model], first.arrived
 
     def _waiting(self) -> list[Hashable]:
         return [key for key in self._queues if key not in self._held]

@@ -5,45 +5,47 @@ import os
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gpu.errors import DeviceError, InputError
 from gpu.graph.tensors import Array
+from gpu.runtime.device import Device
 from service.engine.batcher import Batcher, Limits, Piece
-from service.engine.messages import BatchRan, Infer, Message, Reply
+from service.engine.messages import BatchRan, Infer, Message, ModelKey, Reply
 from service.engine.runners import Finish, Runner, Work
 from service.engine.shared_memory import SharedMemory
-
-if TYPE_CHECKING:
-    from gpu.runtime.cuda_device import CudaDevice
 
 log = logging.getLogger(__name__)
 
 
 class Lane:
-    def __init__(
-        self,
-        runners: Mapping[str, Runner],
-        limits: Mapping[str, Limits],
-        gpu: "CudaDevice | None",
-        memory: SharedMemory,
-        send: Callable[[Message], None],
-    ) -> None:
-        self._runners, self._gpu, self._memory, self._send = runners, gpu, memory, send
-        self._batcher = Batcher(limits)
+    def __init__(self, gpu: Device | None, memory: SharedMemory, send: Callable[[Message], None]) -> None:
+        self._gpu, self._memory, self._send = gpu, memory, send
+        self._runners: dict[ModelKey, Runner] = {}
+        self._batcher = Batcher()
         self._changed = threading.Condition()
         self._open = True
         # Batches whose shape was planned while others ran.
         self._prepared: deque[tuple[Sequence[Piece], Future[Finish]]] = deque()
         # For a request that was split: each piece's outputs that have no place in shared memory.
         self._parts: dict[int, list[dict[str, Array]]] = {}
-        self._non_finite: Counter[str] = Counter()
+        self._non_finite: Counter[ModelKey] = Counter()
         self._thread = threading.Thread(target=self._serve, name="lane")
         self._thread.start()
+
+    def add(self, model: ModelKey, runner: Runner, limits: Limits) -> None:
+        with self._changed:
+            self._runners[model] = runner
+            self._batcher.open(model, limits)
+
+    def remove(self, model: ModelKey) -> None:
+        """All of its requests must have been answered."""
+        with self._changed:
+            del self._runners[model], self._non_finite[model]
+            self._batcher.close(model)
 
     def submit(self, request: Infer) -> None:
         with self._changed:
@@ -66,17 +68,24 @@ class Lane:
         try:
             if self._gpu:
                 self._gpu.make_current()
-            while taken := self._next_batch():
-                pieces, prepared = taken
-                batch = [self._work(piece) for piece in pieces]
-                if not prepared and (future := self._runners[pieces[0].request.model].prepare(batch)):
-                    self._set_aside(pieces, future)
-                else:
-                    self._send(self._run(pieces, batch, prepared))
+            while self._serve_one():
+                pass
         except Exception:
             # Many CUDA errors last as long as the process. The supervisor starts another.
             log.exception("The engine failed")
             os._exit(1)
+
+    def _serve_one(self) -> bool:
+        """Apart from the loop, so that an idle lane keeps nothing of an unloaded model alive."""
+        if not (taken := self._next_batch()):
+            return False
+        pieces, prepared = taken
+        batch = [self._work(piece) for piece in pieces]
+        if not prepared and (future := self._runners[pieces[0].request.model].prepare(batch)):
+            self._set_aside(pieces, future)
+        else:
+            self._send(self._run(pieces, batch, prepared))
+        return True
 
     def _next_batch(self) -> tuple[Sequence[Piece], Future[Finish] | None] | None:
         with self._changed:
@@ -108,7 +117,7 @@ class Lane:
         finite = False
         try:
             if prepared:
-                self._send(prepared.result()())
+                self._send(prepared.result()(model))
             refusals, finite = _attempt(self._runners[model], batch)
         except DeviceError:
             raise
@@ -118,6 +127,8 @@ class Lane:
             log.exception("%s failed on a batch", model)
             refusals = [error] * len(batch)
         seconds, replies = time.perf_counter() - started, []
+        with self._changed:
+            self._batcher.charge(model, seconds)
         for piece, work, refusal in zip(pieces, batch, refusals, strict=True):
             if refusal:
                 replies.append(self._give_up(piece.request, refusal))
@@ -125,12 +136,11 @@ class Lane:
                 replies.append(reply)
         waits = [started - piece.arrived for piece in pieces if piece.start == 0]
         unchecked = [work for work, refusal in zip(batch, refusals, strict=True) if not (refusal or finite)]
-        allocations, rows = self._gpu.allocations if self._gpu else 0, sum(piece.rows for piece in pieces)
-        return BatchRan(
-            model, rows, seconds, waits, allocations, replies, self._count_non_finite(model, unchecked)
-        )
+        rows, non_finite = sum(piece.rows for piece in pieces), self._count_non_finite(model, unchecked)
+        allocations, set_aside = (self._gpu.allocations, self._gpu.set_aside_bytes) if self._gpu else (0, 0)
+        return BatchRan(model, rows, seconds, waits, allocations, set_aside, replies, non_finite)
 
-    def _count_non_finite(self, model: str, batch: Sequence[Work]) -> int:
+    def _count_non_finite(self, model: ModelKey, batch: Sequence[Work]) -> int:
         count = sum(
             not _all_finite(work.outputs.values()) and _all_finite(work.inputs.values()) for work in batch
         )

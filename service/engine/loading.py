@@ -1,23 +1,26 @@
 """Deciding where each model runs, and loading it there."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gpu.errors import ModelError, NoDeviceError, UnsupportedModelError, UserError
 from gpu.graph.network import buckets, with_probed_outputs
 from gpu.graph.onnx_file import ends_in_probabilities, file_precision, signature
+from gpu.plan.budget import describe_concessions
 from gpu.plan.l2 import policy_without_gpu
 from gpu.plan.program import ModelPlan
 from gpu.progress import Progress
+from gpu.runtime.arenas import shared_arenas
 from gpu.runtime.discovery import open_gpu
+from gpu.runtime.options import Options
 from gpu.runtime.planning import ModelRequest
-from gpu.runtime.session import Options, open_session
-from service.engine.messages import DeviceReason, ModelInfo
-from service.engine.opened import OpenedModel, open_model
+from gpu.runtime.session import Resident, Session
+from service.engine.messages import DeviceReason, GpuState, ModelInfo, ModelKey
+from service.engine.opened import OpenedModel, check_labels, open_model
 from service.engine.runners import CpuRunner, GpuRunner, Runner
 from service.models.source import ModelSource
 from service.settings import Settings
@@ -30,56 +33,127 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Loaded:
-    models: Mapping[str, ModelInfo]
-    runners: Mapping[str, Runner]
-    gpu: "CudaDevice | None"
+    info: ModelInfo
+    runner: Runner
 
 
-@contextmanager
-def load_models(sources: Sequence[ModelSource], settings: Settings, progress: Progress) -> Iterator[Loaded]:
-    with ExitStack() as stack:
-        gpu, no_gpu = None, None
-        if settings.device != "cpu":
+@dataclass(frozen=True)
+class _ForGpu:
+    request: ModelRequest
+    gives_probabilities: bool
+
+
+class Loader:
+    """For one thread at a time. The GPU opens in the background, while the first model's file is read."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._stack = settings, ExitStack()
+        self._planner = ThreadPoolExecutor(1, "planner")
+        self._session: Session | None = None
+        self._opening = None if settings.device == "cpu" else self._planner.submit(self._open_gpu)
+        self._is_first = True
+        self._residents: dict[ModelKey, Resident] = {}
+
+    def close(self) -> None:
+        self._planner.shutdown(cancel_futures=True)
+        self._stack.close()
+
+    @property
+    def gpu(self) -> "CudaDevice | None":
+        if not self._opening or self._no_gpu():
+            return None
+        (gpu := self._opening.result()).make_current()
+        return gpu
+
+    def gpu_state(self) -> GpuState | None:
+        if not ((gpu := self.gpu) and (session := self._session)):
+            return None
+        return GpuState(
+            gpu.name, gpu.description, gpu.uuid, session.l2.policy, session.memory, gpu.allocations
+        )
+
+    def load(
+        self,
+        sources: Mapping[ModelKey, ModelSource],
+        progress: Progress,
+        replacing: Collection[ModelKey] = (),
+        skip_broken: bool = False,
+    ) -> dict[ModelKey, Loaded]:
+        """All of them or none, but for those whose files are broken if they may be skipped."""
+        placed: dict[ModelKey, Loaded | _ForGpu] = {}
+        for key, source in sources.items():
             try:
-                gpu = stack.enter_context(open_device(settings))
-            except NoDeviceError as error:
-                if settings.device != "auto":
-                    raise NoDeviceError(f"--device {settings.device} cannot be used: {error}") from error
-                no_gpu = error
-        models: dict[str, ModelInfo] = {}
-        runners: dict[str, Runner] = {}
-        requests: list[tuple[ModelRequest, bool]] = []
-        for source in sources:
-            opened = open_model(source)
-            cause: NoDeviceError | UnsupportedModelError | None = no_gpu
-            if gpu:
-                try:
-                    request = opened.request(buckets(source.settings.max_batch_size))
-                    requests.append((request, ends_in_probabilities(opened.model)))
-                    continue
-                except UnsupportedModelError as error:
-                    if settings.device != "auto":
-                        advice = "--device auto would serve it on the CPU"
-                        raise ModelError(f"cannot load {source.name}: {error}; {advice}") from error
-                    cause = error
-            runners[source.name], models[source.name] = (
-                CpuRunner(opened.on_host),
-                _on_cpu(opened, settings, cause),
-            )
-        del opened
-        if gpu and requests:
-            wanted = [request for request, _ in requests]
-            session = stack.enter_context(open_session(gpu, wanted, session_options(settings), progress))
-            planner = ThreadPoolExecutor(1, "planner")
-            stack.callback(planner.shutdown, cancel_futures=True)
-            for request, probabilities in requests:
-                name, network = request.name, request.network
-                runners[name] = GpuRunner(session.caches[name], planner)
-                plan = session.plans[name]
-                models[name] = ModelInfo(
-                    network.signature, bool(network.buckets), probabilities, plan, "gpu", ""
-                )
-        yield Loaded({source.name: models[source.name] for source in sources}, runners, gpu)
+                placed[key] = self._place(open_model(source))
+            except ModelError as error:
+                if not skip_broken:
+                    raise
+                log.error("Going on without %s: %s", source.title, error)
+        requests = [each.request for each in placed.values() if isinstance(each, _ForGpu)]
+        old = [self._residents[key] for key in replacing if key in self._residents]
+        if self.gpu and self._session and (requests or old or not self._residents):
+            self._session.add(requests, progress, old, may_refuse=self._is_first and not skip_broken)
+        self._is_first = False
+        return {
+            key: self._on_gpu(key, sources[key], each) if isinstance(each, _ForGpu) else each
+            for key, each in placed.items()
+        }
+
+    def unload(self, keys: Collection[ModelKey], progress: Progress) -> None:
+        if (gone := [self._residents.pop(key) for key in keys if key in self._residents]) and self._session:
+            self._session.device.make_current()
+            self._session.remove(gone, progress)
+
+    def _open_gpu(self) -> "CudaDevice":
+        gpu, options = self._stack.enter_context(open_device(self._settings)), session_options(self._settings)
+        self._session = Session(self._stack.enter_context(shared_arenas(gpu, options.memory_limit)), options)
+        self._stack.callback(self._session.close)
+        self._stack.callback(gpu.make_current)
+        return gpu
+
+    def _no_gpu(self) -> NoDeviceError | None:
+        error = self._opening and self._opening.exception()
+        if not isinstance(error, NoDeviceError):
+            return None
+        if self._settings.device != "auto":
+            raise NoDeviceError(f"--device {self._settings.device} cannot be used: {error}") from error
+        return error
+
+    def _place(self, opened: OpenedModel) -> Loaded | _ForGpu:
+        source, cause = opened.source, self._no_gpu()
+        if not self.gpu:
+            return self._on_cpu(opened, cause)
+        try:
+            request = opened.request(buckets(source.settings.max_batch_size))
+        except UnsupportedModelError as error:
+            if self._settings.device != "auto":
+                advice = "--device auto would serve it on the CPU"
+                raise ModelError(f"cannot load {source.title}: {error}; {advice}") from error
+            return self._on_cpu(opened, error)
+        check_labels(source, request.network.signature)
+        return _ForGpu(request, ends_in_probabilities(opened.model))
+
+    def _on_gpu(self, key: ModelKey, source: ModelSource, placed: _ForGpu) -> Loaded:
+        assert self._session
+        resident = self._residents[key] = self._session.residents[source.title]
+        network, plan = resident.settled.planned.request.network, self._session.plan(source.title)
+        if given_up := describe_concessions(plan.concessions):
+            log.warning("To fit --memory-limit, %s gives up %s.", source.title, given_up)
+        info = ModelInfo.on_gpu(network, placed.gives_probabilities, plan)
+        return Loaded(info, GpuRunner(resident.cache, self._session.l2, self._planner))
+
+    def _on_cpu(self, opened: OpenedModel, cause: NoDeviceError | UnsupportedModelError | None) -> Loaded:
+        reason: DeviceReason = cause.reason if cause else "requested"
+        source, model, detail = opened.source, opened.model, str(cause or "--device is cpu")
+        check_labels(source, declared := with_probed_outputs(signature(model), opened.probe))
+        plan = ModelPlan(
+            source.title, "cpu", file_precision(model), policy_without_gpu(self._settings.l2_pinning)
+        )
+        level = logging.INFO if reason in ("requested", "no_gpu") else logging.WARNING
+        log.log(level, "%s runs on the CPU, in the file's own %s: %s", source.title, plan.precision, detail)
+        mergeable = bool(opened.probe and opened.probe.mergeable)
+        rows = source.settings.max_batch_size if mergeable else 1
+        info = ModelInfo(declared, mergeable, rows, ends_in_probabilities(model), plan, reason, detail)
+        return Loaded(info, CpuRunner(opened.on_host))
 
 
 def open_device(settings: Settings) -> "CudaDevice":
@@ -99,25 +173,12 @@ def session_options(settings: Settings) -> Options:
     return Options(
         planner=settings.planner,
         workspace_limit=settings.workspace_limit,
+        memory_limit=settings.memory_limit,
         deny=settings.deny,
         l2_mode=settings.l2_pinning,
         l2_budget=settings.l2_budget,
         store=settings.plan_folder,
         frozen=settings.frozen_plans,
         tune_seconds=settings.tune_budget,
+        profile=True,
     )
-
-
-def _on_cpu(
-    opened: OpenedModel, settings: Settings, cause: NoDeviceError | UnsupportedModelError | None
-) -> ModelInfo:
-    reason: DeviceReason = cause.reason if cause else "requested"
-    model, detail, precision = opened.model, str(cause or "--device is cpu"), file_precision(opened.model)
-    level = logging.INFO if reason in ("requested", "no_gpu") else logging.WARNING
-    log.log(level, "%s runs on the CPU, in the file's own %s: %s", opened.source.name, precision, detail)
-    plan = ModelPlan("cpu", precision, policy_without_gpu(settings.l2_pinning))
-    declared, mergeable = (
-        with_probed_outputs(signature(model), opened.probe),
-        bool(opened.probe and opened.probe.mergeable),
-    )
-    return ModelInfo(declared, mergeable, ends_in_probabilities(model), plan, reason, detail)

@@ -4,11 +4,14 @@ import pickle
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gpu.graph.ir import InputShapes
+from gpu.graph.network import Network
 from gpu.graph.onnx_file import Signature
 from gpu.graph.tensors import Array
+from gpu.plan.budget import Footprint
+from gpu.plan.l2 import L2Policy
 from gpu.plan.program import ModelPlan, Program
 from service.engine.shared_memory import SharedTensor
 from service.models.source import ModelSource
@@ -20,34 +23,76 @@ DeviceReason = Literal[
 ]
 
 
+class ModelKey(NamedTuple):
+    """One load of one version. A reload gets another `serial`, so that both can run for a while."""
+
+    name: str
+    version: str
+    serial: int = 0
+
+    @property
+    def labels(self) -> tuple[str, str]:
+        return self.name, self.version
+
+    def __str__(self) -> str:
+        return self.name
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     signature: Signature
     mergeable: bool
+    max_rows: int
     gives_probabilities: bool
     plan: ModelPlan
     reason: DeviceReason
     detail: str
 
+    @classmethod
+    def on_gpu(cls, network: Network, gives_probabilities: bool, plan: ModelPlan) -> "ModelInfo":
+        rows = max(network.buckets, default=1)
+        return cls(network.signature, bool(network.buckets), rows, gives_probabilities, plan, "gpu", "")
+
 
 @dataclass(frozen=True)
-class GpuInfo:
+class GpuState:
     name: str
     description: str
     uuid: str
+    l2: L2Policy
+    memory: Footprint
+    allocations: int
 
 
 @dataclass(frozen=True)
 class Start:
+    """It is answered by Changed or LoadFailed, as Load and Unload are."""
+
     settings: Settings
-    sources: Sequence[ModelSource]
+    sources: Mapping[ModelKey, ModelSource]
+    skip_broken: bool = False
 
 
 @dataclass(frozen=True)
-class Ready:
-    models: Mapping[str, ModelInfo]
-    gpu: GpuInfo | None
-    allocations: int
+class Load:
+    """The models that it is `replacing` run until they are unloaded."""
+
+    sources: Mapping[ModelKey, ModelSource]
+    replacing: Sequence[ModelKey]
+
+
+@dataclass(frozen=True)
+class Unload:
+    """No request for them may be under way."""
+
+    keys: Sequence[ModelKey]
+
+
+@dataclass(frozen=True)
+class Changed:
+    added: Mapping[ModelKey, ModelInfo]
+    removed: Sequence[ModelKey]
+    gpu: GpuState | None
 
 
 @dataclass(frozen=True)
@@ -61,7 +106,7 @@ class Infer:
     ahead has no shared tensor, and comes back in the reply."""
 
     id: int
-    model: str
+    model: ModelKey
     rows: int | None
     inputs: Mapping[str, SharedTensor]
     outputs: Mapping[str, SharedTensor | None]
@@ -86,11 +131,12 @@ class Reply:
 class BatchRan:
     """`non_finite` counts the callers whose finite inputs gave NaN or infinity."""
 
-    model: str
+    model: ModelKey
     rows: int
     compute_seconds: float
     queue_seconds: Sequence[float]
     allocations: int
+    set_aside_bytes: int
     replies: Sequence[Reply]
     non_finite: int = 0
 
@@ -99,13 +145,14 @@ class BatchRan:
 class ShapePlanned:
     """A program that entered a model's cache, and the one that left it."""
 
-    model: str
+    model: ModelKey
     program: Program
     evicted: InputShapes | None
     seconds: float
+    memory: Footprint
 
 
-Message = Start | Ready | LoadFailed | Infer | Cancel | Reply | BatchRan | ShapePlanned
+Message = Start | Load | Unload | Changed | LoadFailed | Infer | Cancel | Reply | BatchRan | ShapePlanned
 
 
 def encode(message: Message) -> bytes:

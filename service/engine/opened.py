@@ -38,7 +38,12 @@ class OpenedModel:
         with _naming(self.source):
             network = build_network(self.model, self.probe, batch_sizes, self.shapes)
         return ModelRequest(
-            self.source.name, network, Precision(precision), settings.tolerance, settings.max_shapes
+            self.source.title,
+            network,
+            Precision(precision),
+            settings.tolerance,
+            settings.max_shapes,
+            settings.l2_priority,
         )
 
 
@@ -53,6 +58,17 @@ def open_model(source: ModelSource) -> OpenedModel:
                 pictured = _picture_shapes(source, declared)
                 return OpenedModel(source, model, on_host, pictured, probe_model(on_host, declared, pictured))
         return OpenedModel(source, model, on_host, shapes, probe_model(on_host, declared, shapes, sample))
+
+
+def check_labels(source: ModelSource, declared: Signature) -> None:
+    """A title or a missing line in a labels file would shift every name by one."""
+    [first, *others] = declared.outputs
+    classes = first.dims[1] if first.dims and len(first.dims) == 2 and not others else 0
+    if source.labels and classes > 1 and classes != len(source.labels):
+        raise ModelError(
+            f"{source.title} has {classes} classes, but {len(source.labels)} labels; give one for each "
+            "class, with no title or blank line, or set labels = [] for it in the config file"
+        )
 
 
 def _picture_shapes(source: ModelSource, declared: Signature) -> list[InputShapes]:
@@ -86,4 +102,4 @@ def _naming(source: ModelSource) -> Iterator[None]:
     try:
         yield
     except ModelError as error:
-        raise ModelError(f"cannot load {source.name}: {error}") from error
+        raise ModelError(f"cannot load {source.title}: {error}") from error

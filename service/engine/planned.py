@@ -1,10 +1,43 @@
-"""What the HTTP process knows of the shapes that the engine has planned."""
+"""What the HTTP process knows of the engine's models, as its messages change them."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from gpu.graph.tensors import Array, Dims
-from service.engine.messages import ModelInfo, ShapePlanned
+from service.engine.messages import Changed, GpuState, ModelInfo, ModelKey, ShapePlanned
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """It never changes, so any thread may read it."""
+
+    models: Mapping[ModelKey, ModelInfo] = field(default_factory=dict)
+    gpu: GpuState | None = None
+
+    @property
+    def newest(self) -> dict[ModelKey, ModelInfo]:
+        """Without those that a reload has replaced, and that only finish their requests."""
+        keys = {key.labels: key for key in sorted(self.models, key=lambda key: key.serial)}
+        return {key: self.models[key] for key in keys.values()}
+
+    def after(self, change: Changed) -> "Snapshot":
+        kept = {key: info for key, info in self.models.items() if key not in change.removed}
+        return Snapshot({**kept, **change.added}).with_gpu(change.gpu)
+
+    def with_shape(self, shape: ShapePlanned) -> "Snapshot":
+        info = self.models[shape.model]
+        kept = (program for program in info.plan.later_programs if program.shapes != shape.evicted)
+        info = replace(info, plan=replace(info.plan, later_programs=(*kept, shape.program)))
+        gpu = self.gpu and replace(self.gpu, memory=shape.memory)
+        return Snapshot({**self.models, shape.model: info}).with_gpu(gpu)
+
+    def with_gpu(self, gpu: GpuState | None) -> "Snapshot":
+        """Every plan on the GPU shows its memory and its L2."""
+        models = dict(self.models)
+        for key, info in self.models.items():
+            if gpu and info.plan.device == gpu.name:
+                models[key] = replace(info, plan=replace(info.plan, l2=gpu.l2, memory=gpu.memory))
+        return Snapshot(models, gpu)
 
 
 def known_outputs(info: ModelInfo, inputs: Mapping[str, Array], rows: int | None) -> dict[str, Dims]:
@@ -16,21 +49,3 @@ def known_outputs(info: ModelInfo, inputs: Mapping[str, Array], rows: int | None
             ports = {name: port.dims for name, port in program.outputs.items() if port.place}
             return {name: (rows, *dims[1:]) if rows else dims for name, dims in ports.items()}
     return {}
-
-
-def with_shape(models: Mapping[str, ModelInfo], shape: ShapePlanned) -> dict[str, ModelInfo]:
-    """The arenas may have grown, for every model on the device."""
-    changed, device = dict(models), models[shape.model].plan.device
-    for name, info in models.items():
-        if (plan := info.plan).device != device:
-            continue
-        if name == shape.model:
-            kept = (program for program in plan.later_programs if program.shapes != shape.evicted)
-            plan = replace(plan, later_programs=(*kept, shape.program))
-        plan = replace(
-            plan,
-            activation_bytes=max(plan.activation_bytes, shape.program.activation_bytes),
-            workspace_bytes=max(plan.workspace_bytes, shape.program.workspace_bytes),
-        )
-        changed[name] = replace(info, plan=plan)
-    return changed

@@ -6,15 +6,15 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 
 from gpu.errors import UserError
 from service.console import configure_logging, progress_bars
 from service.engine import messages
-from service.engine.batcher import Limits
-from service.engine.lane import Lane
-from service.engine.loading import Loaded, load_models
-from service.engine.messages import Cancel, GpuInfo, Infer, LoadFailed, Message, Ready, Start
+from service.engine.fleet import Fleet, return_host_memory
+from service.engine.loading import Loader
+from service.engine.messages import Cancel, Infer, Load, LoadFailed, Message, Start, Unload
 from service.engine.shared_memory import SharedMemory
 
 _SWITCH_SECONDS = 1e-4
@@ -46,44 +46,33 @@ def main(socket_descriptor: int, memory_descriptor: int) -> int:
     if not isinstance(start, Start):
         return 1
     with ExitStack() as stack:
+        loader = stack.enter_context(closing(Loader(start.settings)))
         try:
-            with progress_bars() as progress:
-                loaded = stack.enter_context(load_models(start.sources, start.settings, progress))
-            if loaded.gpu:
-                stack.enter_context(loaded.gpu.pinned(memory.bytes))
+            fleet = _start(start, loader, memory, channel, stack)
         except UserError as error:
             channel.send(LoadFailed(str(error)))
             return 1
-        # Planning a new shape is pure Python. By default it would hold the interpreter for 5 ms at each of a
-        # batch's calls to the driver, and now and then for a collection of all that loading has made.
-        sys.setswitchinterval(_SWITCH_SECONDS)
-        gc.collect()
-        gc.freeze()
-        lanes = _open_lanes(start, loaded, memory, channel, stack)
-        gpu = GpuInfo(loaded.gpu.name, loaded.gpu.description, loaded.gpu.uuid) if loaded.gpu else None
-        channel.send(Ready(loaded.models, gpu, loaded.gpu.allocations if loaded.gpu else 0))
+        changes = stack.enter_context(ThreadPoolExecutor(1, "loader"))
         for message in incoming:
             if isinstance(message, Infer):
-                lanes[loaded.models[message.model].plan.device].submit(message)
+                fleet.submit(message)
             elif isinstance(message, Cancel):
-                for lane in lanes.values():
-                    lane.cancel(message.id)
+                fleet.cancel(message.id)
+            elif isinstance(message, Load | Unload):
+                changes.submit(fleet.change, message)
     return 0
 
 
-def _open_lanes(
-    start: Start, loaded: Loaded, memory: SharedMemory, channel: _Channel, stack: ExitStack
-) -> dict[str, Lane]:
-    """One for each device, so that a slow model on the CPU does not hold up the GPU."""
-    limits = {
-        source.name: Limits(source.settings.max_batch_size, source.settings.max_batch_delay)
-        for source in start.sources
-    }
-    return {
-        device: stack.enter_context(
-            closing(
-                Lane(loaded.runners, limits, None if device == "cpu" else loaded.gpu, memory, channel.send)
-            )
-        )
-        for device in {model.plan.device for model in loaded.models.values()}
-    }
+def _start(start: Start, loader: Loader, memory: SharedMemory, channel: _Channel, stack: ExitStack) -> Fleet:
+    with progress_bars() as progress:
+        loaded = loader.load(start.sources, progress, skip_broken=start.skip_broken)
+    if gpu := loader.gpu:
+        stack.enter_context(gpu.pinned(memory.bytes))
+    # Planning a new shape is pure Python. By default it would hold the interpreter for 5 ms at each of a
+    # batch's calls to the driver, and now and then for a collection of all that loading has made.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    return_host_memory()
+    gc.freeze()
+    fleet = stack.enter_context(closing(Fleet(loader, memory, channel.send)))
+    channel.send(fleet.admit(start.sources, loaded))
+    return fleet

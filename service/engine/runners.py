@@ -14,8 +14,9 @@ from gpu.graph.ir import InputShapes
 from gpu.graph.network import with_rows
 from gpu.graph.tensors import Array
 from gpu.runtime.finite import is_known_finite
+from gpu.runtime.pinning import L2Owner
 from gpu.runtime.shapes import ShapeCache
-from service.engine.messages import ShapePlanned
+from service.engine.messages import ModelKey, ShapePlanned
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Work:
 
 
 # Finishes, on the thread that runs the batches, what was prepared beside it.
-Finish = Callable[[], ShapePlanned]
+Finish = Callable[[ModelKey], ShapePlanned]
 
 
 class Runner(Protocol):
@@ -43,6 +44,7 @@ class Runner(Protocol):
 @dataclass(frozen=True)
 class GpuRunner:
     cache: ShapeCache
+    l2: L2Owner
     planner: Executor
 
     def prepare(self, batch: Sequence[Work]) -> Future[Finish] | None:
@@ -53,14 +55,18 @@ class GpuRunner:
         if not (program := self.cache.find(self._shapes(batch))):
             raise RuntimeError("the batch was not prepared")
         batch = [only] if only else batch
-        program.run(
-            [work.inputs for work in batch], [work.outputs for work in batch], [w.rows for w in batch]
-        )
-        rows = sum(work.rows or 0 for work in batch)
-        return is_known_finite(program, rows or None, self.cache.shared.workspace.address)
+        rows = [work.rows for work in batch]
+        with program.device.turn:
+            self.l2.before(self.cache.planned.request.name, self.cache.model, program)
+            program.run([work.inputs for work in batch], [work.outputs for work in batch], rows)
+            finite = is_known_finite(
+                program, sum(filter(None, rows)) or None, self.cache.shared.workspace.address
+            )
+            self.l2.after()
+        return finite
 
     def _shapes(self, batch: Sequence[Work]) -> InputShapes:
-        network, first = self.cache.request.network, batch[0]
+        network, first = self.cache.planned.request.network, batch[0]
         shapes = tuple(first.inputs[spec.name].shape for spec in network.signature.inputs)
         return (
             network.padded(with_rows(shapes, sum(work.rows or 0 for work in batch))) if first.rows else shapes
@@ -71,11 +77,13 @@ class GpuRunner:
         try:
             late = self.cache.plan(shapes)
         except OutOfMemoryError as error:
-            raise InputError("the GPU has too little memory left for that size") from error
+            raise InputError(f"the GPU has too little memory left for that size: {error}") from error
         except KernelError as error:
             raise RuntimeError(str(error)) from error  # unlike other errors of the device, it ends nothing
-        name, seconds = self.cache.request.name, time.perf_counter() - started
-        return lambda: ShapePlanned(name, late.loaded.program.description, self.cache.keep(late), seconds)
+        program, seconds = late.loaded.program.description, time.perf_counter() - started
+        return lambda key: ShapePlanned(
+            key, program, self.cache.keep(late), seconds, self.cache.shared.footprint()
+        )
 
 
 @dataclass(frozen=True)

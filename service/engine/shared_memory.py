@@ -3,7 +3,9 @@
 import asyncio
 import bisect
 import mmap
+from collections.abc import Hashable
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -37,17 +39,19 @@ def aligned(nbytes: int) -> int:
 
 
 class Allocator:
-    """First fit. Callers wait their turn for space, so a large request is not starved by small ones."""
+    """First fit. Callers wait their turn for space, so a large request is not starved by small ones. Each
+    owner has one caller in that line, so one with a backlog does not starve the others."""
 
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
         self._gaps = [(0, capacity_bytes)]
         self._turn = asyncio.Lock()
+        self._lines: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self._freed = asyncio.Event()
 
-    async def take(self, nbytes: int) -> int:
+    async def take(self, nbytes: int, owner: Hashable = None) -> int:
         """The offset of `nbytes`, which must be at most the capacity."""
-        async with self._turn:
+        async with self._lines.setdefault(owner, asyncio.Lock()), self._turn:
             while True:
                 for index, (start, end) in enumerate(self._gaps):
                     if end - start >= nbytes:

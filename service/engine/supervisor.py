@@ -6,29 +6,34 @@ import logging
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
-from gpu.errors import InputError, UserError
+from gpu.errors import InputError, ModelError, UserError
 from gpu.graph.tensors import Array
+from service.engine.catalog import Catalog
 from service.engine.connection import Connection, connect
 from service.engine.launcher import EngineProcess
 from service.engine.messages import (
     BatchRan,
     Cancel,
+    Changed,
     Infer,
+    Load,
     LoadFailed,
     ModelInfo,
-    Ready,
+    ModelKey,
     Reply,
     ShapePlanned,
     Start,
+    Unload,
 )
-from service.engine.planned import known_outputs, with_shape
+from service.engine.planned import Snapshot, known_outputs
 from service.engine.shared_memory import Allocator, SharedMemory, SharedTensor, aligned
 from service.errors import RequestError, unavailable
+from service.settings import Settings
 from service.tensors import to_bytes
 from service.units import format_size
 
@@ -40,9 +45,9 @@ _STABLE_SECONDS = 60
 
 
 class Observer(Protocol):
-    def loaded(self, ready: Ready) -> None: ...
+    def changed(self, snapshot: Snapshot) -> None: ...
     def ran(self, batch: BatchRan) -> None: ...
-    def planned(self, shape: ShapePlanned, models: Mapping[str, ModelInfo]) -> None: ...
+    def planned(self, shape: ShapePlanned) -> None: ...
     def restarted(self) -> None: ...
 
 
@@ -55,27 +60,36 @@ class _Pending:
 
 
 class Engine:
-    def __init__(self, first: EngineProcess, start: Start, observer: Observer) -> None:
-        self._start, self._observer = start, observer
+    def __init__(
+        self, first: EngineProcess, settings: Settings, catalog: Catalog, observer: Observer
+    ) -> None:
+        self._settings, self.catalog, self._observer = settings, catalog, observer
         self._process = first
         self._memory = SharedMemory(first.memory_descriptor)
         self._allocator = Allocator(self._memory.bytes.nbytes)
         self._connection: Connection | None = None
         self._pending: dict[int, _Pending] = {}
         self._ids = itertools.count()
-        self.models: Mapping[str, ModelInfo] = {}
+        self._change: asyncio.Future[None] | None = None
+        self._has_loaded = False
+        self.snapshot = Snapshot()
 
     @property
     def ready(self) -> bool:
         return self._connection is not None
 
-    async def supervise(self, on_first_load: Callable[[Ready], None]) -> None:
+    def info(self, model: ModelKey) -> ModelInfo:
+        if not (info := self.snapshot.models.get(model)):
+            raise unavailable("the model is loading")
+        return info
+
+    async def supervise(self, on_first_load: Callable[[Snapshot], None]) -> None:
         """Runs until it is cancelled. Raises UserError if the first load fails, or too many later ones."""
         failures = 0
         while True:
             started = time.monotonic()
             cause = await self._run_one(on_first_load)
-            if not self.models:
+            if not self._has_loaded:
                 raise UserError(cause)
             if time.monotonic() - started > _STABLE_SECONDS and cause == "it ended":
                 failures = 0
@@ -87,9 +101,11 @@ class Engine:
             self._observer.restarted()
             failures += 1
 
-    async def infer(self, model: str, inputs: Mapping[str, Array], wanted: Sequence[str]) -> dict[str, Array]:
+    async def infer(
+        self, model: ModelKey, inputs: Mapping[str, Array], wanted: Sequence[str]
+    ) -> dict[str, Array]:
         """The inputs must fit the model's signature. Cancelling drops the request unless it has started."""
-        info = self.models[model]
+        info = self.info(model)
         rows = _common_rows(inputs) if info.mergeable else None
         data = {name: to_bytes(array) for name, array in inputs.items()}
         layout = [(array.dtype.name, array.shape, len(data[name])) for name, array in inputs.items()]
@@ -104,8 +120,8 @@ class Engine:
             raise RequestError(
                 413, f"the inputs and outputs take {format_size(nbytes)}, over {room}; send fewer rows"
             )
-        offset = await self._allocator.take(nbytes)
-        if self._connection is None:
+        offset = await self._allocator.take(nbytes, model)
+        if self._connection is None or model not in self.snapshot.models:
             self._allocator.give_back(offset, nbytes)
             raise unavailable("the engine is restarting")
         tensors = (
@@ -120,6 +136,7 @@ class Engine:
             self._memory.raw(tensor)[:] = data[name]
         request = Infer(next(self._ids), model, rows, shared, outputs)
         pending = self._pending[request.id] = _Pending(request, offset, nbytes, asyncio.Future())
+        self.catalog.acquire(model)
         self._connection.send(request)
         try:
             return await pending.result
@@ -127,27 +144,40 @@ class Engine:
             if request.id in self._pending and self._connection:
                 self._connection.send(Cancel(request.id))
 
-    async def _run_one(self, on_first_load: Callable[[Ready], None]) -> str:
+    async def change(self, order: Load | Unload) -> None:
+        """One at a time. Raises ModelError if it fails, and then nothing has changed."""
+        if self._connection is None:
+            raise unavailable("the engine is loading its models")
+        self._change = asyncio.Future()
+        self._connection.send(order)
+        await asyncio.shield(self._change)
+
+    async def _run_one(self, on_first_load: Callable[[Snapshot], None]) -> str:
         """Returns why the engine ended."""
         try:
             async with connect(self._process) as connection:
-                connection.send(self._start)
-                ready = await connection.receive()
-                if not isinstance(ready, Ready):
+                # A repository's file may have been replaced by a broken one since it was loaded.
+                skip_broken = self._has_loaded and self._settings.model_control
+                connection.send(Start(self._settings, self.catalog.sources, skip_broken))
+                loaded = await connection.receive()
+                if not isinstance(loaded, Changed):
                     return (
-                        ready.message
-                        if isinstance(ready, LoadFailed)
+                        loaded.message
+                        if isinstance(loaded, LoadFailed)
                         else "the engine ended while it was loading"
                     )
+                before = self.snapshot.models
                 if any(
-                    model.plan.device != ready.models[name].plan.device for name, model in self.models.items()
+                    before.get(key, info).plan.device != info.plan.device
+                    for key, info in loaded.added.items()
                 ):
                     return "a model could not be loaded on the device that it had"
-                first, self.models = not self.models, ready.models
+                self.catalog.replace(self.catalog.sources.keys() - loaded.added.keys(), {})
                 self._connection, connection.loaded = connection, True
-                self._observer.loaded(ready)
-                if first:
-                    on_first_load(ready)
+                self._update(Snapshot().after(loaded))
+                if not self._has_loaded:
+                    self._has_loaded = True
+                    on_first_load(self.snapshot)
                 try:
                     await self._read_replies(connection)
                 finally:
@@ -158,18 +188,42 @@ class Engine:
             for request_id in list(self._pending):
                 if not (result := self._release(request_id).result).done():
                     result.set_exception(unavailable("the engine ended before it answered", "failed"))
+            self._finish_change(unavailable("the engine ended during the change", "failed"))
 
     async def _read_replies(self, connection: Connection) -> None:
         while message := await connection.receive():
             if isinstance(message, BatchRan):
                 self._observer.ran(message)
+                self._follow_set_aside(message)
                 for reply in message.replies:
                     self._deliver(reply)
             elif isinstance(message, Reply):
                 self._deliver(message)
             elif isinstance(message, ShapePlanned):
-                self.models = with_shape(self.models, message)
-                self._observer.planned(message, self.models)
+                self._update(self.snapshot.with_shape(message))
+                self._observer.planned(message)
+            elif isinstance(message, Changed):
+                self._update(self.snapshot.after(message))
+                self._finish_change(None)
+            elif isinstance(message, LoadFailed):
+                self._finish_change(ModelError(message.message))
+
+    def _update(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self._observer.changed(snapshot)
+
+    def _follow_set_aside(self, batch: BatchRan) -> None:
+        gpu, device = self.snapshot.gpu, self.snapshot.models[batch.model].plan.device
+        if gpu and gpu.name == device and gpu.l2.set_aside_bytes != batch.set_aside_bytes:
+            l2 = replace(gpu.l2, set_aside_bytes=batch.set_aside_bytes)
+            self._update(self.snapshot.with_gpu(replace(gpu, l2=l2)))
+
+    def _finish_change(self, error: Exception | None) -> None:
+        if self._change and error:
+            self._change.set_exception(error)
+        elif self._change:
+            self._change.set_result(None)
+        self._change = None
 
     def _deliver(self, reply: Reply) -> None:
         pending = self._release(reply.id)
@@ -188,6 +242,7 @@ class Engine:
         """The memory stays intact until the event loop runs something else."""
         pending = self._pending.pop(request_id)
         self._allocator.give_back(pending.offset, pending.nbytes)
+        self.catalog.release(pending.request.model)
         return pending
 
 

@@ -36,7 +36,7 @@ def assert_serves(device, name, model, requests):
     assert network.buckets
     for precision in PRECISIONS:
         with session_of(device, network, precision, check=True) as session:
-            plan, cache, errors = session.plans["model"], session.caches["model"], []
+            plan, cache, errors = session.plan("model"), session.residents["model"].cache, []
             for inputs, wanted in zip(requests, expected, strict=True):
                 shapes = tuple(x.shape for x in inputs.values())
                 if not cache.find(shapes):

@@ -85,3 +85,17 @@ def test_the_server_imports_neither_torch_nor_triton():
         [sys.executable, "-c", check], capture_output=True, text=True, check=True
     ).stdout.split()
     assert not {"torch", "triton"} & set(modules)
+
+
+def test_plan_predicts_the_memory_of_several_models_and_what_a_limit_takes_without_a_gpu(tmp_path):
+    paths = [save(residual_network(size=size), tmp_path / f"side{size}.onnx") for size in (16, 256)]
+    small, large = json.loads(convserve("plan", *paths, "--for-h100", "--json").stdout)
+    assert (small["model"], large["model"], small["memory"]) == ("side16", "side256", large["memory"])
+    assert large["memory"]["weight_bytes"] == small["weight_bytes"] + large["weight_bytes"]
+    assert large["memory"]["activation_bytes"] == large["programs"][-1]["activation_bytes"]
+    limited = convserve(
+        "plan", *paths, "--for-h100", "--memory-limit", f"{large['memory']['total_bytes'] - 1}B"
+    )
+    assert "gave up  batches of 32, to fit --memory-limit" in limited.stdout
+    refused = convserve("plan", *paths, "--for-h100", "--memory-limit", "1MiB")
+    assert (refused.returncode, "need at least" in refused.stderr) == (1, True)

@@ -1,6 +1,14 @@
 import numpy as np
+from prometheus_client import generate_latest
+from prometheus_client.parser import text_string_to_metric_families
 
-from tests.onnx_models import random_inputs
+from service.engine.messages import ModelKey
+from service.engine.planned import Snapshot
+from service.metrics import Metrics
+from service.models.source import resolve_models
+from service.planning import plan_for_h100
+from service.settings import Settings
+from tests.onnx_models import random_inputs, residual_network
 from tests.service.conftest import MODELS
 
 
@@ -30,3 +38,17 @@ def test_a_request_never_makes_a_series(server):
     server.infer("made-up", {})
     server.http.post("/v2/models/net/versions/made-up/infer")
     assert "made-up" not in server.http.get("/metrics").text
+
+
+def test_names_from_a_models_file_stay_text_in_labels_even_if_they_are_not_utf8(tmp_path):
+    model, odd = residual_network(), 'a"} 1\nconvserve_forged{b="\\'
+    convolutions = [node for node in model.graph.node if node.op_type == "Conv"]
+    convolutions[0].name, convolutions[1].name = odd, "LATIN"
+    (path := tmp_path / "net.onnx").write_bytes(model.SerializeToString().replace(b"LATIN", b"caf\xe9s"))
+    settings = Settings(max_batch_size=1)
+    [(_, info)] = plan_for_h100(resolve_models([str(path)], settings), settings).models
+    metrics = Metrics([])
+    metrics.changed(Snapshot({ModelKey("net", "1"): info}))
+    families = text_string_to_metric_families(generate_latest(metrics.registry).decode())
+    layers = {sample.labels.get("layer") for family in families for sample in family.samples}
+    assert {odd, "caf\ufffds"} <= layers

@@ -13,13 +13,14 @@ from tests.devices import TOLERANCE, loaded
 from tests.onnx_models import (
     Builder,
     bottlenecks,
+    perceptron,
     random_inputs,
     reference,
     relative_error,
     residual_network,
     save,
 )
-from tests.servers import convserve, outputs_of, serving
+from tests.servers import convserve, outputs_of, serving, traffic
 from tests.service.test_tritonclient import call_concurrently, triton_infer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hub]
@@ -197,3 +198,29 @@ def test_conv_checks_and_times_both_providers():
     rows = json.loads(result.stdout)
     assert {row["provider"] for row in rows if row["time_us"]} == {"cudnn", "triton"}
     assert not [row for row in rows if row["provider"] == "triton" and row["rejected"]]
+
+
+def test_a_server_under_a_memory_limit_splits_what_its_lost_buckets_would_have_held(resnet):
+    _, inputs, expected = resnet
+    with serving(*FLAGS, "--memory-limit", "32MiB", "--l2-pinning", "off") as server:
+        assert "r18 gives up batches of 4, 8" in server.log
+        assert server.metric("memory_predicted_bytes") <= server.metric("memory_limit_bytes") == 32 << 20
+        assert (server.metric("max_batch_size"), server.metric("memory_given_up", what="buckets")) == (2, 1)
+        assert (
+            relative_error(triton_infer(server, "r18", inputs).as_numpy("logits"), expected)
+            < TOLERANCE["fp16"]
+        )
+
+
+def test_answers_keep_their_bits_while_another_model_is_loaded_measured_and_unloaded(tmp_path, resnet):
+    save(perceptron((1024, 2048, 512)), tmp_path / "mlp" / "1" / "model.onnx")
+    photo = {"pixel_values": resnet[1]["pixel_values"][:1]}
+    flags = [*FLAGS, "--max-batch-size", "1", "--model-control", "--plan-store", tmp_path / ".plans"]
+    with serving(tmp_path, *flags) as server:
+        with traffic(lambda: triton_infer(server, "r18", photo).as_numpy("logits").tobytes()) as answers:
+            for action in ("load", "unload", "load"):
+                assert server.change(action, "mlp").status_code == 200
+        assert len(set(answers)) == 1
+        assert len(server.samples("l2_measured_gain_ratio")) == 4
+        plans = server.http.get("/status/plans").json()["models"]
+        assert all(min(times) > 0 for model in plans for times in model["plan"]["profiles"].values())

@@ -14,9 +14,9 @@ from gpu.graph.ir import Shape, Window
 from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem, Shortcut
 from gpu.plan import subjects
-from gpu.plan.l2 import L2Trial
+from gpu.plan.l2 import Finding, L2Trial, L2Window, Scheme, Share
 from gpu.plan.program import Ranked
-from gpu.plan.store import KERNELS, L2_TRIALS, REPLAYS, WINNERS, PlanStore
+from gpu.plan.store import KERNELS, L2_FINDINGS, PROFILES, REPLAYS, WINNERS, PlanStore
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "plan-store-v1"
 PROBLEM = ConvProblem(
@@ -27,11 +27,14 @@ RECORD = (
     Ranked("triton", "fast", math="fp16", workspace_bytes=0, time_us=9.5, error=0.0004),
     Ranked("cudnn", "eng1", "wrong_result", "an element is off by 2"),
 )
+SCHEME = Scheme("both", 4096, (Share("net", L2Window(3072, 1.0), 1024),))
+TRIAL = L2Trial("net", 1, "swept", 10.0, 9.0, 0.1, 0.08, 0.11, 20)
 RECORDS = [
     (KERNELS, SUBJECT, RECORD),
     (WINNERS, {"steps": 1}, ("fast",)),
     (REPLAYS, {"steps": 1}, 1000),
-    (L2_TRIALS, {"requested_bytes": 1}, (L2Trial("net", 1, "swept", (10.0, 10.5), (9.0, 9.5)),)),
+    (L2_FINDINGS, {"schemes": 1}, (Finding(SCHEME, (TRIAL,), True),)),
+    (PROFILES, {"steps": 2}, (3.5, 0.0)),
 ]
 
 

@@ -13,7 +13,7 @@ def checked(device, model, sample=None, precision="fp16", **options):
     network = network_of(model, [1, 2], sample=sample)
     with session_of(device, network, precision, check=True, **options) as session:
         actual = session.models["model"].program_for(1).infer(network.probe.inputs)["y"]
-        return plan_document(session.plans["model"]), relative_error(
+        return plan_document(session.plan("model")), relative_error(
             actual, reference(model, network.probe.inputs)["y"]
         )
 

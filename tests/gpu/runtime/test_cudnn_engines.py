@@ -30,14 +30,14 @@ def test_one_workspace_serves_engines_that_need_megabytes_of_it(cuda):
     with loaded(cuda, model, [4, 16]) as (on_device, plan):
         needs = [step.choice.workspace_bytes for step in convolutions(plan)]
         assert len({need for need in needs if need > MEGABYTE}) >= 3
-        assert plan.workspace_bytes == max(needs)
+        assert plan.memory.workspace_bytes == max(needs)
         assert_right_at_each_bucket(on_device, model, [16, 4, 16], "fp32")
 
 
 def test_the_workspace_limit_passes_over_engines_and_says_so(cuda):
     model = residual_network(size=224, width=64)
     with loaded(cuda, model, [16], workspace_limit=0) as (on_device, plan):
-        assert plan.workspace_bytes == 0
+        assert plan.memory.workspace_bytes == 0
         assert any(
             ranked.rejected == "workspace" for step in convolutions(plan) for ranked in step.choice.ranking
         )

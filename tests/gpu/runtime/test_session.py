@@ -1,12 +1,17 @@
 """Whole networks through the real passes, memory plan and kernels."""
 
+import weakref
+
 import numpy as np
 import pytest
 
+from gpu.errors import ModelError
 from gpu.kernels.precision import Precision
 from gpu.plan.report import plan_document
+from gpu.progress import silent
+from gpu.runtime.options import Options
 from gpu.runtime.planning import ModelRequest
-from gpu.runtime.session import Options, open_session
+from gpu.runtime.session import open_session
 from tests.devices import TOLERANCE, assert_matches_reference, loaded, network_of, run
 from tests.onnx_models import (
     Builder,
@@ -63,7 +68,7 @@ def test_models_share_the_arena_but_not_their_weights(device):
     with open_session(device, requests, Options(l2_mode="off")) as session:
         programs = {name: session.models[name].program_for(2) for name in models}
         assert programs["one"].activations == programs["two"].activations
-        assert session.plans["one"].activation_bytes == programs["two"].program.activation_bytes
+        assert session.plan("one").memory.activation_bytes == programs["two"].program.activation_bytes
         for name, model in models.items():
             inputs = random_inputs(model)
             assert relative_error(programs[name].infer(inputs)["y"], reference(model, inputs)["y"]) < 1e-5
@@ -84,3 +89,71 @@ def test_weights_outside_float16s_range_keep_their_scale_in_the_epilogue(device,
     model = b.model(b.Conv(b.input("N", 16, 4, 4), weight_size * b.normal(16, 16, 1, 1), name="y"))
     inputs = {"x": random_inputs(model)["x"] * np.float32(input_size)}
     assert relative_error(run(device, model, inputs, "fp16")["y"], reference(model, inputs)["y"]) < 1e-3
+
+
+def square(name, side, seed=0):
+    """Its activations grow with its side, and its weights do not."""
+    b = Builder(seed=seed)
+    model = b.model(b.Relu(b.conv(b.input("N", 8, side, side), 8, 8, 1), name="y"))
+    return model, ModelRequest(name, network_of(model, [2]), Precision.FP32)
+
+
+def assert_right(model, on_device):
+    inputs = random_inputs(model)
+    assert relative_error(on_device.program_for(2).infer(inputs)["y"], reference(model, inputs)["y"]) < 1e-5
+
+
+def test_a_model_that_is_removed_gives_back_its_weights_and_its_part_of_the_arena(device):
+    (small, first), (large, second) = square("small", 2), square("large", 512 if device.l2 else 8)
+    with open_session(device, [first], Options(l2_mode="off")) as session:
+        before = session.memory, session.shared.activations.nbytes
+        added = session.add([second], silent)
+        assert session.shared.activations.nbytes > before[1]
+        assert_right(large, session.models["large"])
+        network = weakref.ref(second.network.folded)
+        session.remove(added, silent)
+        assert (session.memory, session.shared.activations.nbytes) == before
+        assert_right(small, session.models["small"])
+        del added, second
+        assert network() is None
+
+
+def test_a_replaced_model_runs_beside_its_successor_until_it_is_removed(device):
+    (old, first), (new, second) = square("net", 2, seed=1), square("net", 2, seed=2)
+    with open_session(device, [first], Options(l2_mode="on")) as session:
+        before, replaced = session.memory, session.residents["net"]
+        session.add([second], silent, [replaced])
+        assert_right(old, replaced.settled.model)
+        session.remove([replaced], silent)
+        assert_right(new, session.models["net"])
+        assert session.memory == before
+
+
+def test_a_load_that_fails_half_way_leaves_all_as_it_was(device):
+    (model, first), b = square("kept", 2), Builder()
+    plain = b.model(b.Conv(b.input("N", 8, 2, 2), b.normal(8, 8, 1, 1), name="y"))
+    broken = ModelRequest("broken", network_of(plain, [2]), Precision.FP32)
+
+    def fail_on_the_second(stage, done, total):
+        if stage == "Capturing graphs" and len(session.shared.needs) == 3:
+            raise ModelError("no")
+
+    with open_session(device, [first], Options(l2_mode="on")) as session:
+        before = session.plan("kept")
+        with pytest.raises(ModelError):
+            session.add([square("other", 4)[1], broken], fail_on_the_second)
+        assert (list(session.residents), session.plan("kept")) == (["kept"], before)
+        assert_right(model, session.models["kept"])
+
+
+def test_each_step_is_timed_once_for_a_store(device, tmp_path):
+    plans = []
+    for _ in range(2):
+        with open_session(
+            device, [square("net", 2)[1]], Options(l2_mode="off", profile=True, store=tmp_path)
+        ) as s:
+            plans.append(s.plan("net"))
+    [times], [program] = plans[0].profiles.values(), plans[0].programs
+    assert len(times) == len(program.steps)
+    assert min(times) > 0
+    assert plans[1].profiles == plans[0].profiles

@@ -20,7 +20,7 @@ def assert_right(model, program):
 def test_the_cache_keeps_the_shapes_that_were_used_last_and_all_those_of_the_load(device):
     model, (a, b, c) = skip_network(), [((1, 3, 2, width),) for width in (2, 6, 8)]
     with session_of(device, network_of(model, [1], [FIRST]), "tf32", max_shapes=2) as session:
-        cache = session.caches["model"]
+        cache = session.residents["model"].cache
         assert [cache.keep(cache.plan(shapes)) for shapes in (a, b)] == [None, None]
         assert_right(model, cache.find(a))
         assert cache.keep(cache.plan(c)) == b
@@ -31,7 +31,7 @@ def test_the_cache_keeps_the_shapes_that_were_used_last_and_all_those_of_the_loa
 
 def test_a_later_shape_shares_the_weights_and_brings_its_own_tables(device):
     with session_of(device, network_of(skip_network(), [1], [FIRST]), "fp16") as session:
-        late = session.caches["model"].plan(((1, 3, 6, 10),))
+        late = session.residents["model"].cache.plan(((1, 3, 6, 10),))
         late.resources.close()
     arenas = {role: place.arena for step in late.loaded.program.steps for role, place in step.buffers.items()}
     assert (arenas["w"], arenas["bias"], arenas["x.1"]) == ("weights", "weights", "constants")
@@ -43,7 +43,7 @@ def test_a_factor_that_depends_on_the_shape_is_not_taken_from_another_shapes_wei
     length = b.Cast(b.Gather(b.Shape(x), np.array(2)), to=1)
     model = b.model(b.Div(b.Conv(x, b.normal(8, 8, 1), b.normal(8)), length, name="y"))
     with session_of(device, network_of(model, [1], [((1, 8, 4),)]), "tf32") as session:
-        cache = session.caches["model"]
+        cache = session.residents["model"].cache
         cache.keep(cache.plan(((1, 8, 9),)))
         assert_right(model, cache.find(((1, 8, 9),)))
 
@@ -54,7 +54,7 @@ def test_a_shape_is_planned_and_the_arena_grown_while_another_runs(device):
         session_of(device, network_of(model, [1], [FIRST]), "tf32") as session,
         ThreadPoolExecutor(1) as planner,
     ):
-        cache = session.caches["model"]
+        cache = session.residents["model"].cache
         before = cache.shared.activations.nbytes
         future = planner.submit(cache.plan, ((1, 3, side, side),))
         while not future.done():
@@ -68,7 +68,7 @@ def test_a_shape_is_planned_and_the_arena_grown_while_another_runs(device):
 def test_a_shape_that_is_too_large_is_refused_and_the_rest_goes_on(interpreter):
     model = skip_network()
     with session_of(interpreter, network_of(model, [1], [FIRST]), "tf32") as session:
-        cache = session.caches["model"]
+        cache = session.residents["model"].cache
         with pytest.raises(InputError, match="a tensor would have"):
             cache.plan(((1, 3, 20000, 20000),))
         with pytest.raises(OutOfMemoryError):

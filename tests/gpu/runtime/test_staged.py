@@ -33,7 +33,7 @@ def test_an_lstm_runs_between_two_convolutions_and_the_plan_says_why(device):
         callers = [{"x": np.random.default_rng(n).standard_normal((n, 4, 7), "float32")} for n in (1, 2)]
         outputs = [{"y": None}, {"y": None}]
         session.models["model"].program_for(3).run(callers, outputs, [1, 2])
-        [program] = plan_document(session.plans["model"])["programs"]
+        [program] = plan_document(session.plan("model"))["programs"]
     for sent, received in zip(callers, outputs, strict=True):
         assert relative_error(received["y"], reference(model, sent)["y"]) < 1e-2
     steps = {step["name"]: step for step in program["steps"]}

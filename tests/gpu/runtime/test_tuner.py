@@ -18,7 +18,7 @@ from gpu.kernels.problems import Operand
 from gpu.plan import providers
 from gpu.plan.diff import changes
 from gpu.plan.report import plan_document
-from gpu.runtime import session, tuner
+from gpu.runtime import options, settling, tuner
 from tests.devices import loaded
 from tests.onnx_models import Builder, random_inputs, reference, relative_error
 
@@ -64,9 +64,9 @@ def offer(monkeypatch, device):
     return replace_providers
 
 
-def tune(device, **options):
+def tune(device, **given):
     """The plan, its convolution's kernel, and the output."""
-    with loaded(device, MODEL, [2], **QUICK | options) as (model, plan):
+    with loaded(device, MODEL, [2], **QUICK | given) as (model, plan):
         y = model.program_for(2).infer(INPUTS)["y"]
     assert relative_error(y, reference(MODEL, INPUTS)["y"]) < 1e-5
     return plan, plan.programs[0].steps[1].choice, y
@@ -80,7 +80,7 @@ def forbid_measuring(monkeypatch, device):
     def refuse(*arguments):
         raise AssertionError("something was measured")
 
-    for owner, name in ((tuner, "run_trials"), (device, "time"), (session, "is_stable")):
+    for owner, name in ((tuner, "run_trials"), (device, "time"), (settling, "is_stable")):
         monkeypatch.setattr(owner, name, refuse)
 
 
@@ -163,8 +163,8 @@ def test_deny_takes_the_runner_up_with_no_timing_and_the_diff_gives_the_cost(
 def test_changed_kernel_source_makes_a_record_stale(device, offer, tmp_path, monkeypatch, caplog):
     offer()
     tune(device, store=tmp_path)
-    current = session.toolchain()
-    monkeypatch.setattr(session, "toolchain", lambda: current | {"kernels": "edited"})
+    current = options.toolchain()
+    monkeypatch.setattr(options, "toolchain", lambda: current | {"kernels": "edited"})
     offer("none")
     with caplog.at_level(logging.WARNING):
         assert verdicts(tune(device, store=tmp_path)[1]) == {"none": None}

@@ -32,7 +32,13 @@ def test_the_plan_of_a_model_on_the_cpu_says_why_nothing_is_pinned(server):
 
 
 def test_the_openapi_document_describes_the_bodies_and_no_422(server):
-    assert server.http.get("/", follow_redirects=True).url.path == "/docs"
+    assert server.http.get("/docs").status_code == 200
     operation = server.http.get("/openapi.json").json()["paths"]["/v2/models/{model}/infer"]["post"]
     assert operation["requestBody"]["content"]["application/json"]["schema"]["required"] == ["inputs"]
     assert "422" not in operation["responses"]
+
+
+@pytest.mark.parametrize("route", ["index", "models/net/load", "models/net/unload"])
+def test_the_repository_routes_are_off_unless_enabled(server, route):
+    assert "--model-control" in error_of(server.http.post(f"/v2/repository/{route}"), 403)
+    assert "model_repository" not in server.http.get("/v2").json()["extensions"]

@@ -4,7 +4,9 @@ from service.engine.shared_memory import SharedTensor
 
 
 def batcher_with(*rows, delay=0):
-    batcher = Batcher({"a": Limits(8, delay), "b": Limits(8, delay)})
+    batcher = Batcher()
+    for model in "ab":
+        batcher.open(model, Limits(8, delay))
     for index, count in enumerate(rows):
         batcher.add(Infer(index, "a", count, {}, {}), now=0)
     return batcher
@@ -70,3 +72,27 @@ def test_a_shape_that_is_held_keeps_no_other_waiting():
     assert (drain(batcher), batcher.next_deadline()) == ([[(1, 0, 1)]], None)
     batcher.release(of_width(9, 5))
     assert drain(batcher) == [[(0, 0, 1)]]
+
+
+def served_in_turn(batcher, seconds, batches):
+    order = ""
+    for _ in range(batches):
+        order += (model := batcher.take(now=1)[0].request.model)
+        batcher.charge(model, seconds[model])
+    return order
+
+
+def test_one_models_backlog_does_not_hold_up_another():
+    batcher = batcher_with(800)
+    assert served_in_turn(batcher, {"a": 1}, 3) == "aaa"
+    batcher.add(Infer(1, "b", 1, {}, {}), now=1)
+    assert served_in_turn(batcher, {"a": 1, "b": 1}, 2) == "ba"
+
+
+def test_busy_models_get_equal_time_and_idle_time_is_not_saved_up():
+    batcher = batcher_with(800)
+    served_in_turn(batcher, {"a": 3}, 50)
+    batcher.add(Infer(1, "b", 800, {}, {}), now=1)
+    order = served_in_turn(batcher, {"a": 3, "b": 1}, 40)
+    assert (order.count("a"), order.count("b")) == (10, 30)
+    assert "bbbb" not in order

@@ -49,10 +49,10 @@ def client_of(device, model, shapes=(), delay=0, precision="tf32"):
     with (
         session_of(device, network_of(model, [1, 2], shapes), precision) as session,
         ThreadPoolExecutor(1) as planner,
+        closing(Lane(device, memory, messages.put)) as lane,
     ):
-        runners, gpu = {"model": GpuRunner(session.caches["model"], planner)}, device if device.l2 else None
-        with closing(Lane(runners, {"model": Limits(2, delay)}, gpu, memory, messages.put)) as lane:
-            yield Client(lane, planner, memory, messages)
+        lane.add("model", GpuRunner(session.residents["model"].cache, session.l2, planner), Limits(2, delay))
+        yield Client(lane, planner, memory, messages)
 
 
 def image(rows, height, width):

@@ -21,3 +21,19 @@ def test_regions_never_overlap_and_all_of_it_comes_back():
         return await allocator.take(100)
 
     assert asyncio.run(asyncio.wait_for(scenario(), 10)) == 0
+
+
+def test_one_owners_backlog_does_not_keep_another_from_memory():
+    async def scenario():
+        allocator, order = Allocator(64), []
+
+        async def use(owner):
+            offset = await allocator.take(64, owner)
+            order.append(owner)
+            await asyncio.sleep(0)
+            allocator.give_back(offset, 64)
+
+        await asyncio.gather(*map(use, "aaaaaaaab"))
+        return order
+
+    assert asyncio.run(scenario()).index("b") <= 2

@@ -1,0 +1,81 @@
+"""What models take of a device's memory, beyond the context and the libraries."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+# The driver maps memory in pages of this size. Blocks of up to half a page share theirs.
+PAGE_BYTES = 2 << 20
+# A graph's node, and the same in the copy that has an L2 window, by NVML on an H100.
+_STEP_BYTES = 2 * 5500
+
+
+@dataclass(frozen=True)
+class Need:
+    """Of a model, or of one shape that came later. `steps` counts those of all its graphs."""
+
+    weight_bytes: int = 0
+    activation_bytes: int = 0
+    workspace_bytes: int = 0
+    steps: int = 0
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """`total_bytes` is more than the sum of the parts, by what rounds them up to pages."""
+
+    weight_bytes: int = 0
+    activation_bytes: int = 0
+    workspace_bytes: int = 0
+    graph_bytes: int = 0
+    total_bytes: int = 0
+    limit_bytes: int | None = None
+
+    @property
+    def fits(self) -> bool:
+        return self.limit_bytes is None or self.total_bytes <= self.limit_bytes
+
+
+@dataclass(frozen=True)
+class Concessions:
+    """What a model gave up to fit the limit: kernels that need more workspace than this, and buckets."""
+
+    workspace_bytes: int | None = None
+    buckets: tuple[int, ...] = ()
+
+
+def whole_pages(nbytes: int) -> int:
+    return -(-nbytes // PAGE_BYTES) * PAGE_BYTES
+
+
+def footprint(needs: Sequence[Need], limit_bytes: int | None = None) -> Footprint:
+    """Weights add up. The two shared arenas are as large as the largest need."""
+    weights = [need.weight_bytes for need in needs]
+    activations = max((need.activation_bytes for need in needs), default=0)
+    workspace = max((need.workspace_bytes for need in needs), default=0)
+    graphs = sum(need.steps * _STEP_BYTES for need in needs)
+    total = _allocated(weights) + whole_pages(activations) + whole_pages(max(1, workspace)) + graphs
+    return Footprint(sum(weights), activations, workspace, graphs, total, limit_bytes)
+
+
+def workspace_room(memory: Footprint) -> int:
+    """The largest workspace that the limit leaves room for. Less than a page would save nothing."""
+    rest = memory.total_bytes - whole_pages(max(1, memory.workspace_bytes))
+    return max(1, ((memory.limit_bytes or 0) - rest) // PAGE_BYTES) * PAGE_BYTES
+
+
+def mebibytes(nbytes: int) -> str:
+    """Rounded up, so that a limit of that size is enough."""
+    return f"{-(-nbytes >> 20)} MiB"
+
+
+def describe_concessions(given_up: Concessions) -> str:
+    parts = []
+    if given_up.workspace_bytes is not None:
+        parts.append(f"kernels that need over {mebibytes(given_up.workspace_bytes)} of workspace")
+    if given_up.buckets:
+        parts.append(f"batches of {', '.join(map(str, given_up.buckets))}")
+    return " and ".join(parts)
+
+
+def _allocated(blocks: Iterable[int]) -> int:
+    return whole_pages(sum(whole_pages(n) if 2 * n > PAGE_BYTES else n for n in blocks))

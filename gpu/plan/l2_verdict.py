@@ -1,0 +1,94 @@
+"""From timed rounds to a decision: which scheme, if any, and up to which bucket."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from statistics import median
+
+from gpu.plan.l2 import Cache, Finding, L2Policy, L2Trial, Scheme
+
+# A verdict looks at dozens of cases, and a gain in any one of them is enough. Hence the strictness.
+_CONFIDENCE = 0.998
+# With fewer, not even a gain in every round reaches that confidence.
+FEWEST_FINAL_ROUNDS = 10
+_SMALLEST_GAIN = 0.0025
+_TOLERATED_LOSS = 0.02
+# For a bucket that gains nothing itself, and stays pinned only to spare the others a switch.
+_HARMLESS_LOSS = 0.01
+_FINALISTS = 3
+
+
+def interval(values: Sequence[float], confidence: float) -> tuple[float, float]:
+    """Bounds on the median, by the sign test, which assumes nothing of the noise. At most the extremes."""
+    ordered, count = sorted(values), len(values)
+    tails = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count))
+    dropped = max(0, sum(tail <= (1 - confidence) / 2 for tail in tails) - 1)
+    return ordered[dropped], ordered[-1 - dropped]
+
+
+def trial(model: str, batch: int, cache: Cache, off_us: Sequence[float], on_us: Sequence[float]) -> L2Trial:
+    """Each round's two times are a pair, which cancels the GPU's drift."""
+    gains = [1 - on / off for off, on in zip(off_us, on_us, strict=True)]
+    gain, low, high = (round(value, 5) for value in (median(gains), *interval(gains, _CONFIDENCE)))
+    off, on = round(median(off_us), 2), round(median(on_us), 2)
+    return L2Trial(model, batch, cache, off, on, gain, low, high, len(gains))
+
+
+def finalists(findings: Sequence[Finding], priorities: Mapping[str, int]) -> list[Scheme]:
+    ranked = sorted(findings, key=lambda finding: _merit(finding, priorities), reverse=True)
+    return [finding.scheme for finding in ranked[:_FINALISTS]]
+
+
+def decide(findings: tuple[Finding, ...], priorities: Mapping[str, int]) -> L2Policy:
+    """For `auto`: pin if some bucket gains beyond noise, and let go at the buckets that would lose."""
+
+    def gains(finding: Finding) -> list[L2Trial]:
+        return [t for t in _while_pinned(finding.trials) if _gains(t) and t.rounds >= FEWEST_FINAL_ROUNDS]
+
+    finals = [finding for finding in findings if finding.final]
+    best = max(finals, key=lambda finding: (bool(gains(finding)), _merit(finding, priorities)))
+    if not gains(best):
+        detail = "pinning was no faster, beyond noise, at any batch size"
+        if loss := worst_loss(best.trials):
+            detail += f", and was {loss}"
+        return L2Policy("auto", "no_gain", detail, best.scheme, best.trials, findings=findings)
+    pinned = _while_pinned(best.trials)
+    largest = {t.model: 0 for t in best.trials} | {t.model: t.batch for t in pinned}
+    detail = f"pinning was {max(gains(best), key=lambda t: t.gain)}"
+    if released := [t for t in best.trials if t not in pinned]:
+        detail += f"; it is let go where it loses, as it was {min(released, key=lambda t: t.gain)}"
+    return L2Policy("auto", "measured_gain", detail, best.scheme, best.trials, largest, findings)
+
+
+def worst_loss(trials: Sequence[L2Trial]) -> L2Trial | None:
+    """Of those over 2% that are beyond noise."""
+    losses = (t for t in trials if t.gain < -_TOLERATED_LOSS and t.high < 0)
+    return min(losses, key=lambda t: t.gain, default=None)
+
+
+def _gains(case: L2Trial) -> bool:
+    return case.low > 0 and case.gain >= _SMALLEST_GAIN
+
+
+def _while_pinned(trials: Sequence[L2Trial]) -> list[L2Trial]:
+    """Each model's trials up to its first bucket that loses, in rising order of batch."""
+    kept: list[L2Trial] = []
+    harmed = set()
+    ordered = sorted(trials, key=lambda t: (t.model, t.batch))
+    for (model, _), group in itertools.groupby(ordered, lambda t: (t.model, t.batch)):
+        cases = list(group)
+        if min(t.gain for t in cases) < -(_TOLERATED_LOSS if any(map(_gains, cases)) else _HARMLESS_LOSS):
+            harmed.add(model)
+        if model not in harmed:
+            kept += cases
+    return kept
+
+
+def _merit(finding: Finding, priorities: Mapping[str, int]) -> tuple[float, ...]:
+    """What is sure of the gains and losses, for each priority from the highest. The medians break a tie."""
+    pinned = _while_pinned(finding.trials)
+    sure = (
+        sum(max(0, t.low) + min(0, t.high) for t in pinned if priorities[t.model] == level)
+        for level in sorted(set(priorities.values()), reverse=True)
+    )
+    return (*sure, sum(t.gain for t in pinned or finding.trials))

@@ -1,0 +1,368 @@
+"""What L2 pinning gains and loses. It needs an idle Hopper GPU, PyTorch, torchvision and ncu.
+
+Usage: python -m scripts.bench_l2 FOLDER [PART ...], where the parts are those of PARTS, and all by default.
+
+Each round times every arm once, in a random order, on a fresh copy of the graph. An effect is the median of
+the rounds' paired differences, with its 95% interval.
+"""
+
+import csv
+import multiprocessing
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from statistics import median
+
+import numpy as np
+
+from gpu.plan import l2_schemes
+from gpu.plan.l2_traffic import PATIENCE_BATCHES
+from gpu.plan.l2_verdict import interval
+from gpu.runtime.arenas import recorded
+from gpu.runtime.discovery import open_gpu
+from gpu.runtime.driver import cu
+from gpu.runtime.l2_trials import Stopwatch, repeats_for
+from gpu.runtime.options import Options
+from gpu.runtime.session import open_session
+from scripts.bench_models import path_of, precision_of, print_table, request_for
+from service.settings import load_settings
+from tests.servers import serving
+
+ROUNDS = 100
+BUCKET_ROUNDS = 25
+# The first of a pair has priority, and is the one that is reported.
+CASES = [
+    ("resnet18",),
+    ("mlp",),
+    ("resnet18", "resnet50"),
+    ("resnet18", "efficientnet_b0"),
+    ("mlp", "resnet50"),
+]
+
+
+class Bench:
+    """Models in one session, whose own pinning is paused so that any scheme can be timed."""
+
+    def __init__(self, stack, gpu, folder, names, most_rows=1, mode="auto"):
+        requests = [request_for(folder, name, most_rows, int(name == names[0])) for name in names]
+        started = time.monotonic()
+        self.session = session = stack.enter_context(open_session(gpu, requests, Options(l2_mode=mode)))
+        self.load_seconds, self.policy, self.gpu, self._stack = (
+            time.monotonic() - started,
+            session.l2.policy,
+            gpu,
+            stack,
+        )
+        stack.enter_context(session.l2.paused())
+        tenants = [resident.settled.planned.tenant for resident in session.residents.values()]
+        self.forced = partial(l2_schemes.forced, gpu.l2, tenants, step_bytes=gpu.resize_set_aside(1))
+        gpu.resize_set_aside(gpu.l2.default_set_aside_bytes)
+        self.watch = stack.enter_context(closing(Stopwatch(gpu, gpu.l2, session.shared.workspace.address)))
+
+    def auto(self, name, rows):
+        return self.policy.scheme if rows <= self.policy.largest_batches.get(name, 0) else None
+
+    def under(self, scheme, programs):
+        weights = {name: model.weights for name, model in self.session.models.items()}
+        return self.watch.under(scheme, weights, programs)
+
+    def program(self, name, rows=1):
+        """And the call that sends its inputs."""
+        loaded = self.session.models[name].program_for(rows)
+        return loaded, self._stack.enter_context(loaded.random_inputs())
+
+    def without_prefetching(self, name):
+        def step_without(step):
+            launch = step.choice.launch
+            if not (launch and launch.prefetches):
+                return step
+            return replace(step, choice=replace(step.choice, launch=launch.prefetching(0)))
+
+        model = self.session.models[name]
+        program = model.program_for(1).program
+        program = replace(program, steps=tuple(map(step_without, program.steps)))
+        return self._stack.enter_context(
+            recorded(self.gpu, program, self.session.shared.beside(model.weights))
+        )
+
+    def between(self, names):
+        """The programs of a case, and what comes before each of the first one's batches."""
+        programs = {name: self.program(name) for name in names}
+        if names[1:]:
+            other, send_other = programs[names[1]]
+            calls = [send_other, other.recording.replay, programs[names[0]][1]]
+        else:
+            calls = [self.watch.sweep, programs[names[0]][1]]
+        return {name: loaded for name, (loaded, _) in programs.items()}, lambda: [call() for call in calls]
+
+
+def interleaved(arms, rounds):
+    """For each arm, an array of rounds by what it returns."""
+    results, order = {name: [] for name in arms}, random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(arms), len(arms)):
+            results[name].append(arms[name]())
+    return {name: np.array(values) for name, values in results.items()}
+
+
+def effect(values, unit="", digits=1):
+    low, high = interval(values.tolist(), 0.95)
+    return f"{median(values):.{digits}f}{unit} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def recovery_rows(title, times, baseline):
+    """`times` has each arm's warm and disturbed microseconds. What is won back is of the baseline's cost."""
+    warm, disturbed = times[baseline].T
+    yield title, baseline, f"{median(warm):.1f}", f"{median(disturbed):.1f}", "", "", ""
+    for arm, (own_warm, own) in ((arm, values.T) for arm, values in times.items() if arm != baseline):
+        saved = disturbed - own
+        shares = effect(100 * saved / disturbed, "%"), effect(100 * saved / median(disturbed - warm), "%", 0)
+        yield "", arm, f"{median(own_warm):.1f}", f"{median(own):.1f}", effect(saved, digits=2), *shares
+
+
+HEADINGS = ["case", "arm", "warm µs", "disturbed µs", "µs saved", "gain", "won back"]
+
+
+def title_of(names):
+    return f"{names[0]} after {names[1] if names[1:] else 'a sweep'}"
+
+
+def disturbed_us(bench, scheme, programs, name, send, disturb):
+    with bench.under(scheme, programs):
+        replay = programs[name].recording.replay
+        disturbed = median(bench.gpu.time(replay, 7, disturb))
+        return bench.watch.warm_and_swept_us(replay, send, 7)[0], disturbed
+
+
+def part_sweep(gpu, folder):
+    rows = []
+    for names in CASES:
+        with ExitStack() as stack:
+            bench = Bench(stack, gpu, folder, names)
+            (programs, disturb), send = bench.between(names), bench.program(names[0])[1]
+            schemes = {"off": None, "on": bench.forced(None), "auto": bench.auto(names[0], 1)}
+            timed = partial(disturbed_us, bench, programs=programs, name=names[0], send=send, disturb=disturb)
+            times = interleaved({arm: partial(timed, scheme) for arm, scheme in schemes.items()}, ROUNDS)
+            rows += recovery_rows(title_of(names), times, "off")
+            print(
+                title_of(names),
+                bench.policy.reason,
+                bench.policy.scheme,
+                bench.policy.detail,
+                file=sys.stderr,
+            )
+    print_table("Batch 1, after other work in the same process", HEADINGS, rows)
+
+
+def part_prefetch(gpu, folder):
+    rows = []
+    for name in ("resnet18", "resnet50", "efficientnet_b0"):
+        with ExitStack() as stack:
+            bench = Bench(stack, gpu, folder, [name], mode="off")
+            (served, disturb), send = bench.between([name]), bench.program(name)[1]
+            bare, on = {name: bench.without_prefetching(name)}, bench.forced(None)
+            arms = {
+                "neither": (None, bare),
+                "on": (on, bare),
+                "prefetch": (None, served),
+                "both": (on, served),
+            }
+            timed = {
+                arm: partial(disturbed_us, bench, *how, name, send, disturb) for arm, how in arms.items()
+            }
+            rows += recovery_rows(title_of([name]), interleaved(timed, ROUNDS // 2), "neither")
+    print_table("Pinning and prefetching, apart and together", HEADINGS, rows)
+
+
+def sweep_on_request(pipe, opener):
+    with opener() as gpu, gpu.memory(nbytes := 2 * gpu.l2.cache_bytes) as address:
+        while pipe.recv():
+            gpu.fill(address, 1, nbytes)
+            gpu.synchronize()
+            pipe.send(None)
+
+
+@contextmanager
+def other_process(gpu):
+    """A call that has another process sweep the cache."""
+    context = multiprocessing.get_context("spawn")
+    pipe, theirs = context.Pipe()
+    (process := context.Process(target=sweep_on_request, args=(theirs, gpu.opener()), daemon=True)).start()
+
+    def sweep():
+        gpu.synchronize()
+        pipe.send(True)
+        pipe.recv()
+
+    yield sweep
+    pipe.send(False)
+    process.join()
+
+
+def part_process(gpu, folder):
+    def disturb(sweep, send):
+        sweep()
+        # The copies also keep the GPU busy until the replay is queued.
+        for _ in range(20):
+            send()
+
+    rows = []
+    with other_process(gpu) as sweep:
+        for name in ("resnet18", "mlp"):
+            with ExitStack() as stack:
+                bench = Bench(stack, gpu, folder, [name], mode="off")
+                loaded, send = bench.program(name)
+                how = {name: loaded}, name, send, partial(disturb, sweep, send)
+                arms = {"off": None, "on": bench.forced(None)}
+                timed = {arm: partial(disturbed_us, bench, scheme, *how) for arm, scheme in arms.items()}
+                rows += recovery_rows(title_of([name]), interleaved(timed, BUCKET_ROUNDS), "off")
+    print_table("Batch 1, after a sweep by another process", HEADINGS, rows)
+
+
+def bucket_row(bench, name, rows):
+    loaded, send = bench.program(name, rows)
+    repeats = max(3, repeats_for(loaded, send))
+
+    def timed(scheme):
+        with bench.under(scheme, {name: loaded}):
+            return bench.watch.warm_and_swept_us(loaded.recording.replay, send, repeats)
+
+    schemes = {
+        "off": None,
+        "auto": bench.auto(name, rows),
+        "on": bench.forced(None),
+        "most": bench.forced(1 << 30),
+    }
+    times = interleaved({arm: partial(timed, scheme) for arm, scheme in schemes.items()}, BUCKET_ROUNDS)
+    gains = {arm: 100 * (1 - values / times["off"]) for arm, values in times.items()}
+    cells = [
+        effect(gains[arm][:, cache]) for arm, cache in (("auto", 0), ("auto", 1), ("on", 0), ("most", 0))
+    ]
+    return name, rows, f"{median(times['off'][:, 0]):.1f}", "yes" if schemes["auto"] else "no", *cells
+
+
+def part_buckets(gpu, folder):
+    rows = []
+    for name in ("resnet18", "resnet50", "efficientnet_b0"):
+        with ExitStack() as stack:
+            bench = Bench(stack, gpu, folder, [name], 128)
+            rows += [bucket_row(bench, name, 1 << power) for power in range(8)]
+            found = f"{len(bench.policy.findings)} findings in a load of {bench.load_seconds:.1f} s"
+            print(name, bench.policy.reason, bench.policy.scheme, found, file=sys.stderr)
+    headings = [
+        "model",
+        "batch",
+        "off µs",
+        "auto pins",
+        "auto, warm",
+        "auto, swept",
+        "on",
+        "largest set-aside",
+    ]
+    print_table("Percent of the time saved at each bucket", headings, rows)
+
+
+def part_switch(gpu, folder):
+    """Wall-clock time around a batch, as the engine makes it."""
+    with open_session(gpu, [request_for(folder, "mlp")], Options(l2_mode="on")) as session:
+        model = session.models["mlp"]
+        loaded = model.program_for(1)
+
+        def batch_us(name):
+            started = time.perf_counter()
+            session.l2.before(name, model, loaded)
+            loaded.recording.replay()
+            gpu.synchronize()
+            return 1e6 * (time.perf_counter() - started)
+
+        # A model that the owner does not know counts as one that loses.
+        names = ["loses", "loses", *["mlp"] * (PATIENCE_BATCHES + 1)]
+        times = np.array([[batch_us(name) for name in names] for _ in range(ROUNDS)])
+    rows = [
+        ("letting go", effect(times[:, 0] - times[:, 1])),
+        ("taking hold", effect(times[:, -2] - times[:, -1])),
+    ]
+    print_table("What a switch adds to its batch", ["switch", "µs"], rows)
+
+
+def part_profiled(gpu, folder):
+    """What `dram` runs under ncu, which sees one replay of each arm."""
+    for names in CASES:
+        with ExitStack() as stack:
+            bench = Bench(stack, gpu, folder, names, mode="off")
+            programs, disturb = bench.between(names)
+            for scheme in (None, bench.forced(None)):
+                with bench.under(scheme, programs):
+                    for is_last in (False, False, False, True):
+                        disturb()
+                        gpu.synchronize()
+                        if is_last:
+                            cu.cuProfilerStart()
+                        programs[names[0]].recording.replay()
+                    gpu.synchronize()
+                    cu.cuProfilerStop()
+
+
+def part_dram(gpu, folder):
+    command = [
+        "ncu",
+        "--graph-profiling",
+        "graph",
+        "--cache-control",
+        "none",
+        "--clock-control",
+        "none",
+        "--csv",
+    ]
+    command += ["--profile-from-start", "off", "--metrics", "dram__bytes_read.sum", "--print-units", "base"]
+    command += [sys.executable, "-m", "scripts.bench_l2", folder, "profiled"]
+    lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    read = [
+        float(row[-1].replace(",", "")) / 1e6 for row in csv.reader(lines) if "dram__bytes_read.sum" in row
+    ]
+    rows = [
+        (title_of(names), f"{off:.2f}", f"{on:.2f}", f"{1 - on / off:.1%}")
+        for names, off, on in zip(CASES, read[::2], read[1::2], strict=True)
+    ]
+    print_table("MB read from DRAM in one replay", ["case", "off", "on", "cut"], rows)
+
+
+def part_live(gpu, folder):
+    rows = []
+    for name, flags in (("mlp", []), ("resnet18", ["--max-batch-size", "1"])):
+        with (
+            tempfile.TemporaryDirectory() as store,
+            serving(
+                path_of(folder, name), "--precision", precision_of(name), "--plan-store", store, *flags
+            ) as server,
+        ):
+            [info] = server.samples("l2_info")
+            gains = [server.metric("l2_measured_gain_ratio", batch="1", cache=c) for c in ("warm", "swept")]
+            scheme = server.http.get(f"/v2/models/{name}/plan").json()["l2"]["scheme"]
+            rows.append((name, info.labels["reason"], *(f"{gain:.2%}" for gain in gains), scheme))
+    print_table(
+        "What a server's auto reports at batch 1", ["model", "reason", "warm", "swept", "scheme"], rows
+    )
+
+
+PARTS = {
+    "sweep": part_sweep,
+    "prefetch": part_prefetch,
+    "process": part_process,
+    "buckets": part_buckets,
+    "switch": part_switch,
+    "dram": part_dram,
+    "live": part_live,
+}
+
+if __name__ == "__main__":
+    with open_gpu(0, load_settings({}, os.environ, None).cache_dir) as device:
+        print(device.description)
+        for part in sys.argv[2:] or PARTS:
+            (PARTS | {"profiled": part_profiled})[part](device, sys.argv[1])

@@ -1,0 +1,35 @@
+// What the models on the GPU share: its memory and its L2.
+
+const sized = (label, value, fill) => ({ label: `${label} ${size(value)}`, value, colour: fill });
+
+function deviceCards(models, liveSetAside) {
+  const onGpu = models.filter((model) => model.plan.programs.length);
+  return onGpu.length ? [memoryCard(onGpu), cacheCard(onGpu, liveSetAside)] : [];
+}
+
+function memoryCard(models) {
+  const memory = models[0].plan.memory;
+  const parts = [
+    ...models.map((model, index) => sized(model.title, model.plan.weight_bytes, colour(index))),
+    sized("activations", memory.activation_bytes, "var(--grey)"),
+    sized("workspace", memory.workspace_bytes, "var(--quiet)"),
+  ];
+  parts.push(sized("graphs and rounding", memory.total_bytes - sum(parts.map((part) => part.value)), "var(--line)"));
+  const limit = memory.limit_bytes === null ? "" : ` of ${size(memory.limit_bytes)} allowed`;
+  return card("memory", "GPU memory", `${size(memory.total_bytes)}${limit}, beyond the context and libraries`,
+    stack(parts, memory.limit_bytes ?? memory.total_bytes), legend(parts));
+}
+
+function cacheCard(models, liveSetAside) {
+  const l2 = models[0].plan.l2;
+  const verdict = html("p", {}, html("code", { class: l2.active ? "good" : "quiet" }, l2.reason), " ", quiet(l2.detail));
+  if (!l2.active) return card("cache", "L2 cache", `nothing is pinned (${l2.mode})`, verdict);
+  const parts = models.map((model, index) => sized(model.title, model.plan.l2.pinned_weight_bytes, colour(index)));
+  parts.push(sized("activations", Math.max(...models.map((m) => m.plan.l2.pinned_activation_bytes)), "var(--grey)"));
+  const setAside = Math.max(l2.set_aside_bytes, l2.requested_bytes);
+  parts.push(sized("set aside, unused", Math.max(0, setAside - sum(parts.map((part) => part.value))), "var(--line)"));
+  const released = l2.mode === "auto" && (liveSetAside ?? l2.set_aside_bytes) !== l2.requested_bytes;
+  const note = `${size(l2.requested_bytes)} of ${size(l2.cache_bytes)} set aside (${l2.mode})`;
+  return card("cache", "L2 cache", released ? `${note}, but let go for large batches now` : note,
+    stack(parts, l2.cache_bytes), legend(parts.filter((part) => part.value)), verdict);
+}
