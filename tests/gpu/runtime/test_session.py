@@ -1,5 +1,6 @@
 """Whole networks through the real passes, memory plan and kernels."""
 
+import gc
 import weakref
 
 import numpy as np
@@ -115,6 +116,7 @@ def test_a_model_that_is_removed_gives_back_its_weights_and_its_part_of_the_aren
         assert (session.memory, session.shared.activations.nbytes) == before
         assert_right(small, session.models["small"])
         del added, second
+        gc.collect()
         assert network() is None
 
 
