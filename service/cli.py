@@ -92,8 +92,7 @@ def plan(
         {"model": source.name, "version": source.version} | plan_document(info.plan)
         for source, info in planned.models
     ]
-    plans = [info.plan for _, info in planned.models]
-    tables = (steps_table(program, p.profiles.get(program.shape)) for p in plans for program in p.programs)
+    tables = (steps_table(info.plan, program) for _, info in planned.models for program in info.plan.programs)
     _report(as_json, documents[0] if len(documents) == 1 else documents, *tables, *planned.summary())
 
 

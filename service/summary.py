@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from urllib.parse import quote
 
 from rich import box
@@ -80,7 +80,8 @@ def describe(source: ModelSource, info: ModelInfo, gpu: str) -> list[str]:
     ]
 
 
-def steps_table(program: Program, profile: Sequence[float] | None) -> Table:
+def steps_table(plan: ModelPlan, program: Program) -> Table:
+    profile = plan.profiles.get(program.shape)
     table = Table(
         "step",
         "op",
@@ -93,7 +94,7 @@ def steps_table(program: Program, profile: Sequence[float] | None) -> Table:
         "rejected",
         box=box.SIMPLE_HEAD,
     )
-    table.title, table.title_justify = f"input {program.shape}", "left"
+    table.title, table.title_justify = f"{plan.name}, input {program.shape}", "left"
     for column in table.columns:
         column.overflow = "fold"
     for index, step in enumerate(program.steps):

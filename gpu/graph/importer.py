@@ -35,11 +35,6 @@ class OnHost:
 Value = Tensor | Array | OnHost
 
 
-def import_graph(folded: FoldedGraph, inputs: Sequence[TensorSpec], shapes: ir.InputShapes) -> ir.Graph:
-    """Raises InputError, naming the node, if the model cannot take these shapes."""
-    return Importer(folded).run(inputs, shapes)
-
-
 class Importer:
     def __init__(self, folded: FoldedGraph) -> None:
         self._folded, self._builder = folded, Builder(folded.opset, folded.memo)
@@ -47,6 +42,7 @@ class Importer:
         self._transferred: dict[str, Tensor] = {}
 
     def run(self, inputs: Sequence[TensorSpec], shapes: ir.InputShapes) -> ir.Graph:
+        """Raises InputError, naming the node, if the model cannot take these shapes."""
         ports = {spec.name: self._input(spec, dims) for spec, dims in zip(inputs, shapes, strict=True)}
         self._add_nodes(self._folded)
         outputs = {name: self._output(name) for name in self._folded.outputs}

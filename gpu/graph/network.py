@@ -7,7 +7,7 @@ import onnx
 
 from gpu.errors import InputError, ModelError, UnsupportedModelError
 from gpu.graph.constants import FoldedGraph, fold_constants
-from gpu.graph.importer import import_graph
+from gpu.graph.importer import Importer
 from gpu.graph.ir import Conv, Graph, Host, InputShapes, Transfer, format_shapes
 from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec, signature
 from gpu.graph.passes import optimise
@@ -27,7 +27,7 @@ class Network:
 
     def graph(self, shapes: InputShapes) -> Graph:
         """Raises InputError if the model cannot take them."""
-        return optimise(import_graph(self.folded, self.signature.inputs, shapes))
+        return optimise(Importer(self.folded).run(self.signature.inputs, shapes))
 
     def padded(self, shapes: InputShapes) -> InputShapes:
         """The shapes that these run at: theirs, with spare rows up to the next bucket."""

@@ -38,7 +38,7 @@ def candidates(problem: ConvProblem, chip: Chip) -> Iterator[Launch]:
     """The most promising first. One that needs no workspace is always among them."""
     if not problem.is_depthwise or problem.extras - {"depthwise", "scaled", "pitches", "formula", "averaged"}:
         return
-    ranked = sorted(tilings(problem, chip), key=lambda tiling: _cost(problem, tiling, chip))
+    ranked = sorted(tilings(problem), key=lambda tiling: _cost(problem, tiling, chip))
     alone = next(t for t in ranked if not problem.averaged or _parts(problem, t) == 1)
     looped = [tiling._replace(unrolled=False) for tiling in ranked[:3] if tiling.rows > 2]
     for tiling in dict.fromkeys([*ranked[:_SHORTLIST], *looped, alone]):
@@ -73,7 +73,7 @@ def launch(problem: ConvProblem, tiling: Tiling) -> Launch:
     )
 
 
-def tilings(problem: ConvProblem, chip: Chip) -> Iterator[Tiling]:
+def tilings(problem: ConvProblem) -> Iterator[Tiling]:
     y, each = problem.y, 16 // problem.precision.itemsize
     few_taps = problem.window.taps <= 25
     tall = problem.window.dilation[0] == 1 and 1 < problem.window.size[0] <= 7

@@ -73,7 +73,7 @@ def describe_concessions(given_up: Concessions) -> str:
     if given_up.workspace_bytes is not None:
         parts.append(f"kernels that need over {mebibytes(given_up.workspace_bytes)} of workspace")
     if given_up.buckets:
-        parts.append(f"batches of {', '.join(map(str, given_up.buckets))}")
+        parts.append(f"batch size{'s' * bool(given_up.buckets[1:])} {', '.join(map(str, given_up.buckets))}")
     return " and ".join(parts)
 
 

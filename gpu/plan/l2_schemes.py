@@ -55,7 +55,9 @@ def candidates(
         schemes.append(Scheme("both", size, tuple(shares)))
     for size in sorted(few):
         shares = (Share(t.name, activation_bytes=min(size, max(t.activation_bytes))) for t in tenants)
-        schemes += [Scheme("activations", size, tuple(shares)), *_by_ratio(facts, tenants, size)]
+        needed = min(size, max(_granted(n, step_bytes) for t in tenants for n in (1, *t.activation_bytes)))
+        schemes.append(Scheme("activations", size if budget_bytes else needed, tuple(shares)))
+        schemes += _by_ratio(facts, tenants, size)
     for tenant in _foremost(tenants) if tenants[1:] else ():
         size = next((size for size in sizes if size >= tenant.weight_bytes), min(few))
         schemes.append(Scheme("one_model", size, _by_worth([tenant], size)))

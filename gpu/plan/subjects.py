@@ -1,12 +1,11 @@
 """What a record in the plan store is about, as plain data."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from gpu.kernels.problems import ConvProblem, Problem
-from gpu.plan.l2 import Scheme
 from gpu.plan.program import Program
 
 
@@ -28,10 +27,17 @@ def of_program(program: Program) -> dict[str, Any]:
     }
 
 
-def of_pinning(programs: Sequence[tuple[str, Program]], schemes: Sequence[Scheme]) -> dict[str, Any]:
+def of_pinning(
+    programs: Sequence[tuple[str, Program]],
+    priorities: Mapping[str, int],
+    mode: str,
+    budget_bytes: int | None,
+) -> dict[str, Any]:
     return {
         "programs": [{"model": name} | of_program(program) for name, program in programs],
-        "schemes": hashlib.sha256(repr(list(schemes)).encode()).hexdigest(),
+        "priorities": dict(priorities),
+        "mode": mode,
+        "budget_bytes": budget_bytes,
     }
 
 

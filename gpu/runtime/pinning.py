@@ -126,7 +126,8 @@ class L2Owner:
     ) -> tuple[Finding, ...]:
         """From the store, or else measured: all schemes briefly, and then the best few thoroughly."""
         programs = [(name, each.program) for name, occupant in occupants.items() for each in occupant.buckets]
-        store, subject = self._store, subjects.of_pinning(programs, schemes)
+        store, options, priorities = self._store, self._options, _priorities(occupants)
+        subject = subjects.of_pinning(programs, priorities, options.l2_mode, options.l2_budget)
         stored = store and (store.find if may_refuse else store.peek)(L2_FINDINGS, subject)
         if store and (stored or store.frozen):
             return stored if isinstance(stored, tuple) else ()
@@ -136,7 +137,7 @@ class L2Owner:
                 report = partial(progress, "Searching ways to pin")
                 found = measure(watch, occupants, schemes, _FEWEST_SEARCH_ROUNDS, _SEARCH_SECONDS, report)
                 findings = [Finding(scheme, trials, False) for scheme, trials in found.items()]
-                schemes = l2_verdict.finalists(findings, _priorities(occupants))
+                schemes = l2_verdict.finalists(findings, priorities)
             report = partial(progress, "Measuring L2 pinning")
             found = measure(watch, occupants, schemes, l2_verdict.FEWEST_FINAL_ROUNDS, _FINAL_SECONDS, report)
             result = (*findings, *(Finding(scheme, trials, True) for scheme, trials in found.items()))

@@ -96,6 +96,6 @@ def test_plan_predicts_the_memory_of_several_models_and_what_a_limit_takes_witho
     limited = convserve(
         "plan", *paths, "--for-h100", "--memory-limit", f"{large['memory']['total_bytes'] - 1}B"
     )
-    assert "gave up  batches of 32, to fit --memory-limit" in limited.stdout
+    assert "gave up  batch size 32, to fit --memory-limit" in limited.stdout
     refused = convserve("plan", *paths, "--for-h100", "--memory-limit", "1MiB")
     assert (refused.returncode, "need at least" in refused.stderr) == (1, True)
