@@ -61,7 +61,11 @@ class Bench:
         )
         stack.enter_context(session.l2.paused())
         tenants = [resident.settled.planned.tenant for resident in session.residents.values()]
-        self.forced = partial(l2_schemes.forced, gpu.l2, tenants, step_bytes=gpu.resize_set_aside(1))
+        step_bytes = gpu.resize_set_aside(1)
+        self.forced = partial(l2_schemes.forced, gpu.l2, tenants, step_bytes=step_bytes)
+        # Of the size that `on` takes, with the activations before the last of the weights.
+        schemes = l2_schemes.candidates(gpu.l2, tenants, self.forced(None).set_aside_bytes, step_bytes)
+        self.both = next(scheme for scheme in schemes if scheme.kind == "both")
         gpu.resize_set_aside(gpu.l2.default_set_aside_bytes)
         self.watch = stack.enter_context(closing(Stopwatch(gpu, gpu.l2, session.shared.workspace.address)))
 
@@ -146,7 +150,12 @@ def part_sweep(gpu, folder):
         with ExitStack() as stack:
             bench = Bench(stack, gpu, folder, names)
             (programs, disturb), send = bench.between(names), bench.program(names[0])[1]
-            schemes = {"off": None, "on": bench.forced(None), "auto": bench.auto(names[0], 1)}
+            schemes = {
+                "off": None,
+                "on": bench.forced(None),
+                "both": bench.both,
+                "auto": bench.auto(names[0], 1),
+            }
             timed = partial(disturbed_us, bench, programs=programs, name=names[0], send=send, disturb=disturb)
             times = interleaved({arm: partial(timed, scheme) for arm, scheme in schemes.items()}, ROUNDS)
             rows += recovery_rows(title_of(names), times, "off")
@@ -171,7 +180,7 @@ def part_prefetch(gpu, folder):
                 "neither": (None, bare),
                 "on": (on, bare),
                 "prefetch": (None, served),
-                "both": (on, served),
+                "on, prefetch": (on, served),
             }
             timed = {
                 arm: partial(disturbed_us, bench, *how, name, send, disturb) for arm, how in arms.items()
@@ -208,18 +217,19 @@ def other_process(gpu):
 def part_process(gpu, folder):
     def disturb(sweep, send):
         sweep()
-        # The copies also keep the GPU busy until the replay is queued.
-        for _ in range(20):
-            send()
+        # These keep the GPU busy until the replay is queued.
+        for _ in range(30):
+            gpu.fill(flag, 0, 4)
+        send()
 
     rows = []
-    with other_process(gpu) as sweep:
+    with other_process(gpu) as sweep, gpu.memory(4) as flag:
         for name in ("resnet18", "mlp"):
             with ExitStack() as stack:
-                bench = Bench(stack, gpu, folder, [name], mode="off")
+                bench = Bench(stack, gpu, folder, [name])
                 loaded, send = bench.program(name)
                 how = {name: loaded}, name, send, partial(disturb, sweep, send)
-                arms = {"off": None, "on": bench.forced(None)}
+                arms = {"off": None, "on": bench.forced(None), "auto": bench.auto(name, 1)}
                 timed = {arm: partial(disturbed_us, bench, scheme, *how) for arm, scheme in arms.items()}
                 rows += recovery_rows(title_of([name]), interleaved(timed, BUCKET_ROUNDS), "off")
     print_table("Batch 1, after a sweep by another process", HEADINGS, rows)
@@ -297,7 +307,7 @@ def part_profiled(gpu, folder):
         with ExitStack() as stack:
             bench = Bench(stack, gpu, folder, names, mode="off")
             programs, disturb = bench.between(names)
-            for scheme in (None, bench.forced(None)):
+            for scheme in (None, bench.forced(None), bench.both):
                 with bench.under(scheme, programs):
                     for is_last in (False, False, False, True):
                         disturb()
@@ -327,10 +337,14 @@ def part_dram(gpu, folder):
         float(row[-1].replace(",", "")) / 1e6 for row in csv.reader(lines) if "dram__bytes_read.sum" in row
     ]
     rows = [
-        (title_of(names), f"{off:.2f}", f"{on:.2f}", f"{1 - on / off:.1%}")
-        for names, off, on in zip(CASES, read[::2], read[1::2], strict=True)
+        (
+            title_of(names),
+            f"{off:.2f}",
+            *(f"{megabytes:.2f} ({megabytes / off - 1:.1%})" for megabytes in pinned),
+        )
+        for names, (off, *pinned) in zip(CASES, np.reshape(read, (-1, 3)), strict=True)
     ]
-    print_table("MB read from DRAM in one replay", ["case", "off", "on", "cut"], rows)
+    print_table("MB read from DRAM in one replay", ["case", "off", "on", "both"], rows)
 
 
 def part_live(gpu, folder):

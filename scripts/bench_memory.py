@@ -9,7 +9,7 @@ import os
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
@@ -17,6 +17,7 @@ from statistics import median
 import numpy as np
 import pynvml
 
+from gpu.plan.budget import PAGE_BYTES
 from scripts.bench_models import REAL, path_of, print_table
 from tests.servers import convserve, resident_bytes, serving, traffic
 from tests.service.test_tritonclient import triton_infer
@@ -54,41 +55,35 @@ def change(server, action, name):
     server.change(action, name, timeout=600).raise_for_status()
 
 
-def part_prediction(folder):
-    rows = []
-    for names, most in [
-        ((REAL[0],), 1),
-        *(((name,), ROWS) for name in REAL),
-        ((REAL[1],), 128),
-        (REAL, ROWS),
-    ]:
-        with empty_server(folder, "--max-batch-size", most) as server:
-            before = gpu_bytes(server.engine_pid)
-            for name in names:
-                change(server, "load", name)
-                triton_infer(server, name, {"x": np.repeat(IMAGE["x"], min(most, ROWS), 0)})
-            taken = gpu_bytes(server.engine_pid) - before
-            plans = [server.http.get(f"/v2/models/{name}/plan").json() for name in names]
-        # An empty server has the workspace's first page already.
-        memory, taken = plans[0]["memory"], taken + (2 << 20)
-        waste = max(p["activation_bytes"] / p["peak_live_bytes"] for plan in plans for p in plan["programs"])
-        sizes = [memory[f"{part}_bytes"] for part in ("weight", "activation", "workspace", "total")]
-        error = f"{memory['total_bytes'] / taken - 1:+.1%}"
-        rows.append((", ".join(names), most, *map(mebibytes, [*sizes, taken]), error, f"{waste:.3f}"))
-    headings = [
-        "models",
-        "batch",
-        "weights",
-        "activations",
-        "workspace",
-        "predicted",
-        "NVML",
-        "error",
-        "arena/peak",
+def prediction_row(folder, names, most_rows):
+    with empty_server(folder, "--max-batch-size", most_rows) as server:
+        # The workspace's first page is there from the start.
+        empty = gpu_bytes(server.engine_pid) - PAGE_BYTES
+        for name in names:
+            change(server, "load", name)
+            triton_infer(server, name, {"x": np.repeat(IMAGE["x"], min(most_rows, ROWS), 0)})
+        taken = gpu_bytes(server.engine_pid) - empty
+        plans = [server.http.get(f"/v2/models/{name}/plan").json() for name in names]
+    memory = plans[0]["memory"]
+    waste = max(p["activation_bytes"] / p["peak_live_bytes"] for plan in plans for p in plan["programs"])
+    sizes = [
+        empty,
+        *(memory[f"{part}_bytes"] for part in ("weight", "activation", "workspace", "total")),
+        taken,
     ]
-    print_table(
-        f"MiB beyond the context and libraries, which take {mebibytes(before - (2 << 20))}", headings, rows
-    )
+    error = f"{memory['total_bytes'] / taken - 1:+.1%}"
+    return ", ".join(names), most_rows, *map(mebibytes, sizes), error, f"{waste:.3f}"
+
+
+def part_prediction(folder):
+    """Each case has a server of its own, and NVML tells them apart, so they run side by side."""
+    cases = [((REAL[0],), 1), *(((name,), ROWS) for name in REAL), ((REAL[1],), 128), (REAL, ROWS)]
+    for name in REAL:
+        path_of(folder, name)
+    with ThreadPoolExecutor(len(cases)) as pool:
+        rows = list(pool.map(lambda case: prediction_row(folder, *case), cases))
+    sizes = ["context", "weights", "activations", "workspace", "predicted", "NVML"]
+    print_table("MiB", ["models", "batch", *sizes, "error", "arena/peak"], rows)
 
 
 def torch_bytes(graphs):

@@ -98,12 +98,14 @@ class CudaDevice(Device):
 
     @contextmanager
     def pinned(self, host: Array) -> Iterator[None]:
-        """Page-locks host memory, so that copies to and from it need no staging."""
-        check(cu.cuMemHostRegister(host.ctypes.data, host.nbytes, 0))
+        with self.turn:
+            check(cu.cuMemHostRegister(host.ctypes.data, host.nbytes, 0))
         try:
             yield
         finally:
-            release(cu.cuMemHostUnregister(host.ctypes.data))
+            with self.turn:
+                release(cu.cuStreamSynchronize(self._main_stream))
+                release(cu.cuMemHostUnregister(host.ctypes.data))
 
     def _reserve(self) -> AbstractContextManager[Growable]:
         return closing(VirtualArena(self._index))

@@ -70,6 +70,10 @@ class Device(ABC):
             self.allocations += 1
             yield arena
 
+    def pinned(self, host: Array) -> AbstractContextManager[None]:
+        """Page-locks host memory, so that copies to and from it need no staging."""
+        return nullcontext()
+
     def aside(self) -> AbstractContextManager[None]:
         """Within it, this thread can upload and record while another runs programs. Recording then runs
         nothing, which only convserve's own kernels allow."""

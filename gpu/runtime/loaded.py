@@ -1,9 +1,9 @@
 """A model on its device, ready to run. Running allocates no device memory and plans nothing."""
 
-import itertools
 import math
+import mmap
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -13,7 +13,6 @@ from gpu.graph.ir import InputShapes
 from gpu.graph.probe import Tensors
 from gpu.graph.tensors import Array
 from gpu.plan.l2 import L2Window
-from gpu.plan.memory import align
 from gpu.plan.program import Program
 from gpu.runtime.device import Call, Device, Recording
 from gpu.runtime.staged import Staged
@@ -74,18 +73,21 @@ class LoadedProgram:
 
     @contextmanager
     def random_inputs(self) -> Iterator[Call]:
-        """A call that puts them in place from a copy on the device, since a replay overwrites its inputs."""
-        ports = [(port.place, port) for port in self.program.inputs.values() if port.place]
-        *starts, nbytes = itertools.accumulate((align(place.nbytes) for place, _ in ports), initial=0)
-        with self.device.memory(nbytes) as kept:
+        """A call that sends them as a request's are sent, from page-locked memory. A replay overwrites its
+        inputs, and a copy on the device would leave them in the L2 where one from the host may not."""
+        with ExitStack() as stack:
             copies = []
-            for start, (place, port) in zip(starts, ports, strict=True):
-                self.device.write(kept + start, values := noise(port.dims, port.dtype))
-                copies.append((self.activations + place.offset, kept + start, values.nbytes))
+            for port in self.program.inputs.values():
+                if port.place and (values := noise(port.dims, port.dtype)).size:
+                    # Pages of their own, since no page can be locked twice.
+                    pages = np.frombuffer(mmap.mmap(-1, values.nbytes), values.dtype)
+                    pages[:] = values.ravel()
+                    stack.enter_context(self.device.pinned(pages))
+                    copies.append((self.activations + port.place.offset, pages))
 
             def send() -> None:
-                for copy in copies:
-                    self.device.copy(*copy)
+                for address, pages in copies:
+                    self.device.write(address, pages)
 
             yield send
 
