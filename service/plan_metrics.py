@@ -31,7 +31,7 @@ PLAN_GAUGES = {
     "max_batch_size": ("The most rows in one run, after what the memory limit took", MODEL),
     "memory_given_up": ("1 if the model gave this up to fit the memory limit", (*MODEL, "what")),
     "l2_info": ("The L2 pinning mode, and the reason for the decision", ("device", "mode", "reason")),
-    "l2_pinning_active": ("1 while weights are pinned", ("device",)),
+    "l2_pinning_active": ("1 if the decision is to pin", ("device",)),
     "l2_requested_bytes": ("The set-aside that was asked of the driver", ("device",)),
     "l2_set_aside_bytes": ("The set-aside, read back from the driver", ("device",)),
     "l2_max_set_aside_bytes": ("The largest set-aside that the device grants", ("device",)),

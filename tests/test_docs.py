@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 
 from gpu.graph.probe import PROBE_LENGTHS
-from gpu.plan.l2 import L2Reason
+from gpu.plan.l2 import L2Reason, SchemeKind
 from gpu.plan.tuned import FAILURES
 from gpu.runtime.nvml import READINGS
 from scripts.operator_table import PAGE, with_table
@@ -21,7 +21,7 @@ NAMES = {
     "shapes": list(map(str, PROBE_LENGTHS)),
     "models": [*get_args(DeviceReason), *ImageSettings.model_fields],
     "planning": FAILURES,
-    "l2": get_args(L2Reason),
+    "l2": [*get_args(L2Reason), *get_args(SchemeKind)],
 }
 
 
