@@ -112,7 +112,9 @@ class Settings(RunSettings):
     l2_pinning: Literal["auto", "on", "off"] = Field(
         "auto", description="Pin weights in a Hopper GPU's L2 cache. auto measures whether it pays."
     )
-    l2_budget: Size | None = Field(None, description="L2 to set aside, in place of the weights' size or a search.")
+    l2_budget: Size | None = Field(
+        None, description="L2 to set aside, in place of the weights' size or a search."
+    )
     workspace_limit: Size = Field(
         "1GiB",  # type: ignore[assignment]
         description="Most scratch memory that one kernel may ask for.",

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 # The driver maps memory in pages of this size. Blocks of up to half a page share theirs.
 PAGE_BYTES = 2 << 20
-# A graph's node, and the same in the copy that has an L2 window, by NVML on an H100.
-_STEP_BYTES = 2 * 5500
+# The driver's own share, fitted to NVML on an H100: its first blocks for code and graphs; a step in a
+# graph and in the copy that has an L2 window; and what a step of cuDNN's adds to that.
+_FIRST_BLOCKS_BYTES = 4 << 20
+_STEP_BYTES = 9 << 10
+_CUDNN_STEP_BYTES = 40 << 10
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Need:
     activation_bytes: int = 0
     workspace_bytes: int = 0
     steps: int = 0
+    cudnn_steps: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,8 @@ def footprint(needs: Sequence[Need], limit_bytes: int | None = None) -> Footprin
     weights = [need.weight_bytes for need in needs]
     activations = max((need.activation_bytes for need in needs), default=0)
     workspace = max((need.workspace_bytes for need in needs), default=0)
-    graphs = sum(need.steps * _STEP_BYTES for need in needs)
+    graphs = sum(need.steps * _STEP_BYTES + need.cudnn_steps * _CUDNN_STEP_BYTES for need in needs)
+    graphs += _FIRST_BLOCKS_BYTES if needs else 0
     total = _allocated(weights) + whole_pages(activations) + whole_pages(max(1, workspace)) + graphs
     return Footprint(sum(weights), activations, workspace, graphs, total, limit_bytes)
 

@@ -7,6 +7,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -84,7 +85,9 @@ class Lane:
         if not prepared and (future := self._runners[pieces[0].request.model].prepare(batch)):
             self._set_aside(pieces, future)
         else:
-            self._send(self._run(pieces, batch, prepared))
+            with self._gpu.turn if self._gpu else nullcontext():
+                ran = self._run(pieces, batch, prepared)
+            self._send(ran)
         return True
 
     def _next_batch(self) -> tuple[Sequence[Piece], Future[Finish] | None] | None:

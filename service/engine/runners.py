@@ -43,6 +43,8 @@ class Runner(Protocol):
 
 @dataclass(frozen=True)
 class GpuRunner:
+    """It must be run in a turn of its device."""
+
     cache: ShapeCache
     l2: L2Owner
     planner: Executor
@@ -56,13 +58,12 @@ class GpuRunner:
             raise RuntimeError("the batch was not prepared")
         batch = [only] if only else batch
         rows = [work.rows for work in batch]
-        with program.device.turn:
-            self.l2.before(self.cache.planned.request.name, self.cache.model, program)
-            program.run([work.inputs for work in batch], [work.outputs for work in batch], rows)
-            finite = is_known_finite(
-                program, sum(filter(None, rows)) or None, self.cache.shared.workspace.address
-            )
-            self.l2.after()
+        self.l2.before(self.cache.planned.request.name, self.cache.model, program)
+        program.run([work.inputs for work in batch], [work.outputs for work in batch], rows)
+        finite = is_known_finite(
+            program, sum(filter(None, rows)) or None, self.cache.shared.workspace.address
+        )
+        self.l2.after()
         return finite
 
     def _shapes(self, batch: Sequence[Work]) -> InputShapes:

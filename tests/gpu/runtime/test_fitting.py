@@ -56,7 +56,7 @@ def test_workspace_goes_before_any_bucket(within):
 
 
 @pytest.mark.parametrize(
-    ("mebibytes", "lost"), [(37, ()), (36, (8,)), (21, (8,)), (20, (4, 8)), (9, (2, 4, 8))]
+    ("mebibytes", "lost"), [(41, ()), (40, (8,)), (25, (8,)), (24, (4, 8)), (13, (2, 4, 8))]
 )
 def test_the_largest_buckets_go_one_by_one(within, mebibytes, lost):
     [fitted], memory = within([wide("a")], mebibytes * MIB)
@@ -66,13 +66,13 @@ def test_the_largest_buckets_go_one_by_one(within, mebibytes, lost):
 
 
 def test_only_the_model_that_sizes_the_shared_arena_gives_anything_up(within):
-    (small, large), _ = within([wide("small", 32), wide("large")], 21 * MIB)
+    (small, large), _ = within([wide("small", 32), wide("large")], 25 * MIB)
     assert (small.concessions.buckets, large.concessions.buckets) == ((), (8,))
 
 
 def test_a_newcomer_uses_the_arena_that_is_there_and_takes_nothing_from_the_others(within):
     others = [Need(weight_bytes=10 * MIB, activation_bytes=16 * MIB)]
-    [fitted], _ = within([wide("a")], 31 * MIB, others)
+    [fitted], _ = within([wide("a")], 35 * MIB, others)
     assert fitted.concessions.buckets == (8,)
 
 
@@ -87,7 +87,7 @@ def test_a_model_that_cannot_fit_names_a_limit_that_is_just_enough(within):
 
 def test_a_later_shape_over_the_limit_is_refused_and_an_evicted_one_frees_its_arena(device):
     network = network_of(model := skip_network(), [1], [((1, 3, 2, 2),)])
-    with session_of(device, network, "tf32", memory_limit=16 * MIB, max_shapes=1) as session:
+    with session_of(device, network, "tf32", memory_limit=24 * MIB, max_shapes=1) as session:
         cache = session.residents["model"].cache
         with pytest.raises(OutOfMemoryError, match="over --memory-limit"):
             cache.plan(((1, 3, 1024, 1024),))
@@ -101,7 +101,7 @@ def test_a_later_shape_over_the_limit_is_refused_and_an_evicted_one_frees_its_ar
 
 def test_a_reload_that_would_pass_the_limit_for_a_while_is_refused(device):
     network = network_of(perceptron((1024, 1024)))
-    with session_of(device, network, "tf32", memory_limit=11 * MIB) as session:
+    with session_of(device, network, "tf32", memory_limit=15 * MIB) as session:
         with pytest.raises(ModelError, match="while the version that it replaces"):
             session.add(
                 [ModelRequest("model", network, Precision.TF32)], silent, [session.residents["model"]]
