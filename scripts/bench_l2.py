@@ -96,14 +96,29 @@ class Bench:
         )
 
     def between(self, names):
-        """The programs of a case, and what comes before each of the first one's batches."""
+        """The programs of a case, a call that sends the first one's inputs, and the work that disturbs it."""
         programs = {name: self.program(name) for name in names}
-        if names[1:]:
-            other, send_other = programs[names[1]]
-            calls = [send_other, other.recording.replay, programs[names[0]][1]]
-        else:
-            calls = [self.watch.sweep, programs[names[0]][1]]
-        return {name: loaded for name, (loaded, _) in programs.items()}, lambda: [call() for call in calls]
+        other, send_other = programs[names[-1]]
+        disturb = in_order(send_other, other.recording.replay) if names[1:] else self.watch.sweep
+        return {name: loaded for name, (loaded, _) in programs.items()}, programs[names[0]][1], disturb
+
+    def warm_and_disturbed_us(self, scheme, programs, send, disturb, whole_request=False):
+        """Of the first program's replay, or of the whole request: the copy from the host, and the replay."""
+        with self.under(scheme, programs):
+            replay = next(iter(programs.values())).recording.replay
+            # A small fill takes the handover from the copy engine.
+            settle = partial(self.gpu.fill, self.session.shared.workspace.address, 0, 4)
+            timed, last = (
+                (in_order(send, replay), settle) if whole_request else (replay, in_order(send, settle))
+            )
+            disturbed = median(self.gpu.time(timed, 7, in_order(disturb, last)))
+            # These keep the GPU busy while the host queues what follows.
+            in_order(*[self.watch.sweep] * 6)()
+            return median(self.gpu.time(timed, 7, last)), disturbed
+
+
+def in_order(*calls):
+    return lambda: [call() for call in calls]
 
 
 def interleaved(arms, rounds):
@@ -137,36 +152,26 @@ def title_of(names):
     return f"{names[0]} after {names[1] if names[1:] else 'a sweep'}"
 
 
-def disturbed_us(bench, scheme, programs, name, send, disturb):
-    with bench.under(scheme, programs):
-        replay = programs[name].recording.replay
-        disturbed = median(bench.gpu.time(replay, 7, disturb))
-        return bench.watch.warm_and_swept_us(replay, send, 7)[0], disturbed
-
-
 def part_sweep(gpu, folder):
-    rows = []
+    rows = {False: [], True: []}
     for names in CASES:
         with ExitStack() as stack:
             bench = Bench(stack, gpu, folder, names)
-            (programs, disturb), send = bench.between(names), bench.program(names[0])[1]
+            case = bench.between(names)
             schemes = {
                 "off": None,
                 "on": bench.forced(None),
                 "both": bench.both,
                 "auto": bench.auto(names[0], 1),
             }
-            timed = partial(disturbed_us, bench, programs=programs, name=names[0], send=send, disturb=disturb)
-            times = interleaved({arm: partial(timed, scheme) for arm, scheme in schemes.items()}, ROUNDS)
-            rows += recovery_rows(title_of(names), times, "off")
-            print(
-                title_of(names),
-                bench.policy.reason,
-                bench.policy.scheme,
-                bench.policy.detail,
-                file=sys.stderr,
-            )
-    print_table("Batch 1, after other work in the same process", HEADINGS, rows)
+            for whole, table in rows.items():
+                arms = {
+                    arm: partial(bench.warm_and_disturbed_us, s, *case, whole) for arm, s in schemes.items()
+                }
+                table += recovery_rows(title_of(names), interleaved(arms, ROUNDS), "off")
+            print(title_of(names), bench.policy.reason, bench.policy.scheme, file=sys.stderr)
+    print_table("A replay at batch 1, after other work in the same process", HEADINGS, rows[False])
+    print_table("The same, with the input's copy from the host", HEADINGS, rows[True])
 
 
 def part_prefetch(gpu, folder):
@@ -174,18 +179,16 @@ def part_prefetch(gpu, folder):
     for name in ("resnet18", "resnet50", "efficientnet_b0"):
         with ExitStack() as stack:
             bench = Bench(stack, gpu, folder, [name], mode="off")
-            (served, disturb), send = bench.between([name]), bench.program(name)[1]
+            served, *calls = bench.between([name])
             bare, on = {name: bench.without_prefetching(name)}, bench.forced(None)
-            arms = {
+            ways = {
                 "neither": (None, bare),
                 "on": (on, bare),
                 "prefetch": (None, served),
-                "on, prefetch": (on, served),
+                "together": (on, served),
             }
-            timed = {
-                arm: partial(disturbed_us, bench, *how, name, send, disturb) for arm, how in arms.items()
-            }
-            rows += recovery_rows(title_of([name]), interleaved(timed, ROUNDS // 2), "neither")
+            arms = {arm: partial(bench.warm_and_disturbed_us, *way, *calls) for arm, way in ways.items()}
+            rows += recovery_rows(title_of([name]), interleaved(arms, ROUNDS // 2), "neither")
     print_table("Pinning and prefetching, apart and together", HEADINGS, rows)
 
 
@@ -215,24 +218,18 @@ def other_process(gpu):
 
 
 def part_process(gpu, folder):
-    def disturb(sweep, send):
-        sweep()
-        # These keep the GPU busy until the replay is queued.
-        for _ in range(30):
-            gpu.fill(flag, 0, 4)
-        send()
-
     rows = []
     with other_process(gpu) as sweep, gpu.memory(4) as flag:
+        # The fills keep the GPU busy until the replay is queued.
+        disturb = in_order(sweep, *[partial(gpu.fill, flag, 0, 4)] * 30)
         for name in ("resnet18", "mlp"):
             with ExitStack() as stack:
-                bench = Bench(stack, gpu, folder, [name])
-                loaded, send = bench.program(name)
-                how = {name: loaded}, name, send, partial(disturb, sweep, send)
-                arms = {"off": None, "on": bench.forced(None), "auto": bench.auto(name, 1)}
-                timed = {arm: partial(disturbed_us, bench, scheme, *how) for arm, scheme in arms.items()}
-                rows += recovery_rows(title_of([name]), interleaved(timed, BUCKET_ROUNDS), "off")
-    print_table("Batch 1, after a sweep by another process", HEADINGS, rows)
+                bench = Bench(stack, gpu, folder, [name], mode="off")
+                programs, send, _ = bench.between([name])
+                timed = partial(bench.warm_and_disturbed_us, programs=programs, send=send, disturb=disturb)
+                arms = {"off": partial(timed, None), "on": partial(timed, bench.forced(None))}
+                rows += recovery_rows(title_of([name]), interleaved(arms, BUCKET_ROUNDS), "off")
+    print_table("A replay at batch 1, after a sweep by another process", HEADINGS, rows)
 
 
 def bucket_row(bench, name, rows):
@@ -306,11 +303,12 @@ def part_profiled(gpu, folder):
     for names in CASES:
         with ExitStack() as stack:
             bench = Bench(stack, gpu, folder, names, mode="off")
-            programs, disturb = bench.between(names)
+            programs, send, disturb = bench.between(names)
             for scheme in (None, bench.forced(None), bench.both):
                 with bench.under(scheme, programs):
                     for is_last in (False, False, False, True):
                         disturb()
+                        send()
                         gpu.synchronize()
                         if is_last:
                             cu.cuProfilerStart()

@@ -13,7 +13,8 @@ _CONFIDENCE = 0.998
 FEWEST_FINAL_ROUNDS = 10
 _SMALLEST_GAIN = 0.0025
 _TOLERATED_LOSS = 0.02
-# For a bucket that gains nothing itself, and stays pinned only to spare the others a switch.
+# Where only the same model's other buckets gain. Another model's gain comes from alternating with this one,
+# and letting go would lose it for good.
 _HARMLESS_LOSS = 0.01
 _FINALISTS = 3
 
@@ -73,11 +74,12 @@ def _gains(case: L2Trial) -> bool:
 def _while_pinned(trials: Sequence[L2Trial]) -> list[L2Trial]:
     """Each model's trials up to its first bucket that loses, in rising order of batch."""
     kept: list[L2Trial] = []
-    harmed = set()
+    harmed, gaining = set(), {t.model for t in trials if _gains(t)}
     ordered = sorted(trials, key=lambda t: (t.model, t.batch))
     for (model, _), group in itertools.groupby(ordered, lambda t: (t.model, t.batch)):
         cases = list(group)
-        if min(t.gain for t in cases) < -(_TOLERATED_LOSS if any(map(_gains, cases)) else _HARMLESS_LOSS):
+        is_repaid = any(map(_gains, cases)) or bool(gaining - {model})
+        if min(t.gain for t in cases) < -(_TOLERATED_LOSS if is_repaid else _HARMLESS_LOSS):
             harmed.add(model)
         if model not in harmed:
             kept += cases

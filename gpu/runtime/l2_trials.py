@@ -94,17 +94,23 @@ class Stopwatch:
                 device.resize_set_aside(self._facts.default_set_aside_bytes)
 
     def warm_and_swept_us(self, replay: Call, send_inputs: Call, repeats: int) -> tuple[float, float]:
-        """As in serving, the inputs arrive after whatever swept the cache."""
+        """As in serving, the inputs arrive after whatever swept the cache. The swept time includes the
+        handover from the copy engine, which the sweep slows and pinning can speed up again."""
 
         def sweep_and_send() -> None:
             self.sweep()
             send_inputs()
 
+        def send_and_settle() -> None:
+            # With a warm cache that handover only adds noise, of more than the loss that is looked for.
+            send_inputs()
+            self._device.fill(self._workspace, 0, 4)
+
         swept = self._device.time(replay, repeats, sweep_and_send, warm_ups=1)
         # These keep the GPU busy while the host queues replays that are shorter than their own launch.
         for _ in range(_HEAD_START_SWEEPS):
             self.sweep()
-        return median(self._device.time(replay, repeats, send_inputs, warm_ups=repeats)), median(swept)
+        return median(self._device.time(replay, repeats, send_and_settle, warm_ups=repeats)), median(swept)
 
     def _primer(self, address: int, window: L2Window) -> Recording:
         if (address, window) not in self._primers:

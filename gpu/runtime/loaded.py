@@ -76,7 +76,7 @@ class LoadedProgram:
         """A call that sends them as a request's are sent, from page-locked memory. A replay overwrites its
         inputs, and a copy on the device would leave them in the L2 where one from the host may not."""
         with ExitStack() as stack:
-            copies, flag = [], stack.enter_context(self.device.memory(4))
+            copies = []
             for port in self.program.inputs.values():
                 if port.place and (values := noise(port.dims, port.dtype)).size:
                     # Pages of their own, since no page can be locked twice.
@@ -88,8 +88,6 @@ class LoadedProgram:
             def send() -> None:
                 for address, pages in copies:
                     self.device.write(address, pages)
-                # Handing over from the copy engine takes a few µs that vary. This keeps them untimed.
-                self.device.fill(flag, 0, 4)
 
             yield send
 

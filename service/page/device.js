@@ -30,6 +30,6 @@ function cacheCard(models, liveSetAside) {
   parts.push(sized("set aside, unused", Math.max(0, setAside - sum(parts.map((part) => part.value))), "var(--line)"));
   const released = l2.mode === "auto" && (liveSetAside ?? l2.set_aside_bytes) !== l2.requested_bytes;
   const note = `${size(l2.requested_bytes)} of ${size(l2.cache_bytes)} set aside (${l2.mode})`;
-  return card("cache", "L2 cache", released ? `${note}, but let go for large batches now` : note,
+  return card("cache", "L2 cache", released ? `${note}, now let go for batches that lose` : note,
     stack(parts, l2.cache_bytes), legend(parts.filter((part) => part.value)), verdict);
 }

@@ -29,9 +29,9 @@ function pinningPanels(points, kinds, mostBytes) {
   const up = { from, to, ticks: ticks(from, to), format: percent };
   const across = { from: 0, to: 1.03 * mostBytes, ticks: byteTicks(mostBytes), format: (bytes) => `${bytes / 2 ** 20}` };
   const panels = Object.entries({ swept: "after a sweep", warm: "with a warm cache" }).map(([cache, title]) => {
-    const { node, x, y } = plot(`Time saved ${title}`, 290, 222, across, up);
+    const { node, x, y } = plot(`Time saved ${title}`, 290, 204, across, up);
     const within = (gain) => y(Math.min(to, Math.max(from, gain)));
-    node.append(svg("line", { class: "mark", x1: x(0), x2: x(across.to), y1: y(0), y2: y(0) }), svg("text", { x: x(0) + 4, y: 14 }, title));
+    node.append(svg("line", { class: "mark", x1: x(0), x2: x(across.to), y1: y(0), y2: y(0) }));
     for (const kind of kinds) {
       const own = points.filter((point) => point.cache === cache && point.kind === kind);
       const stroke = schemeColour(kind);
@@ -47,7 +47,7 @@ function pinningPanels(points, kinds, mostBytes) {
           point.chosen && svg("circle", { class: "chosen", cx, cy, r: 7, style: { fill: "none", stroke: "var(--ink)" } })));
       }
     }
-    return html("div", { style: { flex: 1 } }, node);
+    return html("div", { class: "panel" }, quiet(title), node);
   });
   return html("div", { style: { display: "flex" } }, panels);
 }

@@ -36,9 +36,9 @@ function bound(before, now, count) {
 
 function sparkline(rates) {
   const [width, height, most] = [580, 52, Math.max(1, ...rates)];
-  const x = (index) => width * (1 - (rates.length - 1 - index) / (KEPT_READINGS - 2));
+  const x = (index) => (width * index) / Math.max(1, rates.length - 1);
   const points = rates.map((value, index) => `${x(index)},${height - 2 - ((height - 8) * value) / most}`);
-  return svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Requests a second in the last minute" },
+  return svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Requests a second for up to a minute" },
     svg("line", { class: "grid", x1: 0, x2: width, y1: height - 2, y2: height - 2 }),
     svg("polyline", { points: points.join(" "), style: { fill: "none", stroke: colour(0), strokeWidth: 1.5 } }));
 }

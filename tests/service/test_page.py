@@ -18,8 +18,6 @@ from tests import photos
 from tests.onnx_models import random_inputs, residual_network, save
 from tests.servers import convserve, serving, traffic
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
 pytestmark = pytest.mark.browser
 
 MARKUP = '</script><img src=x onerror="document.title=1">&amp;$style'
@@ -38,8 +36,17 @@ def browser():
         or shutil.which("google-chrome")
     ):
         pytest.skip("no Chromium is on PATH")
-    with playwright.sync_playwright() as driver:
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=program)
+
+
+def expect(locator):
+    """Playwright is imported late, so that the `gpu` tests can be collected without it."""
+    from playwright.sync_api import expect
+
+    return expect(locator)
 
 
 @contextmanager

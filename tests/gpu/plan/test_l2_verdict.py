@@ -56,9 +56,12 @@ def test_too_few_rounds_prove_nothing():
     assert not decide((finding({("a", 1): (5, 5)}, rounds=4),), {"a": 0}).active
 
 
-def test_a_model_that_only_loses_runs_unpinned_beside_one_that_gains():
-    policy = decide((finding({("a", 1): (0, 20), ("b", 1): (-5, -5)}),), {"a": 0, "b": 0})
-    assert policy.largest_batches == {"a": 1, "b": 0}
+def test_a_model_bears_up_to_two_percent_for_anothers_gain_and_runs_unpinned_beyond():
+    policy = decide(
+        (finding({("a", 1): (0, 20), ("b", 1): (-1.5, -1.5), ("b", 2): (-5, -5), ("c", 1): (-3, 0)}),),
+        dict.fromkeys("abc", 0),
+    )
+    assert policy.largest_batches == {"a": 1, "b": 1, "c": 0}
     assert "slower for b" in policy.detail
 
 
