@@ -24,6 +24,8 @@ from tests.service.test_tritonclient import triton_infer
 
 ROWS = 32
 CYCLES = 50
+# The driver's share in `gpu.plan.budget` is fitted to the REAL models, so these check it.
+UNSEEN = ("resnext50", "mobilenet_v3_small")
 IMAGE = {"x": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
 
 
@@ -39,13 +41,13 @@ def gpu_bytes(pid):
 
 
 @contextmanager
-def empty_server(folder, *flags):
+def empty_server(folder, names, *flags):
     """It has its context and its libraries, and a repository from which nothing is loaded yet."""
     with (
         tempfile.TemporaryDirectory() as repository,
         serving(repository, "--model-control", "--device", "cuda", "--precision", "fp16", *flags) as server,
     ):
-        for name in REAL:
+        for name in names:
             (version := Path(repository, name, "1")).mkdir(parents=True)
             (version / "model.onnx").symlink_to(path_of(folder, name).absolute())
         yield server
@@ -56,7 +58,7 @@ def change(server, action, name):
 
 
 def prediction_row(folder, names, most_rows):
-    with empty_server(folder, "--max-batch-size", most_rows) as server:
+    with empty_server(folder, names, "--max-batch-size", most_rows) as server:
         # The workspace's first page is there from the start.
         empty = gpu_bytes(server.engine_pid) - PAGE_BYTES
         for name in names:
@@ -78,7 +80,8 @@ def prediction_row(folder, names, most_rows):
 def part_prediction(folder):
     """Each case has a server of its own, and NVML tells them apart, so they run side by side."""
     cases = [((REAL[0],), 1), *(((name,), ROWS) for name in REAL), ((REAL[1],), 128), (REAL, ROWS)]
-    for name in REAL:
+    cases += [((name,), ROWS) for name in UNSEEN]
+    for name in (*REAL, *UNSEEN):
         path_of(folder, name)
     with ThreadPoolExecutor(len(cases)) as pool:
         rows = list(pool.map(lambda case: prediction_row(folder, *case), cases))
@@ -123,7 +126,7 @@ def part_cycles(folder):
         triton_infer(server, steady, IMAGE)
         return time.perf_counter() - started
 
-    with empty_server(folder, "--max-batch-size", 4) as server:
+    with empty_server(folder, (steady, cycled), "--max-batch-size", 4) as server:
         change(server, "load", steady)
         rows, pids = [], (server.engine_pid, server.process.pid)
         with traffic(call) as seconds:
