@@ -24,8 +24,7 @@ from tests.service.test_tritonclient import triton_infer
 
 ROWS = 32
 CYCLES = 50
-# The driver's share in `gpu.plan.budget` is fitted to the REAL models, so these check it.
-UNSEEN = ("resnext50", "mobilenet_v3_small")
+ALONE = (*REAL, "resnext50", "mobilenet_v3_small")
 IMAGE = {"x": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
 
 
@@ -79,9 +78,8 @@ def prediction_row(folder, names, most_rows):
 
 def part_prediction(folder):
     """Each case has a server of its own, and NVML tells them apart, so they run side by side."""
-    cases = [((REAL[0],), 1), *(((name,), ROWS) for name in REAL), ((REAL[1],), 128), (REAL, ROWS)]
-    cases += [((name,), ROWS) for name in UNSEEN]
-    for name in (*REAL, *UNSEEN):
+    cases = [((REAL[0],), 1), *(((name,), ROWS) for name in ALONE), ((REAL[1],), 128), (REAL, ROWS)]
+    for name in ALONE:
         path_of(folder, name)
     with ThreadPoolExecutor(len(cases)) as pool:
         rows = list(pool.map(lambda case: prediction_row(folder, *case), cases))

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 # The driver maps memory in pages of this size. Blocks of up to half a page share theirs.
 PAGE_BYTES = 2 << 20
-# The driver's own share, fitted to NVML on an H100: its first blocks for code and graphs; a step in a
-# graph and in the copy that has an L2 window; and what a step of cuDNN's adds to that.
-_FIRST_BLOCKS_BYTES = 4 << 20
-_STEP_BYTES = 9 << 10
-_CUDNN_STEP_BYTES = 40 << 10
+# The driver's own share, fitted to NVML on an H100: its first blocks for code and graphs, and the steps
+# that those hold; each step beyond them; and what cuDNN adds once any step uses it.
+_FIRST_BLOCKS_BYTES = 3 << 20
+_FIRST_STEPS = 400
+_STEP_BYTES = 20 << 10
+_CUDNN_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Need:
     activation_bytes: int = 0
     workspace_bytes: int = 0
     steps: int = 0
-    cudnn_steps: int = 0
+    uses_cudnn: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,7 @@ def footprint(needs: Sequence[Need], limit_bytes: int | None = None) -> Footprin
     weights = [need.weight_bytes for need in needs]
     activations = max((need.activation_bytes for need in needs), default=0)
     workspace = max((need.workspace_bytes for need in needs), default=0)
-    graphs = sum(need.steps * _STEP_BYTES + need.cudnn_steps * _CUDNN_STEP_BYTES for need in needs)
-    graphs += _FIRST_BLOCKS_BYTES if needs else 0
+    graphs = _drivers_share(needs) if needs else 0
     total = _allocated(weights) + whole_pages(activations) + whole_pages(max(1, workspace)) + graphs
     return Footprint(sum(weights), activations, workspace, graphs, total, limit_bytes)
 
@@ -80,6 +80,12 @@ def describe_concessions(given_up: Concessions) -> str:
     if given_up.buckets:
         parts.append(f"batch size{'s' * bool(given_up.buckets[1:])} {', '.join(map(str, given_up.buckets))}")
     return " and ".join(parts)
+
+
+def _drivers_share(needs: Sequence[Need]) -> int:
+    further_steps = max(0, sum(need.steps for need in needs) - _FIRST_STEPS)
+    uses_cudnn = any(need.uses_cudnn for need in needs)
+    return _FIRST_BLOCKS_BYTES + further_steps * _STEP_BYTES + uses_cudnn * _CUDNN_BYTES
 
 
 def _allocated(blocks: Iterable[int]) -> int:

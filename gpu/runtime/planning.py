@@ -77,7 +77,7 @@ def need_of(programs: Sequence[Program], arena: WeightArena) -> Need:
         max(program.activation_bytes for program in programs),
         max(program.workspace_bytes for program in programs),
         len(steps),
-        sum(step.choice.provider == "cudnn" for step in steps),
+        any(step.choice.provider == "cudnn" for step in steps),
     )
 
 

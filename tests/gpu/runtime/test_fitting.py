@@ -56,7 +56,7 @@ def test_workspace_goes_before_any_bucket(within):
 
 
 @pytest.mark.parametrize(
-    ("mebibytes", "lost"), [(41, ()), (40, (8,)), (25, (8,)), (24, (4, 8)), (13, (2, 4, 8))]
+    ("mebibytes", "lost"), [(39, ()), (38, (8,)), (23, (8,)), (22, (4, 8)), (11, (2, 4, 8))]
 )
 def test_the_largest_buckets_go_one_by_one(within, mebibytes, lost):
     [fitted], memory = within([wide("a")], mebibytes * MIB)
