@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from gpu.plan.memory import align
+
 # The driver maps memory in pages of this size. Blocks of up to half a page share theirs.
 PAGE_BYTES = 2 << 20
 # The driver's own share, fitted to NVML on an H100: its first blocks for code and graphs, and the steps
@@ -49,7 +51,7 @@ class Concessions:
 
 
 def whole_pages(nbytes: int) -> int:
-    return -(-nbytes // PAGE_BYTES) * PAGE_BYTES
+    return align(nbytes, PAGE_BYTES)
 
 
 def footprint(needs: Sequence[Need], limit_bytes: int | None = None) -> Footprint:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gpu.plan.l2 import L2Facts, L2Window, Run, Scheme, Share
+from gpu.plan.memory import align
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def forced(facts: L2Facts, tenants: Sequence[Tenant], budget_bytes: int | None, 
     wanted = next((n for n in wishes if 0 < n <= facts.max_set_aside_bytes), facts.default_set_aside_bytes)
     if budget_bytes is not None:
         wanted = min(budget_bytes, facts.max_set_aside_bytes)
-    return Scheme("weights", wanted, _by_worth(tenants, _granted(wanted, step_bytes)))
+    return Scheme("weights", wanted, _by_worth(tenants, align(wanted, step_bytes)))
 
 
 def candidates(
@@ -43,19 +44,19 @@ def candidates(
     """What `auto` measures: each size that the driver grants, up to the first that holds everything."""
     most, default = facts.max_set_aside_bytes, facts.default_set_aside_bytes
     hot_bytes = max(min(tenant.activation_bytes) for tenant in tenants)
-    useful = _granted(sum(tenant.weight_bytes for tenant in tenants) + hot_bytes, step_bytes)
+    useful = align(sum(tenant.weight_bytes for tenant in tenants) + hot_bytes, step_bytes)
     sizes = list(range(step_bytes, min(most, useful) + 1, step_bytes))
     # The kinds that seldom win are tried at fewer sizes, to keep the search short.
-    few = {min(sizes[-1], _granted(n, step_bytes)) for n in (default, 2 * default, most)}
+    few = {min(sizes[-1], align(n, step_bytes)) for n in (default, 2 * default, most)}
     if budget_bytes is not None:
-        sizes = list(few := {_granted(min(budget_bytes, most), step_bytes)})
+        sizes = list(few := {align(min(budget_bytes, most), step_bytes)})
     schemes = [Scheme("weights", size, _by_worth(tenants, size)) for size in sizes]
     for size in (size for size in sizes if size > hot_bytes and size >= min(few)):
         shares = (replace(s, activation_bytes=hot_bytes) for s in _by_worth(tenants, size - hot_bytes))
         schemes.append(Scheme("both", size, tuple(shares)))
     for size in sorted(few):
         shares = (Share(t.name, activation_bytes=min(size, max(t.activation_bytes))) for t in tenants)
-        needed = min(size, max(_granted(n, step_bytes) for t in tenants for n in (1, *t.activation_bytes)))
+        needed = min(size, max(align(n, step_bytes) for t in tenants for n in (1, *t.activation_bytes)))
         schemes.append(Scheme("activations", size if budget_bytes else needed, tuple(shares)))
         schemes += _by_ratio(facts, tenants, size)
     for tenant in _foremost(tenants) if tenants[1:] else ():
@@ -87,7 +88,3 @@ def _by_ratio(facts: L2Facts, tenants: Sequence[Tenant], room_bytes: int) -> Ite
 def _foremost(tenants: Sequence[Tenant]) -> list[Tenant]:
     highest = max(tenant.priority for tenant in tenants)
     return [tenant for tenant in tenants if tenant.priority == highest]
-
-
-def _granted(nbytes: int, step_bytes: int) -> int:
-    return -(-nbytes // step_bytes) * step_bytes

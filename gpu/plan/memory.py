@@ -29,8 +29,8 @@ class Lifetime(NamedTuple):
     last_step: int
 
 
-def align(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+def align(nbytes: int, multiple: int = ALIGNMENT_BYTES) -> int:
+    return -(-nbytes // multiple) * multiple
 
 
 def peak_bytes(lifetimes: Iterable[Lifetime]) -> int:

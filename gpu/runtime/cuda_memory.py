@@ -3,6 +3,7 @@
 from typing import Any
 
 from gpu.errors import OutOfMemoryError
+from gpu.plan.memory import align
 from gpu.runtime.device import Growable
 from gpu.runtime.driver import check, cu, release
 
@@ -56,7 +57,7 @@ class VirtualArena(Growable):
         release(cu.cuMemAddressFree(self.address, self._reserved_bytes))
 
     def _whole_pages(self, nbytes: int) -> int:
-        return -(-nbytes // self._page_bytes) * self._page_bytes
+        return align(nbytes, self._page_bytes)
 
 
 def _out_of_memory(nbytes: int) -> OutOfMemoryError:
