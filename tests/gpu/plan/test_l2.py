@@ -20,3 +20,7 @@ H100 = l2.L2Facts((9, 0), 50 << 20, 32_768_000, 9_830_400, 128 << 20)
 )
 def test_pinning_is_not_tried_where_it_cannot_work(mode, facts, reason):
     assert l2.obstacle(mode, facts)[0] == reason
+
+
+def test_nothing_stands_in_the_way_on_an_h100():
+    assert l2.obstacle("on", H100) is None

@@ -66,7 +66,9 @@ def test_no_scheme_marks_more_than_its_set_aside_holds_or_the_device_allows(desc
     models = [
         Tenant(str(i), tuple(runs), (n, 2 * n), priority) for i, (runs, n, priority) in enumerate(described)
     ]
-    for scheme in [forced(H100, models, budget, STEP), *candidates(H100, models, budget, STEP)]:
+    on = forced(H100, models, budget, STEP)
+    assert sum(pinned(on).values()) >= min(on.set_aside_bytes, sum(model.weight_bytes for model in models))
+    for scheme in [on, *candidates(H100, models, budget, STEP)]:
         windows = [share.weights for share in scheme.shares]
         marked = sum(window.nbytes * float(np.float32(window.ratio)) for window in windows)
         marked += max(share.activation_bytes for share in scheme.shares)
