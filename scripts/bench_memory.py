@@ -24,7 +24,8 @@ from tests.service.test_tritonclient import triton_infer
 
 ROWS = 32
 CYCLES = 50
-ALONE = (*REAL, "resnext50", "mobilenet_v3_small")
+# The driver's share was fitted without the last two.
+ALONE = (*REAL, "resnext50", "mobilenet_v3_small", "resnet34", "mobilenet_v2")
 IMAGE = {"x": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
 
 

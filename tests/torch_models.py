@@ -174,8 +174,10 @@ class Segmenter(nn.Module):
 # How to build each, one row's shape, and which of its axes beside the batch are dynamic.
 MODELS = {
     "resnet18": (torchvision.models.resnet18, (3, 224, 224), ()),
+    "resnet34": (torchvision.models.resnet34, (3, 224, 224), ()),
     "resnet50": (torchvision.models.resnet50, (3, 224, 224), ()),
     "efficientnet_b0": (torchvision.models.efficientnet_b0, (3, 224, 224), ()),
+    "mobilenet_v2": (torchvision.models.mobilenet_v2, (3, 224, 224), ()),
     "mobilenet_v3_large": (torchvision.models.mobilenet_v3_large, (3, 224, 224), ()),
     "mobilenet_v3_small": (torchvision.models.mobilenet_v3_small, (3, 224, 224), ()),
     "resnext50": (torchvision.models.resnext50_32x4d, (3, 224, 224), ()),
