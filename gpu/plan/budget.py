@@ -24,6 +24,8 @@ class Need:
     workspace_bytes: int = 0
     steps: int = 0
     uses_cudnn: bool = False
+    inbound_bytes: int = 0
+    outbound_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Footprint:
     graph_bytes: int = 0
     total_bytes: int = 0
     limit_bytes: int | None = None
+    inbound_bytes: int = 0
+    outbound_bytes: int = 0
 
     @property
     def fits(self) -> bool:
@@ -55,13 +59,16 @@ def whole_pages(nbytes: int) -> int:
 
 
 def footprint(needs: Sequence[Need], limit_bytes: int | None = None) -> Footprint:
-    """Weights add up. The two shared arenas are as large as the largest need."""
+    """Weights add up. The shared arenas and buffers are as large as the largest need."""
     weights = [need.weight_bytes for need in needs]
     activations = max((need.activation_bytes for need in needs), default=0)
     workspace = max((need.workspace_bytes for need in needs), default=0)
     graphs = _drivers_share(needs) if needs else 0
-    total = _allocated(weights) + whole_pages(activations) + whole_pages(max(1, workspace)) + graphs
-    return Footprint(sum(weights), activations, workspace, graphs, total, limit_bytes)
+    inbound = max((need.inbound_bytes for need in needs), default=0)
+    outbound = max((need.outbound_bytes for need in needs), default=0)
+    shared = sum(map(whole_pages, (activations, max(1, workspace), inbound, outbound)))
+    total = _allocated(weights) + shared + graphs
+    return Footprint(sum(weights), activations, workspace, graphs, total, limit_bytes, inbound, outbound)
 
 
 def workspace_room(memory: Footprint) -> int:

@@ -11,6 +11,9 @@ from gpu.plan.budget import Concessions, Footprint
 from gpu.plan.l2 import L2Policy, L2Window
 from gpu.plan.memory import Lifetime, peak_bytes
 
+# A smaller copy takes about 20 µs, which is not worth a page of memory to hide.
+LEAST_STAGED_BYTES = 1 << 20
+
 Provider = Literal["cudnn", "triton", "host"]
 # Constants are those of one shape that came after load.
 Arena = Literal["activations", "weights", "constants"]
@@ -90,6 +93,12 @@ class PlacedPort:
     dims: tuple[int, ...]
     dtype: str
     place: Place | None
+
+
+def staging_bytes(ports: Mapping[str, PlacedPort]) -> int:
+    """The buffer through which a program's inputs, or its outputs, travel while another batch runs."""
+    nbytes = sum(port.place.nbytes for port in ports.values() if port.place)
+    return nbytes if nbytes >= LEAST_STAGED_BYTES else 0
 
 
 @dataclass(frozen=True)

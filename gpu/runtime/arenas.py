@@ -31,11 +31,13 @@ class Arenas:
 
 @dataclass(frozen=True)
 class SharedArenas:
-    """One activation arena and one workspace for all models, each as large as the largest of the `needs`."""
+    """All models share them, so each is as large as the largest of the `needs`."""
 
     device: Device
     activations: Growable
     workspace: Growable
+    inbound: Growable
+    outbound: Growable
     limit_bytes: int | None
     needs: list[Need] = field(default_factory=list)
 
@@ -52,6 +54,8 @@ class SharedArenas:
                     raise OutOfMemoryError(f"it takes {mebibytes(memory.total_bytes)}, over --memory-limit")
                 self.activations.grow(need.activation_bytes)
                 self.workspace.grow(need.workspace_bytes)
+                self.inbound.grow(need.inbound_bytes)
+                self.outbound.grow(need.outbound_bytes)
             yield
         finally:
             with self.device.turn:
@@ -59,6 +63,8 @@ class SharedArenas:
                 memory = self.footprint()
                 self.activations.shrink(memory.activation_bytes)
                 self.workspace.shrink(max(_FLAG_BYTES, memory.workspace_bytes))
+                self.inbound.shrink(memory.inbound_bytes)
+                self.outbound.shrink(memory.outbound_bytes)
 
     def beside(self, weights: int, constants: int = 0) -> Arenas:
         return Arenas(weights, self.activations.address, self.workspace.address, constants)
@@ -66,8 +72,13 @@ class SharedArenas:
 
 @contextmanager
 def shared_arenas(device: Device, limit_bytes: int | None) -> Iterator[SharedArenas]:
-    with device.growable(0) as activations, device.growable(_FLAG_BYTES) as workspace:
-        yield SharedArenas(device, activations, workspace, limit_bytes)
+    with (
+        device.growable(0) as activations,
+        device.growable(_FLAG_BYTES) as workspace,
+        device.growable(0) as inbound,
+        device.growable(0) as outbound,
+    ):
+        yield SharedArenas(device, activations, workspace, inbound, outbound, limit_bytes)
 
 
 @contextmanager

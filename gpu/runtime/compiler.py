@@ -25,6 +25,7 @@ import orjson
 from gpu import kernels
 from gpu.files import write_atomically
 from gpu.kernels.launch import Kernel, nested
+from gpu.processes import die_with
 from gpu.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -71,9 +72,10 @@ def compile_kernels(
     progress("Compiling kernels", 0, len(missing))
     # A worker takes as long to start as a few kernels do to compile.
     workers = min(math.ceil(len(missing) / 3), len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory(prefix="convserve-") as scratch,
-        ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (scratch,)) as pool,
+        ProcessPoolExecutor(workers, spawn, _start_worker, (scratch, os.getpid())) as pool,
     ):
         jobs = {pool.submit(_try_to_compile, kernel, arch, deadline): kernel for kernel in missing}
         for done, job in enumerate(as_completed(jobs), 1):
@@ -104,7 +106,8 @@ def _try_to_compile(kernel: Kernel, arch: int, deadline: float) -> Binary | Fail
         return "uncompilable", " ".join(str(cause).split())[-300:]
 
 
-def _start_worker(scratch: str) -> None:
+def _start_worker(scratch: str, parent_pid: int) -> None:
+    die_with(parent_pid)
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ.update(TRITON_CACHE_DIR=scratch, TRITON_DISABLE_LINE_INFO="1")
 

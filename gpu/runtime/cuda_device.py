@@ -1,4 +1,4 @@
-"""One GPU: its context, its stream, its memory and its kernels."""
+"""One GPU: its context, its streams, its memory and its kernels."""
 
 import math
 import threading
@@ -20,10 +20,13 @@ from gpu.runtime.compiler import Failure, compile_kernels
 from gpu.runtime.cuda_graph import CudaGraph
 from gpu.runtime.cuda_kernel import LoadedKernel
 from gpu.runtime.cuda_memory import VirtualArena, check_allocation
+from gpu.runtime.cuda_queue import CudaQueue
 from gpu.runtime.cudnn_engines import Cudnn
 from gpu.runtime.device import Call, Device, Growable, Opener
 from gpu.runtime.discovery import open_gpu
 from gpu.runtime.driver import check, cu, release
+from gpu.runtime.nvjpeg import NvJpeg
+from gpu.runtime.queues import Queues
 from gpu.runtime.timing import time_calls
 
 _SET_ASIDE = cu.CUlimit.CU_LIMIT_PERSISTING_L2_CACHE_SIZE
@@ -46,8 +49,9 @@ class CudaDevice(Device):
         self.chip = Chip(10 * major + minor, self.attribute("MULTIPROCESSOR_COUNT"), shared_bytes)
         self._context = check(cu.cuDevicePrimaryCtxRetain(self._handle))
         self.make_current()
-        flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
-        self._main_stream, self._side_stream = (check(cu.cuStreamCreate(flags)) for _ in range(2))
+        self._all_queues = main, inbound, outbound, side = [CudaQueue() for _ in range(4)]
+        self.queues = Queues(main, inbound, outbound)
+        self._main_stream, self._inbound_stream, self._side_stream = main.stream, inbound.stream, side.stream
         self._thread_aside: int | None = None
         self.l2: L2Facts = L2Facts(
             capability=(major, minor),
@@ -68,8 +72,8 @@ class CudaDevice(Device):
         self._cudnn.close()
         for kernel in self._kernels.values():
             kernel.close()
-        release(cu.cuStreamDestroy(self._main_stream))
-        release(cu.cuStreamDestroy(self._side_stream))
+        for queue in self._all_queues:
+            queue.close()
         release(cu.cuDevicePrimaryCtxRelease(self._handle))
 
     @property
@@ -93,6 +97,9 @@ class CudaDevice(Device):
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(check(cu.cuDeviceGetAttribute(attribute, self._handle)))
 
+    def jpeg_decoder(self) -> closing[NvJpeg]:
+        return closing(NvJpeg(int(self._inbound_stream)))
+
     def free_bytes(self) -> int:
         return int(check(cu.cuMemGetInfo())[0])
 
@@ -104,7 +111,7 @@ class CudaDevice(Device):
             yield
         finally:
             with self.turn:
-                release(cu.cuStreamSynchronize(self._main_stream))
+                release(cu.cuCtxSynchronize())
                 release(cu.cuMemHostUnregister(host.ctypes.data))
 
     def _reserve(self) -> AbstractContextManager[Growable]:

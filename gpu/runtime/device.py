@@ -14,6 +14,7 @@ from gpu.plan.program import Choice
 from gpu.plan.ranking import Engine
 from gpu.progress import Progress
 from gpu.runtime.compiler import Failure
+from gpu.runtime.queues import Queue, Queues
 from gpu.runtime.turns import Turns
 
 # Queues work on the device's stream. Nothing is known to be done until `synchronize` returns.
@@ -49,6 +50,7 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self.allocations, self.turn = 0, Turns()
+        self.queues = Queues(Queue(), Queue(), Queue())
 
     def make_current(self) -> None:  # noqa: B027 (only a GPU needs it)
         """A thread calls this before it first uses the device."""

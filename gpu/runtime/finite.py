@@ -1,7 +1,5 @@
 """Looking for NaN and infinity in large outputs on the device, so that the host need not read them again."""
 
-import numpy as np
-
 from gpu.kernels.launch import Kernel, Launch, ceil_div, describe
 from gpu.kernels.problems import Operand
 from gpu.plan.program import Program
@@ -20,16 +18,14 @@ def kernels_of(program: Program) -> set[Kernel]:
     return {launch.kernel for launch in launches if launch}
 
 
-def is_known_finite(loaded: LoadedProgram, rows: int | None, workspace: int) -> bool:
-    """Of the first `rows` of the last run, or of all. False also where the host should look for itself."""
-    device, found = loaded.device, np.ones(1, np.int32)
+def scan_outputs(loaded: LoadedProgram, rows: int | None, workspace: int) -> bool:
+    """Queues a scan of the first `rows`, or of all, whose finding is the workspace's first int32. Returns
+    False instead where the host should look for itself."""
     if scans := _scans(loaded.program, rows):
-        device.fill(workspace, 0, found.nbytes)
-        for offset, launch in scans:
-            device.bind_launch(launch, {"values": loaded.activations + offset, "found": workspace})()
-        device.read(workspace, found)
-        device.synchronize()
-    return not found[0]
+        loaded.device.fill(workspace, 0, 4)
+    for offset, launch in scans:
+        loaded.device.bind_launch(launch, {"values": loaded.activations + offset, "found": workspace})()
+    return bool(scans)
 
 
 def reading(nbytes: int) -> Launch:

@@ -6,64 +6,128 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
 from gpu.graph.ir import InputShapes
 from gpu.graph.probe import Tensors
 from gpu.graph.tensors import Array
+from gpu.kernels.resample import Picture
 from gpu.plan.l2 import L2Window
 from gpu.plan.program import Program
 from gpu.runtime.device import Call, Device, Recording
+from gpu.runtime.queues import Copy
 from gpu.runtime.staged import Staged
 
 
 @dataclass(frozen=True)
+class Work:
+    """One caller's part of a batch. An output that is None is made by the run. A caller whose `rows` is None
+    is the only one, and has the program's shape."""
+
+    inputs: Mapping[str, Array | Picture]
+    outputs: dict[str, Array | None]
+    rows: int | None
+
+    @property
+    def tensors(self) -> dict[str, Array]:
+        return {name: x for name, x in self.inputs.items() if not isinstance(x, Picture)}
+
+    def give(self, name: str, result: Array, start: int) -> None:
+        """Takes its own rows of a whole batch's output."""
+        own = result[slice(start, start + self.rows) if self.rows else ...]
+        if (array := self.outputs[name]) is None:
+            self.outputs[name] = own
+        else:
+            array[...] = own
+
+
+class Transfer(NamedTuple):
+    """An input or an output on the device, and the callers' contiguous arrays by their offsets in it."""
+
+    address: int
+    parts: Sequence[tuple[int, Array]]
+
+    @property
+    def nbytes(self) -> int:
+        return self.parts[-1][0] + self.parts[-1][1].nbytes
+
+    def inward(self) -> list[Copy]:
+        return [(self.address + offset, array.ctypes.data, array.nbytes) for offset, array in self.parts]
+
+    def outward(self) -> list[Copy]:
+        return [(array.ctypes.data, self.address + offset, array.nbytes) for offset, array in self.parts]
+
+
+@dataclass(frozen=True)
 class LoadedProgram:
+    """A batch's rows lie end to end. Spare rows keep whatever was there; no other row reads them."""
+
     device: Device
     program: Program
     activations: int
     calls: Sequence[Call]
     recording: Recording
 
-    def run(
-        self,
-        inputs: Sequence[Tensors],
-        outputs: Sequence[dict[str, Array | None]],
-        rows: Sequence[int | None],
-    ) -> None:
-        """Lays the callers' rows end to end, replays once, and fills the outputs that each asked for. One
-        that is None is made here. A caller whose `rows` is None is the only one, and has the program's shape.
-
-        Spare rows of the bucket keep whatever was there; no other row reads them. Call it in a turn.
-        """
-        on_host = self._write(inputs)
-        if isinstance(self.recording, Staged):
-            self.recording.run(on_host)
-        else:
-            self.recording.replay()
-        start = 0
-        for count, tensors in zip(rows, outputs, strict=True):
-            for name, array in tensors.items():
-                port = self.program.outputs[name]
-                if port.place:
-                    dims = (count, *port.dims[1:]) if count else port.dims
-                    tensors[name] = target = np.empty(dims, port.dtype) if array is None else array
-                    skipped = start * port.place.nbytes // self.program.batch
-                    self.device.read(self.activations + port.place.offset + skipped, target)
-                elif array is None:
-                    tensors[name] = on_host[name][slice(start, start + count) if count else ...]
-                else:
-                    array[...] = on_host[name][slice(start, start + count) if count else ...]
-            start += count or 0
-        self.device.synchronize()
-
     def infer(self, inputs: Tensors, rows: int | None = None) -> dict[str, Array]:
-        """For one caller, who wants every output."""
-        outputs: dict[str, Array | None] = dict.fromkeys(self.program.outputs)
+        """For one caller, who wants every output and waits for it."""
+        contiguous = {name: np.asarray(x, order="C") for name, x in inputs.items()}
+        batch, main = [Work(contiguous, dict.fromkeys(self.program.outputs), rows)], self.device.queues.main
         with self.device.turn:
-            self.run([{name: np.asarray(x, order="C") for name, x in inputs.items()}], [outputs], [rows])
-        return {name: array for name, array in outputs.items() if array is not None}
+            main.copy([copy for transfer in self.uploads(batch) for copy in transfer.inward()])
+            transfers = self.downloads(batch, self.execute(batch))
+            main.copy([copy for transfer in transfers for copy in transfer.outward()])
+            self.device.synchronize()
+        return {name: array for name, array in batch[0].outputs.items() if array is not None}
+
+    def uploads(self, batch: Sequence[Work]) -> list[Transfer]:
+        transfers = []
+        for name, port in self.program.inputs.items():
+            if port.place:
+                row_bytes = port.place.nbytes // self.program.batch
+                parts = ((start * row_bytes, work.inputs[name]) for start, work in with_starts(batch))
+                arrays = [(offset, x) for offset, x in parts if not isinstance(x, Picture)]
+                transfers.append(Transfer(self.activations + port.place.offset, arrays))
+        return transfers
+
+    def execute(self, batch: Sequence[Work]) -> dict[str, Array]:
+        """Queues the steps, and waits for any that the host runs. Returns the values that the host has."""
+        on_host: dict[str, Array] = {}
+        if not isinstance(self.recording, Staged):
+            self.recording.replay()
+            return on_host
+        rows = sum(work.rows or self.program.batch for work in batch)
+        for name, port in self.program.inputs.items():
+            if not port.place:
+                on_host[name] = np.empty(port.dims, port.dtype) if 0 in port.dims else batch[0].tensors[name]
+                continue
+            # A host node may refuse what was left in a spare row, so those repeat the first.
+            first, row_bytes = self.activations + port.place.offset, port.place.nbytes // self.program.batch
+            for spare in range(rows, self.program.batch):
+                self.device.copy(first + spare * row_bytes, first, row_bytes)
+        self.recording.run(on_host)
+        return on_host
+
+    def downloads(self, batch: Sequence[Work], on_host: Mapping[str, Array]) -> list[Transfer]:
+        """Of the outputs that each caller asked for. Those that are on the host are handed over at once."""
+        transfers = []
+        for name, port in self.program.outputs.items():
+            parts = []
+            for start, work in with_starts(batch):
+                if name not in work.outputs:
+                    continue
+                if not port.place:
+                    work.give(name, on_host[name], start)
+                    continue
+                if (array := work.outputs[name]) is None:
+                    dims = (work.rows, *port.dims[1:]) if work.rows else port.dims
+                    array = work.outputs[name] = np.empty(dims, port.dtype)
+                parts.append((start * port.place.nbytes // self.program.batch, array))
+            if port.place:
+                transfers.append(Transfer(self.activations + port.place.offset, parts))
+        return transfers
 
     def write_random_inputs(self) -> None:
         """For timing: kernels run faster on zeros than on real data."""
@@ -91,24 +155,6 @@ class LoadedProgram:
 
             yield send
 
-    def _write(self, inputs: Sequence[Tensors]) -> dict[str, Array]:
-        """Returns the inputs that stay on the host."""
-        on_host = {}
-        for name, port in self.program.inputs.items():
-            if not port.place:
-                on_host[name] = np.empty(port.dims, port.dtype) if 0 in port.dims else inputs[0][name]
-                continue
-            address = first = self.activations + port.place.offset
-            for tensors in inputs:
-                self.device.write(address, tensors[name])
-                address += tensors[name].nbytes
-            # A host node may refuse what was left in a spare row, so those repeat the first.
-            if self.program.graph and address < (end := first + port.place.nbytes):
-                row_bytes = port.place.nbytes // self.program.batch
-                for spare in range(address, end, row_bytes):
-                    self.device.copy(spare, first, row_bytes)
-        return on_host
-
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -124,6 +170,11 @@ class LoadedModel:
 
     def program_for(self, rows: int) -> LoadedProgram:
         return next(loaded for loaded in self.programs.values() if loaded.program.batch >= rows)
+
+
+def with_starts(batch: Sequence[Work]) -> Iterator[tuple[int, Work]]:
+    """Each part with its first row."""
+    return zip(accumulate((work.rows or 0 for work in batch), initial=0), batch, strict=False)
 
 
 def noise(dims: tuple[int, ...], dtype: str) -> Array:

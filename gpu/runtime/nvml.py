@@ -15,6 +15,7 @@ READINGS: dict[str, tuple[str, Callable[[Any], float]]] = {
         lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
     ),
     "power_watts": ("Power draw", lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000),
+    "power_limit_watts": ("Power limit", lambda gpu: pynvml.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000),
     "temperature_celsius": (
         "Core temperature",
         lambda gpu: pynvml.nvmlDeviceGetTemperatureV(gpu, pynvml.NVML_TEMPERATURE_GPU),

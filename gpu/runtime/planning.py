@@ -17,7 +17,7 @@ from gpu.plan.l2 import obstacle
 from gpu.plan.l2_schemes import Tenant
 from gpu.plan.limits import Limits
 from gpu.plan.planner import build_program
-from gpu.plan.program import Choice, Program
+from gpu.plan.program import Choice, Program, staging_bytes
 from gpu.plan.selection import Selection
 from gpu.plan.store import KERNELS, PlanStore
 from gpu.plan.tasks import Lowered, lower
@@ -78,6 +78,8 @@ def need_of(programs: Sequence[Program], arena: WeightArena) -> Need:
         max(program.workspace_bytes for program in programs),
         len(steps),
         any(step.choice.provider == "cudnn" for step in steps),
+        max(staging_bytes(program.inputs) for program in programs),
+        max(staging_bytes(program.outputs) for program in programs),
     )
 
 

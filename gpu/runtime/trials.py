@@ -14,6 +14,7 @@ from typing import Any
 from gpu.errors import UserError
 from gpu.kernels.problems import ConvProblem
 from gpu.plan.program import Choice, Ranked
+from gpu.processes import die_with
 from gpu.progress import silent
 from gpu.runtime.device import Opener
 from gpu.runtime.testbed import Example, Testbed, comparison, tolerance
@@ -60,7 +61,7 @@ class _Child:
     def __init__(self, opener: Opener, jobs: Sequence[Job]) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,))
+        self._process = context.Process(target=_serve, args=(theirs, os.getpid()))
         self._process.start()
         theirs.close()
         self._pipe.send((opener, [job for job in jobs if job.candidates]))
@@ -81,7 +82,8 @@ class _Child:
         self._pipe.close()
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, parent_pid: int) -> None:
+    die_with(parent_pid)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
     opener, jobs = pipe.recv()
     try:

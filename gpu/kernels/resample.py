@@ -1,0 +1,100 @@
+"""The launch that makes a model's input of decoded pictures, and the table that it reads."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpu.graph.tensors import Array, Dims
+from gpu.kernels.launch import Launch, ceil_div, describe
+from gpu.kernels.problems import Operand
+
+# How many pixels each filter reaches to either side, where it does not shrink.
+FILTERS = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
+FIELDS = 16
+MOST_PIXELS = 4096 * 4096
+_BLOCK = 128
+# By EXIF orientation: whether the axes swap, and whether the stored rows and columns then run backwards.
+_ORIENTATIONS = {
+    1: (False, False, False), 2: (False, False, True), 3: (False, True, True), 4: (False, True, False),
+    5: (True, False, False), 6: (True, True, False), 7: (True, True, True), 8: (True, False, True),
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A channel's level from 0 to 255 becomes `level * factor + shift`."""
+
+    dtype: str
+    channels: int
+    channels_last: bool
+    bgr: bool
+    filter: str
+    factors: tuple[float, ...]
+    shifts: tuple[float, ...]
+
+
+class Cut(NamedTuple):
+    """A picture's size as it is stored, and the box that is kept of it once it is upright."""
+
+    width: int
+    height: int
+    orientation: int
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+    @property
+    def nbytes(self) -> int:
+        return 3 * self.width * self.height
+
+
+@dataclass(eq=False)
+class Picture:
+    """It stands in for an input of one row with this `shape`. If it has `failed`, that row is not its own."""
+
+    jpeg: Array
+    cut: Cut
+    shape: Dims
+    failed: bool = False
+
+
+def upright_size(width: int, height: int, orientation: int) -> tuple[int, int]:
+    return (height, width) if _ORIENTATIONS[orientation][0] else (width, height)
+
+
+def table_row(recipe: Recipe, cut: Cut, offset: int, row: int, size: tuple[int, int]) -> list[float]:
+    """For the picture at `offset` among the pixels, which becomes that `row`, of that height and width."""
+    swapped, *backwards = _ORIENTATIONS[cut.orientation]
+    axes = []
+    for length, stride, flipped in zip((cut.height, cut.width), (3 * cut.width, 3), backwards, strict=True):
+        offset += flipped * (length - 1) * stride
+        axes.append((length, -stride if flipped else stride))
+    down, across = axes[::-1] if swapped else axes
+    return [
+        offset, row,
+        *down, cut.top, (cut.bottom - cut.top) / size[0],
+        *across, cut.left, (cut.right - cut.left) / size[1],
+        *(recipe.factors * 3)[:3], *(recipe.shifts * 3)[:3],
+    ]  # fmt: skip
+
+
+def launch(recipe: Recipe, count: int, size: tuple[int, int]) -> Launch:
+    operands = {"pixels": "uint8", "table": "float64", "y": recipe.dtype}
+    constants = {
+        "FILTER": recipe.filter,
+        "REACH": FILTERS[recipe.filter],
+        "CHANNELS": recipe.channels,
+        "CHANNELS_LAST": recipe.channels_last,
+        "REVERSED": recipe.bgr and recipe.channels == 3,
+        "FIELDS": FIELDS,
+        "BLOCK": _BLOCK,
+    }
+    return describe(
+        "resample",
+        ".resample.resample",
+        (ceil_div(size[0] * size[1], _BLOCK), count),
+        {role: Operand((0,), dtype) for role, dtype in operands.items()},
+        {"height": size[0], "width": size[1]},
+        constants,  # type: ignore[arg-type]
+        rereads=True,
+    )
