@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` is quick."""
 
+import logging
 import sys
 from contextlib import closing
 from enum import StrEnum
@@ -11,9 +12,10 @@ import typer
 from rich.console import Console
 
 from gpu.errors import UserError
-from service.console import configure_logging, console, progress_bars
-from service.engine.launcher import EngineProcess, create_shared_memory
+from service.console import configure_logging, progress_bars, say
 from service.flags import with_settings
+from service.ipc.children import Family
+from service.ipc.layout import Layout
 from service.settings import FLAGS, Settings
 
 app = typer.Typer(
@@ -27,14 +29,11 @@ app = typer.Typer(
 _MODEL_HELP = "FILE.onnx, NAME=FILE.onnx, a folder, a repository, or hf:OWNER/REPO[/FILE.onnx][@REVISION]."
 _DIFF_HELP = "Show only what changed: through --deny, or else through tuning, or since the plan in --against."
 _SERVING_FLAGS = (
-    "host",
-    "port",
-    "max_batch_delay",
-    "max_queue",
-    "max_body_size",
-    "max_shapes",
-    "model_control",
-)
+    "host", "port", "grpc_port", "workers", "jpeg_decoder", "max_batch_delay", "max_queue", "max_body_size",
+    "max_shapes", "model_control", "client_timeout", "stall_timeout", "max_restarts", "drain_timeout",
+    "api_key_file", "tls_cert", "tls_key", "client_shared_memory", "triton_metrics", "log_format",
+    "access_log",
+)  # fmt: skip
 _PLANNING_FLAGS = [name for name in FLAGS if name not in _SERVING_FLAGS]
 Model = Annotated[str, typer.Argument(help=_MODEL_HELP)]
 Models = Annotated[list[str] | None, typer.Argument(help=_MODEL_HELP)]
@@ -48,11 +47,12 @@ class Peer(StrEnum):
 @app.command()
 @with_settings(FLAGS)
 def serve(settings: Settings, models: Models = None) -> None:
-    """Serve models over HTTP. With none named: those of the config file, or else microsoft/resnet-50."""
-    with closing(EngineProcess(create_shared_memory(settings.max_body_size))) as engine:
-        from service import server
+    """Serve models. With none named: those of the config file, or else microsoft/resnet-50."""
+    configure_logging(settings.log_format)
+    with closing(Family(Layout.of(settings))) as family:
+        from service.supervisor import server
 
-        server.serve(engine, models or [], settings)
+        server.serve(family, models or [], settings)
 
 
 @app.command()
@@ -174,7 +174,7 @@ def main() -> None:
     try:
         app(prog_name="convserve")
     except UserError as error:
-        console.print(f"error: {error}")
+        say(f"error: {error}", logging.ERROR)
         sys.exit(1)
 
 

@@ -1,28 +1,72 @@
 """Logs and progress, on stderr."""
 
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any
 
+import orjson
 import rich.progress
 from rich.console import Console
 
 from gpu.progress import Progress
 
 console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+# What is logged while a request is served carries its id.
+request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
 class _ConsoleHandler(logging.Handler):
     """Prints above a progress bar instead of through it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        console.print(self.format(record))
+        record.request = f"[{known}] " if (known := request_id.get()) else ""
+        if console.is_terminal:
+            console.print(self.format(record))
+        else:
+            sys.stderr.write(self.format(record) + "\n")
 
 
-def configure_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[_ConsoleHandler()])
+class _JsonHandler(logging.Handler):
+    """One write for each line, so that the processes' lines do not mix."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line: dict[str, Any] = {
+            "time": datetime.fromtimestamp(record.created, UTC),
+            "level": record.levelname.lower(),
+            "pid": record.process,
+            "message": record.getMessage().encode(errors="replace").decode(),
+            **({"request_id": known} if (known := request_id.get()) else {}),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["exception"] = logging.Formatter().formatException(record.exc_info)
+        sys.stderr.write(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE).decode())
+
+
+def configure_logging(log_format: str = "text") -> None:
+    handler = _JsonHandler() if log_format == "json" else _ConsoleHandler()
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(request)s%(message)s", handlers=[handler], force=True
+    )
+    logging.captureWarnings(log_format == "json")
     for package in ("gpu", "service"):
         logging.getLogger(package).setLevel(logging.INFO)
+
+
+def say(text: str, level: int = logging.INFO) -> None:
+    """As it is, unless the log is JSON."""
+    if _logs_json():
+        logging.getLogger(__name__).log(level, "%s", text.strip())
+    else:
+        console.print(text)
+
+
+def _logs_json() -> bool:
+    return any(isinstance(handler, _JsonHandler) for handler in logging.root.handlers)
 
 
 @contextmanager
@@ -35,15 +79,14 @@ def progress_bars() -> Iterator[Progress]:
         rich.progress.TimeElapsedColumn(),
     )
     stages: dict[str, rich.progress.TaskID] = {}
-    with rich.progress.Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bars:
+    is_drawn = console.is_terminal and not _logs_json()
+    with rich.progress.Progress(*columns, console=console, transient=True, disable=not is_drawn) as bars:
 
         def show(stage: str, done: int, total: int) -> None:
             if stage not in stages:
                 stages[stage] = bars.add_task(stage)
-                if not console.is_terminal:
-                    console.print(f"{stage} ({total})")
+                if not is_drawn:
+                    say(f"{stage} ({total})")
             bars.update(stages[stage], completed=done, total=total)
 
         yield show

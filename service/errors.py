@@ -3,6 +3,8 @@
 from typing import Literal
 
 Outcome = Literal["ok", "invalid", "rejected", "cancelled", "failed"]
+# Nobody receives this status. It is what proxies log for a client that has left.
+CLIENT_GONE = 499
 
 
 class RequestError(Exception):
@@ -11,6 +13,23 @@ class RequestError(Exception):
     def __init__(self, status: int, message: str, outcome: Outcome = "invalid") -> None:
         super().__init__(message)
         self.status, self.outcome = status, outcome
+
+    def __reduce__(self) -> tuple[type["RequestError"], tuple[int, str, Outcome]]:
+        return RequestError, (self.status, str(self), self.outcome)
+
+
+class UndecodableError(Exception):
+    """The GPU would not decode the picture. The worker then does."""
+
+
+def client_too_slow(seconds: float) -> RequestError:
+    return RequestError(
+        408, f"the request did not arrive within {seconds:g} s (--client-timeout)", "cancelled"
+    )
+
+
+def server_failed() -> RequestError:
+    return RequestError(500, "the server failed; its log has the details", "failed")
 
 
 def unavailable(cause: str, outcome: Outcome = "rejected") -> RequestError:

@@ -21,8 +21,9 @@ from gpu.runtime.interpreter import InterpreterDevice
 from gpu.runtime.planning import Planner
 from service.console import progress_bars
 from service.engine.loading import Loader, session_options
-from service.engine.messages import ModelInfo, ModelKey
+from service.engine.messages import ModelInfo
 from service.engine.opened import open_model
+from service.ipc.view import ModelKey
 from service.models.source import ModelSource
 from service.settings import Settings
 from service.summary import describe, describe_memory
@@ -75,7 +76,7 @@ def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> Planned
 
 def tune_models(sources: Sequence[ModelSource], settings: Settings) -> list[str]:
     """Returns a summary. With no GPU, or a model that cannot use one, there is nothing to tune."""
-    if settings.device == "cpu":
+    if settings.devices[0] == "cpu":
         raise UserError("tune measures time on a GPU, so it cannot run with --device cpu")
     device = "cuda" if settings.device == "auto" else settings.device
     tuning = settings.model_copy(update={"planner": "tuned", "frozen_plans": False, "device": device})

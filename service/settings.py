@@ -30,10 +30,11 @@ ENVIRONMENT_PREFIX = "CONVSERVE_"
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
 
 
-def _one_device(device: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
-        raise ValueError("give auto, cpu, cuda, or one GPU such as cuda:1")
-    return device
+def _devices(text: str) -> str:
+    text = re.sub(r"\s*,\s*(cuda:)?", ",", text)
+    if not re.fullmatch(r"auto|cpu(,cpu){0,63}|cuda(:[0-9]{1,4}(,[0-9]{1,4}){0,63})?", text):
+        raise ValueError("give auto, cpu, cuda, one GPU such as cuda:1, or several such as cuda:0,1")
+    return text
 
 
 def _names(value: object) -> object:
@@ -92,8 +93,16 @@ class ModelSettings(RunSettings):
 class Settings(RunSettings):
     host: str = Field("127.0.0.1", min_length=1, description="Address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="HTTP port. 0 takes a free one.")
-    device: Annotated[str, AfterValidator(_one_device)] = Field(
-        "auto", description="auto, cpu, cuda or cuda:N. Only auto falls back to the CPU."
+    grpc_port: int | None = Field(None, ge=0, le=65535, description="Also serve gRPC, on this port.")
+    workers: int | None = Field(
+        None, ge=1, le=256, description="Processes that read requests. By default, from the cores."
+    )
+    device: Annotated[str, AfterValidator(_devices)] = Field(
+        "auto",
+        description="auto, cpu, cuda, cuda:1, or cuda:0,1 for an engine on each. Only auto falls back.",
+    )
+    jpeg_decoder: Literal["auto", "gpu", "cpu"] = Field(
+        "auto", description="auto is the GPU, if it has JPEG engines and there is no --memory-limit."
     )
     planner: Literal["heuristic", "tuned"] = Field(
         "heuristic", description="heuristic chooses kernels by rules, with no timing; tuned measures them."
@@ -134,11 +143,43 @@ class Settings(RunSettings):
         gt=0,
         description="Largest request body, also once decompressed.",
     )
+    client_timeout: Duration = Field(
+        "30s",  # type: ignore[assignment]
+        gt=0,
+        description="How long a client may take to send a request, or to read its answer.",
+    )
+    stall_timeout: Duration = Field(
+        "30s",  # type: ignore[assignment]
+        ge=1,
+        description="How long a batch or a process may make no progress before the process is replaced.",
+    )
+    max_restarts: int = Field(5, ge=0, description="Restarts of an engine in a row before liveness fails.")
+    drain_timeout: Duration = Field(
+        "25s",  # type: ignore[assignment]
+        description="How long the requests under way get to finish after SIGTERM.",
+    )
+    api_key_file: Folder | None = Field(
+        None, description="A file of bearer keys, one a line. All but health and metrics then need one."
+    )
+    tls_cert: Folder | None = Field(None, description="A PEM certificate chain. HTTP and gRPC then use TLS.")
+    tls_key: Folder | None = Field(None, description="Its PEM private key, unless that is in the same file.")
+    client_shared_memory: bool = Field(
+        False, description="Let clients register regions of /dev/shm, as Triton's do."
+    )
+    triton_metrics: bool = Field(False, description="Also export Triton's nv_inference_* and nv_gpu_* names.")
+    log_format: Literal["text", "json"] = Field("text", description="json is one object a line.")
+    access_log: bool = Field(False, description="Log every request, with its id.")
     cache_dir: Folder = Field(
         default_factory=_default_cache_dir, description="Where compiled kernels and plans are kept."
     )
     models: dict[str, ModelSettings] = Field(default_factory=dict)
     _outside_file: frozenset[str] = PrivateAttr(frozenset())
+
+    @property
+    def devices(self) -> list[str]:
+        """One for each engine."""
+        kind, _, numbers = self.device.partition(":")
+        return [f"{kind}:{int(number)}" for number in numbers.split(",")] if numbers else kind.split(",")
 
     @property
     def plan_folder(self) -> Path:
@@ -196,9 +237,8 @@ def _read_config(path: Path) -> dict[str, Any]:
     models = values.get("models", {})
     if not isinstance(models, dict) or not all(isinstance(model, dict) for model in models.values()):
         raise UserError(f"{path}: give each model a table of its own, such as [models.resnet]")
-    anchor(values, "cache_dir")
-    anchor(values, "plan_store")
-    anchor(values, "sample_input")
+    for key in ("cache_dir", "plan_store", "sample_input", "api_key_file", "tls_cert", "tls_key"):
+        anchor(values, key)
     for name in models:
         models[name] = model = _underscored(models[name], path)
         anchor(model, "source")

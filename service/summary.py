@@ -13,14 +13,17 @@ from gpu.graph.onnx_file import DYNAMIC
 from gpu.plan.budget import Footprint, describe_concessions
 from gpu.plan.program import Check, ModelPlan, Program
 from service.api.preprocess import takes_images
-from service.engine.messages import ModelInfo, ModelKey
-from service.engine.planned import Snapshot
+from service.engine.messages import ModelInfo
+from service.ipc.view import ModelKey
 from service.models.source import ModelSource
+from service.supervisor.planned import Snapshot
 from service.units import format_size
 
 
-def start_up_summary(snapshot: Snapshot, sources: Mapping[ModelKey, ModelSource], url: str) -> str:
-    lines = ["", f"convserve is ready at {url}"]
+def start_up_summary(
+    snapshot: Snapshot, sources: Mapping[ModelKey, ModelSource], url: str, staff: str
+) -> str:
+    lines = ["", f"convserve is ready at {url}", staff]
     for key, source in sources.items():
         info = snapshot.models[key]
         route = f"{url}/v2/models/{quote(source.name)}" + f"/versions/{source.version}" * source.versioned
@@ -40,6 +43,7 @@ def describe_memory(memory: Footprint) -> str:
         "weights": memory.weight_bytes,
         "shared activations": memory.activation_bytes,
         "shared workspace": memory.workspace_bytes,
+        "staging": memory.inbound_bytes + memory.outbound_bytes,
         "graphs": memory.graph_bytes,
     }
     listed = ", ".join(f"{format_size(nbytes)} of {name}" for name, nbytes in parts.items())

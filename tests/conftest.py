@@ -10,6 +10,8 @@ from gpu.runtime.discovery import count_gpus, load_libraries, open_gpu
 
 # Kernels that this process imports are interpreted. Those for a GPU are compiled in other processes.
 os.environ["TRITON_INTERPRET"] = "1"
+# With a GPU the default is a dozen, which most tests have no use for.
+os.environ.setdefault("CONVSERVE_WORKERS", "1")
 # Shrinking a failure would run the interpreter for minutes.
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, phases=[Phase.generate]

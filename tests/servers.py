@@ -2,13 +2,14 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -43,8 +44,9 @@ class Server:
         self.process, self._log_path = process, log_path
         wait_for(lambda: "  try  " in self.log or process.poll() is not None, 300)
         assert process.poll() is None, self.log
-        self.url = re.search(r"ready at (\S+)", self.log)[1]
+        self.url = re.search(r"ready at ([^\s\\]+)", self.log)[1]
         self.port = int(self.url.rpartition(":")[2])
+        self.grpc_address = next(iter(re.findall(r"gRPC at ([\d.:]+)", self.log)), None)
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
 
     @property
@@ -53,9 +55,25 @@ class Server:
 
     @property
     def engine_pid(self):
-        children = Path(f"/proc/{self.process.pid}/task").glob("*/children")
-        [pid] = [pid for path in children for pid in path.read_text().split()]
-        return int(pid)
+        [pid] = self.pids("engine")
+        return pid
+
+    def pids(self, role=""):
+        """Of its engines, its workers, or both."""
+        found = []
+        for path in Path(f"/proc/{self.process.pid}/task").glob("*/children"):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                pids = map(int, path.read_text().split())
+                found += [
+                    pid for pid in pids if f"\0service.{role}" in Path(f"/proc/{pid}/cmdline").read_text()
+                ]
+        return sorted(set(found))
+
+    def status(self, path):
+        return self.http.get(path).status_code
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), 30)
 
     def infer(self, model, inputs, **fields):
         return self.http.post(f"/v2/models/{model}/infer", json=infer_body(inputs, **fields))
@@ -85,6 +103,29 @@ def serving(*arguments, cwd=None, **environment):
         finally:
             process.terminate()
             process.wait(60)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def raw_post(path, body, *headers, length=None):
+    lines = [f"POST {path} HTTP/1.1", "Host: x", f"Content-Length: {length or len(body)}", *headers, "", ""]
+    return "\r\n".join(lines).encode() + body
+
+
+def read_answer(connection):
+    """The next one on a socket, and nothing of those after it."""
+    with connection.makefile("rb", 0) as file:
+        status = int(file.readline().split()[1])
+        headers = [line.decode().strip().split(": ", 1) for line in iter(file.readline, b"\r\n")]
+        body, length = b"", int(dict(headers).get("content-length", 0))
+        while len(body) < length:
+            body += file.read(length - len(body))
+    return httpx.Response(status, headers=headers, content=body)
 
 
 def resident_bytes(pid):

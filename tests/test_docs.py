@@ -12,12 +12,20 @@ from gpu.runtime.nvml import READINGS
 from scripts.operator_table import PAGE, with_table
 from service.engine.messages import DeviceReason
 from service.models.image_settings import ImageSettings
-from service.plan_metrics import PLAN_GAUGES
 from service.settings import FLAGS
+from service.supervisor import metrics, triton_metrics
+from service.supervisor.plan_metrics import PLAN_GAUGES
 
 NAMES = {
     "settings": [f"--{flag.replace('_', '-')}" for flag in FLAGS],
-    "metrics": [*PLAN_GAUGES, *(f"gpu_{name}" for name in READINGS)],
+    "metrics": [
+        *PLAN_GAUGES,
+        *(f"gpu_{name}" for name in READINGS),
+        *(f"{name}_total" for name in metrics.COUNTERS),
+        *metrics.HISTOGRAMS,
+        *triton_metrics.COUNTS,
+        *triton_metrics.GPU_READINGS,
+    ],
     "shapes": list(map(str, PROBE_LENGTHS)),
     "models": [*get_args(DeviceReason), *ImageSettings.model_fields],
     "planning": FAILURES,

@@ -1,53 +1,72 @@
-"""Reading a request's body within the limit, whatever its transfer and content encodings."""
+"""Bodies: reading one whatever its encoding, and compressing an answer."""
 
 import zlib
 from collections.abc import AsyncGenerator
+from typing import TypeVar
 
-from starlette.concurrency import run_in_threadpool
+from pydantic import BaseModel
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
+from starlette.responses import Response
 
+from service.api import schemas
+from service.api.exchange import exchange_of, too_large
+from service.api.state import state_of
 from service.errors import RequestError
-from service.units import format_size
 
+Document = TypeVar("Document", bound=BaseModel)
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_FORMATS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
-async def read_body(request: Request, limit_bytes: int) -> bytes:
+async def read_body(request: Request) -> memoryview:
+    """It lasts until the request is answered."""
     encoding = request.headers.get("content-encoding", "identity").strip().lower()
     if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
         raise RequestError(415, f"Content-Encoding {encoding!r} is not supported; send gzip, deflate or none")
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > limit_bytes:
-        raise _too_large("the body", limit_bytes)
-    chunks, nbytes = [], 0
-    try:
-        async for chunk in request.stream():
-            if (nbytes := nbytes + len(chunk)) > limit_bytes:
-                raise _too_large("the body", limit_bytes)
-            chunks.append(chunk)
-    except ClientDisconnect:
-        raise client_gone() from None
-    body = b"".join(chunks)
-    return (
-        body
-        if encoding in ("", "identity")
-        else await run_in_threadpool(_decompress, body, encoding, limit_bytes)
-    )
+    state, exchange = state_of(request), exchange_of(request.scope)
+    body = await exchange.body()
+    if encoding in ("", "identity"):
+        return body
+    expanded = await state.compute(lambda: _decompress(body, encoding, state.settings.max_body_size))
+    state.pools.charge(len(expanded), exchange.claims)
+    return memoryview(expanded)
 
 
-async def read_file(request: Request, limit_bytes: int) -> bytes:
+async def read_document(request: Request, kind: type[Document], advice: str) -> Document:
+    text = bytes(await read_body(request)).strip() or b"{}"
+    return schemas.checked(lambda: kind.model_validate_json(text), advice)
+
+
+async def refuse_other_sites(request: Request) -> None:
+    """Any web page can make its visitor's browser send a POST to a server on their machine."""
+    if request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        raise RequestError(403, "these routes take no request from another site's page")
+
+
+async def compressed(request: Request, response: Response) -> Response:
+    """Only for a client that asks for one encoding alone, as Triton's do. Most others offer a list without
+    being told to, and would be slowed down."""
+    if (encoding := request.headers.get("accept-encoding", "").lower()) in _FORMATS:
+        response.body = await state_of(request).compute(
+            lambda: zlib.compress(response.body, 1, _FORMATS[encoding])
+        )
+        response.headers.update({"content-encoding": encoding, "content-length": str(len(response.body))})
+    return response
+
+
+async def read_file(request: Request) -> memoryview:
     """The body itself, or the one file of a multipart form."""
-    body = await read_body(request, limit_bytes)
+    body = await read_body(request)
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         return body
 
     async def stream() -> AsyncGenerator[bytes]:
-        yield body
+        yield bytes(body)
 
     parser = MultiPartParser(request.headers, stream(), max_files=1, max_fields=16)
-    parser.spool_max_size = limit_bytes  # never to disk
+    parser.spool_max_size = len(body)  # never to disk
     try:
         form = await parser.parse()
     except MultiPartException as error:
@@ -55,18 +74,13 @@ async def read_file(request: Request, limit_bytes: int) -> bytes:
     try:
         for _, value in form.multi_items():
             if isinstance(value, UploadFile):
-                return await value.read()
+                return memoryview(await value.read())
     finally:
         await form.close()
     raise RequestError(400, "the form has no file; send one, as with curl -F file=@photo.jpg")
 
 
-def client_gone() -> RequestError:
-    """Nobody receives it. 499 is what proxies log for this."""
-    return RequestError(499, "the client closed the connection", "cancelled")
-
-
-def _decompress(data: bytes, encoding: str, limit_bytes: int) -> bytes:
+def _decompress(data: memoryview, encoding: str, limit_bytes: int) -> bytes:
     # Some clients send "deflate" without the zlib header that it should have.
     bare = encoding == "deflate" and int.from_bytes(data[:2]) % 31 != 0
     decompressor = zlib.decompressobj(-zlib.MAX_WBITS if bare else _GZIP_OR_ZLIB)
@@ -75,13 +89,9 @@ def _decompress(data: bytes, encoding: str, limit_bytes: int) -> bytes:
     except zlib.error as error:
         raise RequestError(400, f"the body is not valid {encoding}: {error}") from error
     if len(body) > limit_bytes:
-        raise _too_large("the decompressed body", limit_bytes)
+        raise too_large("the decompressed body", limit_bytes)
     if not decompressor.eof or decompressor.unused_data:
         raise RequestError(
             400, f"the body must be one whole {encoding} stream; it is cut off or has more after it"
         )
     return body
-
-
-def _too_large(what: str, limit_bytes: int) -> RequestError:
-    return RequestError(413, f"{what} is over the limit of {format_size(limit_bytes)} (--max-body-size)")

@@ -1,21 +1,25 @@
 """The routes under /v2/models/{model}, with or without a version."""
 
-from collections.abc import Sequence
-from typing import Annotated
+from contextlib import suppress
+from typing import Annotated, Any
 
 import orjson
 from fastapi import APIRouter, Query, Request, Response
-from starlette.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse
 
-from gpu.graph.onnx_file import DYNAMIC, TensorSpec
-from gpu.plan.report import plan_document
-from service.api import pictures, preprocess, schemas
-from service.api.body import read_body, read_file
+from gpu.graph.tensors import Array
+from service.api import jpeg, operations, pictures, preprocess, schemas
+from service.api.body import compressed, read_body, read_file
+from service.api.calls import Call, Wanted
+from service.api.exchange import exchange_of
 from service.api.predictions import top_classes
-from service.api.protocol import HEADER_LENGTH, Call, parse_request, write_response
-from service.api.state import state_of, visiting
-from service.errors import RequestError, unavailable
-from service.tensors import DATATYPES
+from service.api.protocol import HEADER_LENGTH, json_length, parse_request, write_response
+from service.api.state import State, state_of
+from service.api.visits import Visit
+from service.errors import UndecodableError
+from service.ipc import ledger
+from service.ipc.questions import ShowPlan
+from service.ipc.view import Served
 
 router = APIRouter()
 
@@ -28,35 +32,12 @@ _IMAGE_BODY = {
     "multipart/form-data": {"schema": {"type": "object", "properties": {"file": _BINARY["schema"]}}},
     "application/octet-stream": _BINARY,
 }
-# JSON of this size takes about a millisecond, which is too long to hold the event loop.
-_LARGE_JSON_BYTES = 100_000
+# Reading this much JSON, or checking this much JPEG, takes a millisecond or two: too long for the event loop.
+_LARGE_JSON_BYTES, _LARGE_JPEG_BYTES = 100_000, 200_000
 
 
-async def check_version(request: Request, model: str, version: str) -> None:
-    state_of(request).engine.catalog.find(model, version)
-
-
-@router.get("")
-async def model_metadata(request: Request, model: str) -> schemas.ModelMetadata:
-    """The model's inputs and outputs. -1 is an axis of any length."""
-    state = state_of(request)
-    signature = state.engine.info(state.find(request)).signature
-    return schemas.ModelMetadata(
-        name=model,
-        versions=[key.version for key in state.engine.catalog.versions(model)],
-        platform="onnx_onnxv1",
-        inputs=_tensors(signature.inputs),
-        outputs=_tensors(signature.outputs),
-    )
-
-
-@router.get("/ready")
-async def model_ready(request: Request, model: str) -> dict[str, str | bool]:
-    state = state_of(request)
-    state.engine.info(state.find(request))
-    if not state.engine.ready:
-        raise unavailable("the engine is restarting")
-    return {"name": model, "ready": True}
+async def declare_version(version: str) -> None:
+    """For the OpenAPI document. The routes read it from the request."""
 
 
 @router.post(
@@ -65,16 +46,16 @@ async def model_ready(request: Request, model: str) -> dict[str, str | bool]:
     openapi_extra={"requestBody": {"required": True, "content": _INFER_BODY}},
 )
 async def infer(request: Request, model: str) -> Response:
-    """Runs the model on tensors, in JSON or in Triton's binary extension."""
-    with visiting(request) as visit:
-        body = await read_body(request, state_of(request).settings.max_body_size)
-        source, info = visit.admit()
-        header_length = request.headers.get(HEADER_LENGTH)
-        if header_length is None and len(body) > _LARGE_JSON_BYTES:
-            call = await run_in_threadpool(parse_request, body, None, info.signature)
-        else:
-            call = parse_request(body, header_length, info.signature)
-        return write_response(source, call, await visit.infer(call))
+    """Runs the model on tensors: in JSON, in Triton's binary extension, or in shared memory."""
+    with _visit(request, model) as visit:
+        visit.check()
+        body, header_length = await read_body(request), request.headers.get(HEADER_LENGTH)
+        served, regions = visit.admit(), visit.regions
+        call = await state_of(request).compute(
+            lambda: parse_request(body, header_length, served.signature, regions),
+            json_length(header_length, len(body)) > _LARGE_JSON_BYTES,
+        )
+        return await compressed(request, write_response(served.key, call, await visit.infer(served, call)))
 
 
 @router.post(
@@ -84,46 +65,83 @@ async def infer(request: Request, model: str) -> Response:
 )
 async def image(request: Request, model: str, top: Annotated[int, Query(ge=1)] = 5) -> Response:
     """Runs the model on a picture. A classifier gives its `top` classes; any other model its outputs."""
-    with visiting(request) as visit:
-        data = await read_file(request, state_of(request).settings.max_body_size)
-        source, info = visit.admit()
-        target = preprocess.image_input(info.signature)
-        tensor = await run_in_threadpool(
-            lambda: preprocess.to_tensor(pictures.decode(data), target, source.image)
-        )
-        call = Call({target.name: tensor}, {spec.name: False for spec in info.signature.outputs})
-        results = await visit.infer(call)
-        [first, *others] = results.values()
+    with _visit(request, model) as visit:
+        visit.check()
+        data, served = await read_file(request), visit.admit()
+        call, results = await _run_picture(state_of(request), visit, served, data)
+        [first, *others], [x] = results.values(), call.inputs.values()
         if (
             others
             or first.ndim != 2
             or first.dtype.kind != "f"
-            or len(first) != len(tensor)
+            or len(first) != x.shape[0]
             or first.shape[1] < 2
         ):
-            return write_response(source, call, results)
-        predictions = top_classes(first[0], info.gives_probabilities, source.labels, top)
-        answer = schemas.Predictions(model_name=model, predictions=predictions)
-        return Response(answer.model_dump_json(), media_type="application/json")
+            return await compressed(request, write_response(served.key, call, results))
+        predictions = top_classes(first[0], served.gives_probabilities, served.labels, top)
+        return Response(
+            orjson.dumps({"model_name": model, "predictions": predictions}), media_type="application/json"
+        )
+
+
+@router.get("", response_model=schemas.ModelMetadata)
+async def model_metadata(request: Request, model: str) -> Any:
+    """The model's inputs and outputs. -1 is an axis of any length."""
+    if model == "stats" and model not in (state := state_of(request)).view.versions and not _version(request):
+        # Triton's route for all models' statistics, which a model of that name takes over.
+        return JSONResponse(operations.statistics(state, None, None))
+    return operations.model_metadata(state_of(request), model, _version(request))
+
+
+@router.get("/ready")
+async def model_ready(request: Request, model: str) -> dict[str, str | bool]:
+    operations.require_ready(state_of(request), model, _version(request))
+    return {"name": model, "ready": True}
+
+
+@router.get("/config")
+async def model_config(request: Request, model: str) -> dict[str, Any]:
+    """What is served, in the form of Triton's model configuration."""
+    return operations.model_config(state_of(request), model, _version(request))
+
+
+@router.get("/stats")
+async def model_statistics(request: Request, model: str) -> dict[str, Any]:
+    """Counts and times since the model was loaded, in the form of Triton's statistics."""
+    return operations.statistics(state_of(request), model, _version(request))
 
 
 @router.get("/plan")
 async def plan(request: Request, model: str, device: str | None = None) -> Response:
     """Every step's kernel and buffers, the candidates that lost and why, and the L2 decision."""
     state = state_of(request)
-    planned = state.engine.info(state.find(request)).plan
-    if device not in (None, planned.device):
-        raise RequestError(404, f"{model} runs on {planned.device} alone")
-    body = await run_in_threadpool(lambda: orjson.dumps(plan_document(planned)))
-    return Response(body, media_type="application/json")
+    document = await state.supervisor.ask(ShowPlan(state.view.find(model, _version(request)), device))
+    return Response(document, media_type="application/json")
 
 
-def _tensors(specs: Sequence[TensorSpec]) -> list[schemas.TensorMetadata]:
-    return [
-        schemas.TensorMetadata(
-            name=spec.name,
-            datatype=DATATYPES[spec.dtype],
-            shape=[DYNAMIC] if spec.dims is None else list(spec.dims),
-        )
-        for spec in specs
-    ]
+def _version(request: Request) -> str | None:
+    return request.path_params.get("version")
+
+
+def _visit(request: Request, model: str) -> Visit:
+    return Visit(state_of(request), model, _version(request), exchange_of(request.scope).claims)
+
+
+async def _run_picture(
+    state: State, visit: Visit, model: Served, data: memoryview
+) -> tuple[Call, dict[str, Array]]:
+    target = preprocess.image_input(model.signature)
+    outputs = {spec.name: Wanted() for spec in model.signature.outputs}
+    is_large = len(data) > _LARGE_JPEG_BYTES
+    if model.decodes_jpeg and (
+        picture := await state.compute(lambda: jpeg.for_gpu(data, target, model.image), is_large)
+    ):
+        with suppress(UndecodableError):
+            results = await visit.infer(model, call := Call({target.name: picture}, outputs))
+            visit.count(ledger.GPU_PICTURES)
+            return call, results
+    tensor = await state.compute(
+        lambda: preprocess.to_tensor(pictures.decode(bytes(data)), target, model.image)
+    )
+    visit.count(ledger.CPU_PICTURES)
+    return (call := Call({target.name: tensor}, outputs)), await visit.infer(model, call)

@@ -9,6 +9,7 @@ from PIL import Image
 from gpu.errors import InputError
 from gpu.graph.onnx_file import DYNAMIC, Signature
 from gpu.graph.tensors import Array
+from gpu.kernels.resample import FILTERS, Recipe
 from service.errors import RequestError
 from service.models.image_settings import ImageSettings
 
@@ -56,6 +57,28 @@ def image_input(signature: Signature) -> ImageInput:
     )
 
 
+def gpu_recipe(signature: Signature, settings: ImageSettings) -> Recipe | None:
+    """How the GPU makes the tensor that `to_tensor` does, where it can."""
+    if not takes_images(signature) or settings.resample not in FILTERS:
+        return None
+    if (target := image_input(signature)).batch > 1 or not _suits(settings, target):
+        return None
+    mean, std = (np.resize(values, target.channels) for values in (settings.mean, settings.std))
+    factors, shifts = (
+        ([1], [0]) if target.dtype == "uint8" else ((settings.scale / std).tolist(), (-mean / std).tolist())
+    )
+    bgr = settings.channel_order == "bgr"
+    return Recipe(
+        target.dtype,
+        target.channels,
+        target.channels_last,
+        bgr,
+        settings.resample,
+        tuple(factors),
+        tuple(shifts),
+    )
+
+
 def tensor_shape(target: ImageInput, size: tuple[int, int]) -> tuple[int, ...]:
     """What `to_tensor` gives where the settings have this size."""
     height, width = (given if own == DYNAMIC else own for given, own in zip(size, target.size, strict=True))
@@ -65,13 +88,14 @@ def tensor_shape(target: ImageInput, size: tuple[int, int]) -> tuple[int, ...]:
 
 def to_tensor(image: Image.Image, target: ImageInput, settings: ImageSettings) -> Array:
     """A file with a fixed batch gets the picture in every row."""
-    height, width = _size(image, target, settings)
-    resized = _resize(image.convert("L") if target.channels == 1 else image, height, width, settings)
+    (height, width), box = framing(image.size, target, settings)
+    image = image.convert("L") if target.channels == 1 else image
+    resized = image.resize((width, height), Image.Resampling[settings.resample.upper()], box)
     pixels = np.asarray(resized).reshape(height, width, -1)
     pixels = pixels[..., ::-1] if settings.channel_order == "bgr" else pixels
     pixels = pixels if target.channels_last else np.ascontiguousarray(pixels.transpose(2, 0, 1))
     if target.dtype != "uint8":
-        if not {len(settings.mean), len(settings.std)} <= {1, target.channels}:
+        if not _suits(settings, target):
             raise RequestError(
                 500, f"the model's image mean and std must have 1 or {target.channels} values", "failed"
             )
@@ -81,16 +105,37 @@ def to_tensor(image: Image.Image, target: ImageInput, settings: ImageSettings) -
     return np.broadcast_to(pixels.astype(target.dtype, copy=False), (target.batch, *pixels.shape))
 
 
-def _size(image: Image.Image, target: ImageInput, settings: ImageSettings) -> tuple[int, int]:
+def framing(
+    picture: tuple[int, int], target: ImageInput, settings: ImageSettings
+) -> tuple[tuple[int, int], tuple[float, float, float, float]]:
+    """For an upright picture's width and height: the tensor's height and width, and the box that fills it.
+
+    Resizing and cropping are one step, so that a long, thin picture never becomes a huge one.
+    """
+    (across, down), (height, width) = picture, _size(picture, target, settings)
+    full_height, full_width = (math.floor(side / settings.crop_fraction + 1e-6) for side in (height, width))
+    if settings.keep_aspect:
+        full_height, full_width = (
+            max(full_height, full_width * down // across),
+            max(full_width, full_height * across // down),
+        )
+    margins = (full_height - height, full_width - width)
+    top, left = (round(margin / 2) if settings.crop_rounding == "even" else margin // 2 for margin in margins)
+    xs = [x * across / full_width for x in (left, left + width)]
+    ys = [y * down / full_height for y in (top, top + height)]
+    return (height, width), (xs[0], ys[0], xs[1], ys[1])
+
+
+def _size(picture: tuple[int, int], target: ImageInput, settings: ImageSettings) -> tuple[int, int]:
     """The model's own size, else the configured one, else the picture's, which keeps its aspect."""
-    height, width = target.size
+    (across, down), (height, width) = picture, target.size
     if settings.size:
         return (settings.size[0] if height == DYNAMIC else height), (
             settings.size[1] if width == DYNAMIC else width
         )
-    scale = height / image.height if height != DYNAMIC else width / image.width if width != DYNAMIC else 1
-    height = max(1, round(image.height * scale)) if height == DYNAMIC else height
-    width = max(1, round(image.width * scale)) if width == DYNAMIC else width
+    scale = height / down if height != DYNAMIC else width / across if width != DYNAMIC else 1
+    height = max(1, round(down * scale)) if height == DYNAMIC else height
+    width = max(1, round(across * scale)) if width == DYNAMIC else width
     if DYNAMIC in target.size and height * width > _MOST_UNRESIZED_PIXELS:
         limit = f"{_MOST_UNRESIZED_PIXELS:,} pixels"
         raise RequestError(
@@ -99,18 +144,5 @@ def _size(image: Image.Image, target: ImageInput, settings: ImageSettings) -> tu
     return height, width
 
 
-def _resize(image: Image.Image, height: int, width: int, settings: ImageSettings) -> Image.Image:
-    """Resizes and crops in one step, so that a long, thin picture never becomes a huge one."""
-    full_height, full_width = (math.floor(side / settings.crop_fraction + 1e-6) for side in (height, width))
-    if settings.keep_aspect:
-        full_height, full_width = (
-            max(full_height, full_width * image.height // image.width),
-            max(full_width, full_height * image.width // image.height),
-        )
-    margins = (full_height - height, full_width - width)
-    top, left = (round(margin / 2) if settings.crop_rounding == "even" else margin // 2 for margin in margins)
-    xs = [x * image.width / full_width for x in (left, left + width)]
-    ys = [y * image.height / full_height for y in (top, top + height)]
-    return image.resize(
-        (width, height), Image.Resampling[settings.resample.upper()], (xs[0], ys[0], xs[1], ys[1])
-    )
+def _suits(settings: ImageSettings, target: ImageInput) -> bool:
+    return {len(settings.mean), len(settings.std)} <= {1, target.channels}

@@ -1,9 +1,13 @@
 """The JSON documents of the API."""
 
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
+from service.errors import RequestError
+
+T = TypeVar("T")
 Length = Annotated[int, Field(ge=0, le=2**63 - 1)]
 
 
@@ -82,8 +86,31 @@ class RepositoryEntry(BaseModel):
     reason: str
 
 
+class RegionRequest(BaseModel):
+    key: str = Field(max_length=256)
+    offset: Length = 0
+    byte_size: int = Field(ge=1, le=2**63 - 1)
+
+
+class RegionStatus(RegionRequest):
+    name: str
+
+
 class Error(BaseModel):
     error: str
+
+
+def checked(validate: Callable[[], T], advice: str) -> T:
+    try:
+        return validate()
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"])) or "the body"
+        raise RequestError(400, f"{where}: {problem['msg']}; send {advice}") from error
+
+
+def json_body(model: type[BaseModel]) -> dict[str, Any]:
+    return {"requestBody": {"content": {"application/json": {"schema": inline_schema(model)}}}}
 
 
 def inline_schema(model: type[BaseModel]) -> dict[str, Any]:

@@ -1,93 +1,45 @@
-"""What the routes share."""
+"""What a worker's routes and gRPC methods share."""
 
 import asyncio
-import time
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextvars import copy_context
+from dataclasses import dataclass
+from typing import TypeVar
 
 from starlette.requests import Request
 
-from gpu.errors import InputError
-from gpu.graph.tensors import Array
-from service.api.body import client_gone
-from service.api.protocol import Call
-from service.engine.control import ModelControl
-from service.engine.messages import ModelInfo, ModelKey
-from service.engine.supervisor import Engine
-from service.errors import Outcome, RequestError, unavailable
-from service.metrics import Metrics
-from service.models.source import ModelSource
+from service.credentials import Credentials
+from service.ipc.channel import Dialogue
+from service.ipc.dispatcher import Dispatcher
+from service.ipc.ledger import Ledger
+from service.ipc.pools import Pools
+from service.ipc.view import View
 from service.settings import Settings
 
+T = TypeVar("T")
 
-@dataclass(frozen=True)
+
+@dataclass
 class State:
-    """`control` is there only if the repository routes are on."""
+    """`under_way` counts the requests that a drain waits for."""
 
+    worker: int
     settings: Settings
-    engine: Engine
-    metrics: Metrics
-    control: ModelControl | None
-    admitted: Counter[str] = field(default_factory=Counter)
+    credentials: Credentials
+    ledger: Ledger
+    pools: Pools
+    dispatcher: Dispatcher
+    supervisor: Dialogue
+    threads: Executor
+    view: View
+    under_way: int = 0
 
-    def find(self, request: Request) -> ModelKey:
-        """The model that the URL names."""
-        return self.engine.catalog.find(request.path_params["model"], request.path_params.get("version"))
-
-
-class Visit:
-    """One request to run a model."""
-
-    def __init__(self, request: Request, held: ExitStack) -> None:
-        self._request, self._held, self._state = request, held, state_of(request)
-        self.key = self._state.find(request)
-
-    def admit(self) -> tuple[ModelSource, ModelInfo]:
-        """Once the body is read, so that a slow upload holds neither a place in the queue nor a model that is
-        to be unloaded. From here on the request stays with this load of the model."""
-        state, catalog = self._state, self._state.engine.catalog
-        self.key = key = state.find(self._request)
-        info = state.engine.info(key)
-        if state.admitted[key.name] >= state.settings.max_queue:
-            raise unavailable(f"{state.settings.max_queue} requests are waiting already (--max-queue)")
-        state.admitted[key.name] += 1
-        self._held.callback(state.admitted.subtract, [key.name])
-        self._held.enter_context(catalog.using(key))
-        self._held.enter_context(state.metrics.queue_depth.labels(*key.labels).track_inprogress())
-        return catalog.sources[key], info
-
-    async def infer(self, call: Call) -> dict[str, Array]:
-        """Gives up when the client goes. The body must have been read: the next message is then that."""
-        answer = asyncio.ensure_future(self._state.engine.infer(self.key, call.inputs, list(call.outputs)))
-        gone = asyncio.ensure_future(self._request.receive())
-        try:
-            await asyncio.wait((answer, gone), return_when=asyncio.FIRST_COMPLETED)
-            if not answer.done():
-                raise client_gone()
-            return answer.result()
-        finally:
-            answer.cancel()
-            gone.cancel()
-
-
-@contextmanager
-def visiting(request: Request) -> Iterator[Visit]:
-    """It is counted by its outcome."""
-    started, state = time.perf_counter(), state_of(request)
-    outcome: Outcome = "failed"
-    with ExitStack() as held:
-        visit = Visit(request, held)
-        try:
-            state.engine.info(visit.key)
-            yield visit
-            outcome = "ok"
-        except (InputError, RequestError) as error:
-            outcome = error.outcome if isinstance(error, RequestError) else "invalid"
-            raise
-        finally:
-            state.metrics.answered(visit.key, outcome, time.perf_counter() - started)
+    async def compute(self, work: Callable[[], T], is_slow: bool = True) -> T:
+        """Slow work goes to a thread. It may outlive its request, so it must not write to shared memory."""
+        if not is_slow:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self.threads, copy_context().run, work)
 
 
 def state_of(request: Request) -> State:

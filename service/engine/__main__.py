@@ -1,7 +1,11 @@
-"""Started by the supervisor, with the descriptors of its socket and of the shared memory."""
+"""Started by the supervisor."""
 
 import sys
 
-from service.engine.process import main
+from service.ipc.children import inherit
 
-sys.exit(main(int(sys.argv[1]), int(sys.argv[2])))
+inherited = inherit()
+
+from service.engine.process import main  # noqa: E402 (signals are set before the slow imports)
+
+sys.exit(main(*inherited))

@@ -1,10 +1,11 @@
 """Which waiting requests run together next. It keeps no clock and takes no lock."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from itertools import islice
 
-from service.engine.messages import Infer, ModelKey
+from service.ipc.wire import Infer
 
 
 @dataclass(frozen=True)
@@ -37,19 +38,19 @@ class Batcher:
     its queues the one that has waited longest."""
 
     def __init__(self) -> None:
-        self._limits: dict[ModelKey, Limits] = {}
+        self._limits: dict[int, Limits] = {}
         # How far each model is ahead of the one that ran last. Time that it did not want is not saved up.
-        self._lead_seconds: dict[ModelKey, float] = {}
+        self._lead_seconds: dict[int, float] = {}
         self._queues: dict[Hashable, deque[Piece]] = {}
         self._held: set[Hashable] = set()
 
-    def open(self, model: ModelKey, limits: Limits) -> None:
+    def open(self, model: int, limits: Limits) -> None:
         self._limits[model], self._lead_seconds[model] = limits, 0
 
-    def close(self, model: ModelKey) -> None:
+    def close(self, model: int) -> None:
         del self._limits[model], self._lead_seconds[model]
 
-    def charge(self, model: ModelKey, seconds: float) -> None:
+    def charge(self, model: int, seconds: float) -> None:
         """For a batch that has run."""
         start = self._lead_seconds[model]
         self._lead_seconds = {key: max(0, lead - start) for key, lead in self._lead_seconds.items()}
@@ -81,12 +82,16 @@ class Batcher:
         }
         self._queues = {key: queue for key, queue in rest.items() if queue}
 
-    def take(self, now: float) -> list[Piece]:
-        """A batch that is full or has waited long enough; empty if there is none."""
+    def take(self, now: float, accepts: Callable[[int, int, bool], bool] | None = None) -> list[Piece]:
+        """A batch that is full or has waited long enough; empty if there is none. If `accepts` turns down its
+        model, its rows and whether it is full, no other goes in its place."""
         for key in sorted(self._waiting(), key=self._precedence):
             queue = self._queues[key]
             count, closed = self._leading(queue)
             if closed or now >= self._deadline(queue):
+                rows = sum(piece.rows for piece in islice(queue, count))
+                if accepts and not accepts(queue[0].request.model, rows, closed):
+                    return []
                 if count == len(queue):
                     del self._queues[key]
                 return [queue.popleft() for _ in range(count)]

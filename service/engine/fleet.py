@@ -3,17 +3,19 @@
 import ctypes
 import gc
 import logging
-import os
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
 
 from gpu.errors import DeviceError, UserError
 from service.console import progress_bars
 from service.engine.batcher import Limits
-from service.engine.lane import Lane
+from service.engine.lane import Lane, Tenant, ending_the_process
 from service.engine.loading import Loaded, Loader
-from service.engine.messages import Changed, Infer, Load, LoadFailed, Message, ModelKey, Unload
-from service.engine.shared_memory import SharedMemory
+from service.engine.messages import Changed, KeepRegions, Load, LoadFailed, Order, Report
+from service.ipc.ledger import Ledger
+from service.ipc.memory import OWN_BLOCK, Region, SharedMemory
+from service.ipc.view import ModelKey
+from service.ipc.wire import Infer, Reply
 from service.models.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -22,33 +24,59 @@ log = logging.getLogger(__name__)
 class Fleet:
     """Each device has a lane, so that a slow model on the CPU does not hold up the GPU."""
 
-    def __init__(self, loader: Loader, memory: SharedMemory, send: Callable[[Message], None]) -> None:
-        self._loader, self._send = loader, send
-        self._lanes = {"cpu": Lane(None, memory, send)}
-        if gpu := loader.gpu:
-            self._lanes[gpu.name] = Lane(gpu, memory, send)
-        self._lane_of: dict[ModelKey, Lane] = {}
+    def __init__(
+        self,
+        loader: Loader,
+        memory: SharedMemory,
+        ledger: Ledger,
+        process: int,
+        reply: Callable[[Sequence[Reply]], None],
+        report: Callable[[Report], None],
+    ) -> None:
+        self._loader, self._memory, self._ledger, self._process = loader, memory, ledger, process
+        self._reply, self._report = reply, report
+        devices, pulses = [None, gpu] if (gpu := loader.gpu) else [None], ledger.pulses(process)
+        self._lanes = [
+            Lane(device, memory, pulses[index : index + 1], reply, report)
+            for index, device in enumerate(devices, 1)
+        ]
+        self._lane_of: dict[int, Lane] = {}
+        self._pins: dict[int, ExitStack] = {}
 
     def close(self) -> None:
-        for lane in self._lanes.values():
+        for lane in self._lanes:
             lane.close()
+        self.keep_regions(())
 
     def submit(self, request: Infer) -> None:
-        self._lane_of[request.model].submit(request)
+        if not ((lane := self._lane_of.get(request.model)) and lane.submit(request)):
+            self._reply([Reply(request.id, "invalid", "its model or its shared memory region is gone")])
 
     def cancel(self, request_id: int) -> None:
-        for lane in self._lanes.values():
+        for lane in self._lanes:
             lane.cancel(request_id)
 
     def admit(self, sources: Mapping[ModelKey, ModelSource], loaded: Mapping[ModelKey, Loaded]) -> Changed:
         for key, model in loaded.items():
-            lane = self._lane_of[key] = self._lanes[model.info.plan.device]
-            lane.add(key, model.runner, Limits(model.info.max_rows, sources[key].settings.max_batch_delay))
+            lane = self._lane_of[key.serial] = self._lanes[bool(model.info.plan.programs)]
+            tenant = Tenant(key, model.runner, self._ledger.account(key.slot, self._process))
+            lane.add(tenant, Limits(model.info.max_rows, sources[key].settings.max_batch_delay))
         return Changed({key: model.info for key, model in loaded.items()}, (), self._loader.gpu_state())
 
-    def change(self, order: Load | Unload) -> None:
+    def keep_regions(self, regions: Collection[Region]) -> None:
+        """A region that cannot be page-locked still works, more slowly."""
+        for serial in self._pins.keys() - {region.serial for region in regions}:
+            self._pins.pop(serial).close()
+        self._memory.keep_regions(regions)
+        for serial in self._memory.blocks.keys() - self._pins.keys() - {OWN_BLOCK}:
+            self._pins[serial] = ExitStack()
+            with suppress(DeviceError):
+                if gpu := self._loader.gpu:
+                    self._pins[serial].enter_context(gpu.pinned(self._memory.blocks[serial]))
+
+    def change(self, order: Order) -> None:
         """It always answers, unless the GPU is lost."""
-        answer: Message
+        answer: Report
         try:
             answer = self._carry_out(order)
         except UserError as error:
@@ -56,22 +84,22 @@ class Fleet:
         except Exception as error:
             log.exception("A change of models failed")
             answer = LoadFailed(f"the engine failed: {error}")
-        try:
+        with ending_the_process():
             if gpu := self._loader.gpu:
                 with gpu.turn:
                     gpu.synchronize()
-        except DeviceError:
-            log.exception("The engine failed")
-            os._exit(1)
         return_host_memory()
-        self._send(answer)
+        self._report(answer)
 
-    def _carry_out(self, order: Load | Unload) -> Changed:
+    def _carry_out(self, order: Order) -> Changed:
+        if isinstance(order, KeepRegions):
+            self.keep_regions(order.regions)
+            return Changed({}, (), self._loader.gpu_state())
         with progress_bars() as progress:
             if isinstance(order, Load):
                 return self.admit(order.sources, self._loader.load(order.sources, progress, order.replacing))
-            for key in self._lane_of.keys() & set(order.keys):
-                self._lane_of.pop(key).remove(key)
+            for serial in self._lane_of.keys() & {key.serial for key in order.keys}:
+                self._lane_of.pop(serial).remove(serial)
             self._loader.unload(order.keys, progress)
         return Changed({}, order.keys, self._loader.gpu_state())
 

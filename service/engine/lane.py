@@ -1,214 +1,266 @@
-"""A thread that batches and runs the requests for the models of one device."""
+"""A thread that batches and runs the requests for the models of one device.
+
+It launches a second batch before it waits for the first, so the device is not idle while the host works.
+"""
 
 import logging
 import os
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext
-
-import numpy as np
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 
 from gpu.errors import DeviceError, InputError
-from gpu.graph.tensors import Array
+from gpu.runtime.conveyor import MOST_IN_FLIGHT, Flight
 from gpu.runtime.device import Device
+from gpu.runtime.loaded import Work
 from service.engine.batcher import Batcher, Limits, Piece
-from service.engine.messages import BatchRan, Infer, Message, ModelKey, Reply
-from service.engine.runners import Finish, Runner, Work
-from service.engine.shared_memory import SharedMemory
+from service.engine.jobs import Job, is_undecoded, lost_finiteness
+from service.engine.messages import Readings, Report
+from service.engine.runners import Finish, Runner
+from service.errors import UndecodableError
+from service.ipc import ledger
+from service.ipc.ledger import Account
+from service.ipc.memory import SharedMemory
+from service.ipc.view import ModelKey
+from service.ipc.wire import Infer, Reply
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Tenant:
+    key: ModelKey
+    runner: Runner
+    account: Account
+
+
+@dataclass(frozen=True)
+class _Launched:
+    tenant: Tenant
+    pieces: Sequence[Piece]
+    batch: Sequence[Work]
+    refusals: Sequence[Exception | None]
+    flight: Flight | None
+    started: float
+
+    @property
+    def rows(self) -> int:
+        return sum(piece.rows for piece in self.pieces)
+
+
+@contextmanager
+def ending_the_process() -> Iterator[None]:
+    """Many CUDA errors last as long as the process. The supervisor starts another."""
+    try:
+        yield
+    except Exception:
+        log.exception("The engine failed")
+        os._exit(1)
+
+
 class Lane:
-    def __init__(self, gpu: Device | None, memory: SharedMemory, send: Callable[[Message], None]) -> None:
-        self._gpu, self._memory, self._send = gpu, memory, send
-        self._runners: dict[ModelKey, Runner] = {}
-        self._batcher = Batcher()
-        self._changed = threading.Condition()
+    def __init__(
+        self,
+        gpu: Device | None,
+        memory: SharedMemory,
+        pulse: Account,
+        reply: Callable[[Sequence[Reply]], None],
+        report: Callable[[Report], None],
+    ) -> None:
+        self._gpu, self._memory, self._pulse, self._reply, self._report = gpu, memory, pulse, reply, report
+        self._tenants: dict[int, Tenant] = {}
+        self._jobs: dict[int, Job] = {}
+        self._batcher, lock = Batcher(), threading.Lock()
+        self._arrived, self._answered = threading.Condition(lock), threading.Condition(lock)
         self._open = True
         # Batches whose shape was planned while others ran.
         self._prepared: deque[tuple[Sequence[Piece], Future[Finish]]] = deque()
-        # For a request that was split: each piece's outputs that have no place in shared memory.
-        self._parts: dict[int, list[dict[str, Array]]] = {}
-        self._non_finite: Counter[ModelKey] = Counter()
+        self._launched: deque[_Launched] = deque()
+        self._last_landing, self._readings = 0.0, Readings(0, 0)
         self._thread = threading.Thread(target=self._serve, name="lane")
         self._thread.start()
 
-    def add(self, model: ModelKey, runner: Runner, limits: Limits) -> None:
-        with self._changed:
-            self._runners[model] = runner
-            self._batcher.open(model, limits)
+    def add(self, tenant: Tenant, limits: Limits) -> None:
+        with self._arrived:
+            self._tenants[tenant.key.serial] = tenant
+            self._batcher.open(tenant.key.serial, limits)
 
-    def remove(self, model: ModelKey) -> None:
-        """All of its requests must have been answered."""
-        with self._changed:
-            del self._runners[model], self._non_finite[model]
+    def remove(self, model: int) -> None:
+        """Waits for its requests, which only a worker that has died leaves behind."""
+        with self._answered:
+            self._answered.wait_for(lambda: all(job.request.model != model for job in self._jobs.values()))
+            del self._tenants[model]
             self._batcher.close(model)
 
-    def submit(self, request: Infer) -> None:
-        with self._changed:
-            self._batcher.add(request, time.perf_counter())
-            self._changed.notify()
+    def submit(self, request: Infer) -> bool:
+        """False if its model, or a region that it names, is gone."""
+        try:
+            job = Job(request, self._memory)
+            with self._arrived:
+                self._batcher.add(request, time.perf_counter())
+                self._jobs[request.id] = job
+                self._arrived.notify()
+        except KeyError:
+            return False
+        return True
 
     def cancel(self, request_id: int) -> None:
-        with self._changed:
-            cancelled = self._batcher.cancel(request_id)
+        with self._arrived:
+            cancelled = request_id in self._jobs and self._batcher.cancel(request_id)
         if cancelled:
-            self._send(Reply(request_id, "cancelled"))
+            self._finish([Reply(request_id, "cancelled")])
 
     def close(self) -> None:
-        with self._changed:
+        with self._arrived:
             self._open = False
-            self._changed.notify()
+            self._arrived.notify()
         self._thread.join()
 
     def _serve(self) -> None:
-        try:
+        with ending_the_process():
             if self._gpu:
                 self._gpu.make_current()
-            while self._serve_one():
-                pass
-        except Exception:
-            # Many CUDA errors last as long as the process. The supervisor starts another.
-            log.exception("The engine failed")
-            os._exit(1)
+            while self._open or self._launched:
+                self._step()
 
-    def _serve_one(self) -> bool:
+    def _step(self) -> None:
         """Apart from the loop, so that an idle lane keeps nothing of an unloaded model alive."""
-        if not (taken := self._next_batch()):
-            return False
-        pieces, prepared = taken
-        batch = [self._work(piece) for piece in pieces]
-        if not prepared and (future := self._runners[pieces[0].request.model].prepare(batch)):
-            self._set_aside(pieces, future)
-        else:
-            with self._gpu.turn if self._gpu else nullcontext():
-                ran = self._run(pieces, batch, prepared)
-            self._send(ran)
-        return True
+        with self._arrived:
+            pieces, prepared = (self._take_ahead(), None) if self._launched else self._await_batch()
+        self._pulse[0] = time.monotonic()
+        if pieces:
+            tenant = self._tenants[pieces[0].request.model]
+            batch = [self._jobs[piece.request.id].work(piece) for piece in pieces]
+            if not prepared and (future := tenant.runner.prepare(batch)):
+                self._set_aside(pieces, future)
+            else:
+                with self._gpu.turn if self._gpu else nullcontext():
+                    self._launched.append(self._launch(tenant, pieces, batch, prepared))
+        elif self._launched:
+            self._land(self._launched.popleft())
 
-    def _next_batch(self) -> tuple[Sequence[Piece], Future[Finish] | None] | None:
-        with self._changed:
-            while self._open:
-                if self._prepared:
-                    self._batcher.release(self._prepared[0][0][0].request)
-                    return self._prepared.popleft()
-                now = time.perf_counter()
-                if pieces := self._batcher.take(now):
-                    return pieces, None
-                deadline = self._batcher.next_deadline()
-                self._changed.wait(None if deadline is None else deadline - now)
-        return None
+    def _await_batch(self) -> tuple[Sequence[Piece], Future[Finish] | None]:
+        while self._open:
+            if self._prepared:
+                self._batcher.release(self._prepared[0][0][0].request)
+                return self._prepared.popleft()
+            now = time.perf_counter()
+            if pieces := self._batcher.take(now):
+                return pieces, None
+            deadline, self._pulse[0] = self._batcher.next_deadline(), 0
+            self._arrived.wait(None if deadline is None else deadline - now)
+        return (), None
+
+    def _take_ahead(self) -> Sequence[Piece]:
+        """A small batch does better to wait and grow, and one that would block must not hold up an answer."""
+        running = self._launched[-1]
+        has_room = len(self._launched) < MOST_IN_FLIGHT and self._open and not self._prepared
+        if not (has_room and running.tenant.runner.overlaps):
+            return ()
+
+        def is_worth_it(model: int, rows: int, is_full: bool) -> bool:
+            return self._tenants[model].runner.overlaps and (is_full or rows >= running.rows)
+
+        return self._batcher.take(time.perf_counter(), is_worth_it)
 
     def _set_aside(self, pieces: Sequence[Piece], future: Future[Finish]) -> None:
         def resume(_: object) -> None:
-            with self._changed:
+            with self._arrived:
                 self._prepared.append((pieces, future))
-                self._changed.notify()
+                self._arrived.notify()
 
-        with self._changed:
+        with self._arrived:
             self._batcher.hold(pieces[0].request)
         future.add_done_callback(resume)
 
-    def _run(
-        self, pieces: Sequence[Piece], batch: Sequence[Work], prepared: Future[Finish] | None
-    ) -> BatchRan:
-        model, started = pieces[0].request.model, time.perf_counter()
-        finite = False
+    def _launch(
+        self, tenant: Tenant, pieces: Sequence[Piece], batch: Sequence[Work], prepared: Future[Finish] | None
+    ) -> _Launched:
+        started, flight = time.perf_counter(), None
         try:
             if prepared:
-                self._send(prepared.result()(model))
-            refusals, finite = _attempt(self._runners[model], batch)
+                self._report(prepared.result()(tenant.key))
+            refusals, flight = _attempt(tenant.runner, batch, bool(self._launched))
         except DeviceError:
             raise
-        except InputError as error:
-            refusals = [error] * len(batch)
         except Exception as error:
-            log.exception("%s failed on a batch", model)
+            if not isinstance(error, InputError):
+                log.exception("%s failed on a batch", tenant.key)
             refusals = [error] * len(batch)
-        seconds, replies = time.perf_counter() - started, []
-        with self._changed:
-            self._batcher.charge(model, seconds)
-        for piece, work, refusal in zip(pieces, batch, refusals, strict=True):
-            if refusal:
-                replies.append(self._give_up(piece.request, refusal))
-            elif reply := self._answer(piece, work):
+        for index, (piece, work) in enumerate(zip(pieces, batch, strict=True)):
+            if piece.request.cut and is_undecoded(work):
+                refusals[index] = UndecodableError()
+            # The reply frees a request's memory, so its later pieces must not run.
+            if refusals[index]:
+                with self._arrived:
+                    self._batcher.discard(piece.request.id)
+        return _Launched(tenant, pieces, batch, refusals, flight, started)
+
+    def _land(self, launched: _Launched) -> None:
+        tenant, is_finite = launched.tenant, bool(launched.flight and launched.flight.land())
+        now, replies, non_finite = time.perf_counter(), [], 0
+        with self._arrived:
+            self._batcher.charge(tenant.key.serial, now - max(launched.started, self._last_landing))
+        self._last_landing = now
+        for piece, work, refusal in zip(launched.pieces, launched.batch, launched.refusals, strict=True):
+            job = self._jobs[piece.request.id]
+            non_finite += not (refusal or is_finite) and lost_finiteness(work)
+            if reply := job.refuse(tenant.key.name, refusal) if refusal else job.answer(piece, work):
                 replies.append(reply)
-        waits = [started - piece.arrived for piece in pieces if piece.start == 0]
-        unchecked = [work for work, refusal in zip(batch, refusals, strict=True) if not (refusal or finite)]
-        rows, non_finite = sum(piece.rows for piece in pieces), self._count_non_finite(model, unchecked)
-        allocations, set_aside = (self._gpu.allocations, self._gpu.set_aside_bytes) if self._gpu else (0, 0)
-        return BatchRan(model, rows, seconds, waits, allocations, set_aside, replies, non_finite)
+        _count(launched, now - launched.started, non_finite, on_gpu=bool(self._gpu))
+        if (gpu := self._gpu) and (
+            readings := Readings(gpu.allocations, gpu.set_aside_bytes)
+        ) != self._readings:
+            self._readings = readings
+            self._report(readings)
+        self._finish(replies)
 
-    def _count_non_finite(self, model: ModelKey, batch: Sequence[Work]) -> int:
-        count = sum(
-            not _all_finite(work.outputs.values()) and _all_finite(work.inputs.values()) for work in batch
-        )
-        before, total = self._non_finite[model], self._non_finite[model] + count
-        self._non_finite[model] = total
-        # At the first, and then each time that the count has doubled.
-        if total.bit_length() > before.bit_length():
-            advice = "If it runs in fp16, try --precision tf32."
-            log.warning(
-                "%s has answered finite inputs with NaN or infinity %d times. %s", model, total, advice
-            )
-        return count
-
-    def _work(self, piece: Piece) -> Work:
-        request, view = piece.request, self._memory.view
-        rows = ... if request.rows is None else slice(piece.start, piece.stop)
-        return Work(
-            {name: view(tensor)[rows] for name, tensor in request.inputs.items()},
-            {name: view(tensor)[rows] if tensor else None for name, tensor in request.outputs.items()},
-            None if request.rows is None else piece.rows,
-        )
-
-    def _answer(self, piece: Piece, work: Work) -> Reply | None:
-        """None until the request's last piece."""
-        request = piece.request
-        unshared = {
-            name: y for name, y in work.outputs.items() if y is not None and not request.outputs[name]
-        }
-        self._parts.setdefault(request.id, []).append(unshared)
-        if not piece.is_last:
-            return None
-        if len(parts := self._parts.pop(request.id)) > 1:
-            unshared = {name: np.concatenate([part[name] for part in parts]) for name in unshared}
-        return Reply(request.id, "ok", outputs=unshared)
-
-    def _give_up(self, request: Infer, error: Exception) -> Reply:
-        """The reply frees a request's memory, so its later pieces must not run."""
-        with self._changed:
-            self._batcher.discard(request.id)
-        self._parts.pop(request.id, None)
-        if not isinstance(error, InputError):
-            return Reply(request.id, "failed", f"{request.model} failed: {error}")
-        shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in request.inputs.items())
-        return Reply(request.id, "invalid", f"the model cannot take {shapes}: {error}")
+    def _finish(self, replies: Sequence[Reply]) -> None:
+        with self._answered:
+            for reply in replies:
+                del self._jobs[reply.id]
+            self._answered.notify_all()
+        self._reply(replies)
 
 
-def _attempt(runner: Runner, batch: Sequence[Work]) -> tuple[Sequence[Exception | None], bool]:
-    """Each part's refusal, and whether all outputs are known to be finite.
+def _attempt(
+    runner: Runner, batch: Sequence[Work], is_behind: bool
+) -> tuple[list[Exception | None], Flight | None]:
+    """Each part's refusal, and what is left to wait for.
 
     A host node may refuse one caller's values, such as an index. The others are not to blame, so each then
     runs alone, in the bucket that they had together.
     """
     try:
-        return [None] * len(batch), runner.run(batch)
+        return [None] * len(batch), runner.launch(batch, is_behind)
     except InputError as error:
-        return [_refusal(runner, batch, work) for work in batch] if batch[1:] else [error], False
+        return [_refusal(runner, batch, work) for work in batch] if batch[1:] else [error], None
 
 
 def _refusal(runner: Runner, batch: Sequence[Work], work: Work) -> InputError | None:
     try:
-        runner.run(batch, only=work)
+        runner.launch(batch, only=work).land()
     except InputError as error:
         return error
     return None
 
 
-def _all_finite(arrays: Iterable[Array | None]) -> bool:
-    return all(np.isfinite(array).all() for array in arrays if array is not None and array.dtype.kind == "f")
+def _count(launched: _Launched, seconds: float, non_finite: int, on_gpu: bool) -> None:
+    account = launched.tenant.account
+    ledger.BATCH_SIZE.observe(account, launched.rows)
+    ledger.COMPUTE_SECONDS.observe(account, seconds)
+    account[ledger.CALLER_SECONDS] += seconds * len(launched.pieces)
+    account[ledger.REPLAYS] += on_gpu
+    for piece in (piece for piece in launched.pieces if piece.start == 0):
+        ledger.QUEUE_SECONDS.observe(account, launched.started - piece.arrived)
+    before = int(account[ledger.NON_FINITE])
+    account[ledger.NON_FINITE] = total = before + non_finite
+    # At the first, and then each time that the count has doubled.
+    if total.bit_length() > before.bit_length():
+        advice = "If it runs in fp16, try --precision tf32."
+        key = launched.tenant.key
+        log.warning("%s has answered finite inputs with NaN or infinity %d times. %s", key, total, advice)

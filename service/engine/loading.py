@@ -3,25 +3,32 @@
 import logging
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from gpu.errors import ModelError, NoDeviceError, UnsupportedModelError, UserError
+from gpu.errors import DeviceError, ModelError, NoDeviceError, UnsupportedModelError, UserError
 from gpu.graph.network import buckets, with_probed_outputs
 from gpu.graph.onnx_file import ends_in_probabilities, file_precision, signature
+from gpu.graph.tensors import Array
+from gpu.kernels import resample
+from gpu.kernels.resample import Recipe
 from gpu.plan.budget import describe_concessions
 from gpu.plan.l2 import policy_without_gpu
 from gpu.plan.program import ModelPlan
 from gpu.progress import Progress
 from gpu.runtime.arenas import shared_arenas
+from gpu.runtime.conveyor import Conveyor, open_conveyor
 from gpu.runtime.discovery import open_gpu
 from gpu.runtime.options import Options
+from gpu.runtime.pictures import Darkroom, open_darkroom
 from gpu.runtime.planning import ModelRequest
 from gpu.runtime.session import Resident, Session
-from service.engine.messages import DeviceReason, GpuState, ModelInfo, ModelKey
+from service.api.preprocess import gpu_recipe
+from service.engine.messages import DeviceReason, GpuState, ModelInfo
 from service.engine.opened import OpenedModel, check_labels, open_model
 from service.engine.runners import CpuRunner, GpuRunner, Runner
+from service.ipc.view import ModelKey
 from service.models.source import ModelSource
 from service.settings import Settings
 
@@ -41,16 +48,22 @@ class Loaded:
 class _ForGpu:
     request: ModelRequest
     gives_probabilities: bool
+    recipe: Recipe | None
 
 
 class Loader:
-    """For one thread at a time. The GPU opens in the background, while the first model's file is read."""
+    """For one thread at a time. The GPU opens in the background, while the first model's file is read.
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._stack = settings, ExitStack()
+    `suffix` follows the device's name. One that is to serve gets the memory that requests will lie in.
+    """
+
+    def __init__(self, settings: Settings, suffix: str = "", request_memory: Array | None = None) -> None:
+        self._settings, self._suffix, self._request_memory = settings, suffix, request_memory
+        self._stack = ExitStack()
+        self._conveyor: Conveyor | None = None
         self._planner = ThreadPoolExecutor(1, "planner")
         self._session: Session | None = None
-        self._opening = None if settings.device == "cpu" else self._planner.submit(self._open_gpu)
+        self._opening = None if settings.devices[0] == "cpu" else self._planner.submit(self._open_gpu)
         self._is_first = True
         self._residents: dict[ModelKey, Resident] = {}
 
@@ -89,9 +102,13 @@ class Loader:
                     raise
                 log.error("Going on without %s: %s", source.title, error)
         requests = [each.request for each in placed.values() if isinstance(each, _ForGpu)]
+        recipes = [each.recipe for each in placed.values() if isinstance(each, _ForGpu) and each.recipe]
         old = [self._residents[key] for key in replacing if key in self._residents]
         if self.gpu and self._session and (requests or old or not self._residents):
+            self.gpu.require({resample.launch(recipe, 1, (1, 1)).kernel for recipe in recipes}, progress)
             self._session.add(requests, progress, old, may_refuse=self._is_first and not skip_broken)
+        if self._settings.jpeg_decoder == "gpu" and not self.gpu:
+            raise UserError("--jpeg-decoder is gpu, but no GPU is in use; set it to auto")
         self._is_first = False
         return {
             key: self._on_gpu(key, sources[key], each) if isinstance(each, _ForGpu) else each
@@ -105,10 +122,30 @@ class Loader:
 
     def _open_gpu(self) -> "CudaDevice":
         gpu, options = self._stack.enter_context(open_device(self._settings)), session_options(self._settings)
-        self._session = Session(self._stack.enter_context(shared_arenas(gpu, options.memory_limit)), options)
-        self._stack.callback(self._session.close)
+        gpu.name += self._suffix
+        shared, darkroom = self._stack.enter_context(shared_arenas(gpu, options.memory_limit)), None
+        if self._request_memory is not None:
+            self._stack.enter_context(gpu.pinned(self._request_memory))
+            darkroom = self._open_darkroom(gpu)
+        self._conveyor = self._stack.enter_context(open_conveyor(shared, darkroom))
+        self._session = self._stack.enter_context(closing(Session(shared, options)))
         self._stack.callback(gpu.make_current)
         return gpu
+
+    def _open_darkroom(self, gpu: "CudaDevice") -> Darkroom | None:
+        """nvJPEG allocates as it likes, so no limit on memory could be kept with it."""
+        wish = self._settings.jpeg_decoder
+        if wish == "cpu" or (wish == "auto" and self._settings.memory_limit):
+            return None
+        try:
+            return self._stack.enter_context(
+                open_darkroom(gpu, self._stack.enter_context(gpu.jpeg_decoder()))
+            )
+        except DeviceError as error:
+            if wish == "gpu":
+                raise UserError(f"--jpeg-decoder is gpu, but {error}") from error
+            log.info("JPEGs are decoded on the CPU: %s.", error)
+            return None
 
     def _no_gpu(self) -> NoDeviceError | None:
         error = self._opening and self._opening.exception()
@@ -130,23 +167,33 @@ class Loader:
                 raise ModelError(f"cannot load {source.title}: {error}; {advice}") from error
             return self._on_cpu(opened, error)
         check_labels(source, request.network.signature)
-        return _ForGpu(request, ends_in_probabilities(opened.model))
+        has_darkroom = self._conveyor and self._conveyor.darkroom
+        recipe = gpu_recipe(request.network.signature, source.image) if has_darkroom else None
+        return _ForGpu(request, ends_in_probabilities(opened.model), recipe)
 
     def _on_gpu(self, key: ModelKey, source: ModelSource, placed: _ForGpu) -> Loaded:
         assert self._session
+        assert self._conveyor
         resident = self._residents[key] = self._session.residents[source.title]
         network, plan = resident.settled.planned.request.network, self._session.plan(source.title)
         if given_up := describe_concessions(plan.concessions):
             log.warning("To fit --memory-limit, %s gives up %s.", source.title, given_up)
-        info = ModelInfo.on_gpu(network, placed.gives_probabilities, plan)
-        return Loaded(info, GpuRunner(resident.cache, self._session.l2, self._planner))
+        info = replace(
+            ModelInfo.on_gpu(network, placed.gives_probabilities, plan), decodes_jpeg=bool(placed.recipe)
+        )
+        return Loaded(
+            info, GpuRunner(resident.cache, self._session.l2, self._conveyor, self._planner, placed.recipe)
+        )
 
     def _on_cpu(self, opened: OpenedModel, cause: NoDeviceError | UnsupportedModelError | None) -> Loaded:
         reason: DeviceReason = cause.reason if cause else "requested"
         source, model, detail = opened.source, opened.model, str(cause or "--device is cpu")
         check_labels(source, declared := with_probed_outputs(signature(model), opened.probe))
         plan = ModelPlan(
-            source.title, "cpu", file_precision(model), policy_without_gpu(self._settings.l2_pinning)
+            source.title,
+            "cpu" + self._suffix,
+            file_precision(model),
+            policy_without_gpu(self._settings.l2_pinning),
         )
         level = logging.INFO if reason in ("requested", "no_gpu") else logging.WARNING
         log.log(level, "%s runs on the CPU, in the file's own %s: %s", source.title, plan.precision, detail)
@@ -157,11 +204,11 @@ class Loader:
 
 
 def open_device(settings: Settings) -> "CudaDevice":
-    return open_gpu(int(settings.device.partition(":")[2] or 0), settings.cache_dir)
+    return open_gpu(int(settings.devices[0].partition(":")[2] or 0), settings.cache_dir)
 
 
 def require_device(settings: Settings, command: str) -> "CudaDevice":
-    if settings.device == "cpu":
+    if settings.devices[0] == "cpu":
         raise UserError(f"{command} measures time on a GPU, so it cannot run with --device cpu")
     try:
         return open_device(settings)

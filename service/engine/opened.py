@@ -16,6 +16,7 @@ from gpu.graph.onnx_file import DYNAMIC, Signature, file_precision, signature
 from gpu.graph.probe import Probe, Tensors, probe_model
 from gpu.kernels.precision import Precision
 from gpu.runtime.planning import ModelRequest
+from service.api import preprocess
 from service.errors import RequestError
 from service.models import samples
 from service.models.source import ModelSource
@@ -75,8 +76,6 @@ def _picture_shapes(source: ModelSource, declared: Signature) -> list[InputShape
     """The size that the image route will send, where the file leaves it open."""
     if not source.image.size or not any(DYNAMIC in (spec.dims or ())[1:] for spec in declared.inputs):
         raise InputError("the settings name no size")
-    from service.api import preprocess
-
     return [(preprocess.tensor_shape(preprocess.image_input(declared), source.image.size),)]
 
 
@@ -85,7 +84,7 @@ def _sample(source: ModelSource, declared: Signature) -> Tensors | None:
         return None
     if samples.is_tensor_file(path):
         return samples.read_tensors(path, declared)
-    from service.api import pictures, preprocess  # Pillow is slow to import, and seldom needed here
+    from service.api import pictures  # its decoders are slow to import, and seldom needed here
 
     try:
         target = preprocess.image_input(declared)

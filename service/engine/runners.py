@@ -1,9 +1,10 @@
 """Running a batch: on the GPU, or on ONNX Runtime's CPU provider."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -12,59 +13,56 @@ from gpu.errors import InputError, KernelError, OutOfMemoryError
 from gpu.graph.host import HostModel
 from gpu.graph.ir import InputShapes
 from gpu.graph.network import with_rows
-from gpu.graph.tensors import Array
-from gpu.runtime.finite import is_known_finite
+from gpu.kernels.resample import Recipe
+from gpu.runtime.conveyor import Conveyor, Flight
+from gpu.runtime.loaded import Work, with_starts
 from gpu.runtime.pinning import L2Owner
+from gpu.runtime.queues import Mark
 from gpu.runtime.shapes import ShapeCache
-from service.engine.messages import ModelKey, ShapePlanned
-
-
-@dataclass(frozen=True)
-class Work:
-    """One caller's part of a batch. A runner fills the outputs, and sets those that are None."""
-
-    inputs: Mapping[str, Array]
-    outputs: dict[str, Array | None]
-    rows: int | None
-
+from service.engine.messages import ShapePlanned
+from service.ipc.view import ModelKey
 
 # Finishes, on the thread that runs the batches, what was prepared beside it.
 Finish = Callable[[ModelKey], ShapePlanned]
 
 
 class Runner(Protocol):
+    @property
+    def overlaps(self) -> bool:
+        """Whether `launch` returns before the batch has run."""
+
     def prepare(self, batch: Sequence[Work]) -> Future[Finish] | None:
         """None if the batch can run at once."""
 
-    def run(self, batch: Sequence[Work], only: Work | None = None) -> bool:
-        """All of a prepared batch, or `only` one part. Returns whether its outputs are known to be finite.
-        Raises InputError if the model cannot take it."""
+    def launch(self, batch: Sequence[Work], is_behind: bool = False, only: Work | None = None) -> Flight:
+        """All of a prepared batch, or `only` one part. Raises InputError if the model cannot take it."""
 
 
 @dataclass(frozen=True)
 class GpuRunner:
-    """It must be run in a turn of its device."""
+    """It must be launched in a turn of its device. With a `recipe`, it takes JPEGs."""
 
     cache: ShapeCache
     l2: L2Owner
+    conveyor: Conveyor
     planner: Executor
+    recipe: Recipe | None = None
+
+    @cached_property
+    def overlaps(self) -> bool:
+        return not any(program.graph for program in self.cache.planned.programs)
 
     def prepare(self, batch: Sequence[Work]) -> Future[Finish] | None:
         shapes = self._shapes(batch)
         return None if self.cache.find(shapes) else self.planner.submit(self._plan, shapes)
 
-    def run(self, batch: Sequence[Work], only: Work | None = None) -> bool:
+    def launch(self, batch: Sequence[Work], is_behind: bool = False, only: Work | None = None) -> Flight:
         if not (program := self.cache.find(self._shapes(batch))):
             raise RuntimeError("the batch was not prepared")
-        batch = [only] if only else batch
-        rows = [work.rows for work in batch]
         self.l2.before(self.cache.planned.request.name, self.cache.model, program)
-        program.run([work.inputs for work in batch], [work.outputs for work in batch], rows)
-        finite = is_known_finite(
-            program, sum(filter(None, rows)) or None, self.cache.shared.workspace.address
-        )
+        flight = self.conveyor.launch(program, [only] if only else batch, self.recipe, is_behind)
         self.l2.after()
-        return finite
+        return flight
 
     def _shapes(self, batch: Sequence[Work]) -> InputShapes:
         network, first = self.cache.planned.request.network, batch[0]
@@ -90,25 +88,18 @@ class GpuRunner:
 @dataclass(frozen=True)
 class CpuRunner:
     model: HostModel
+    overlaps: bool = False
 
     def prepare(self, batch: Sequence[Work]) -> None:
         """ONNX Runtime takes any shape as it comes."""
 
-    def run(self, batch: Sequence[Work], only: Work | None = None) -> bool:
+    def launch(self, batch: Sequence[Work], is_behind: bool = False, only: Work | None = None) -> Flight:
         batch = [only] if only else batch
-        first = batch[0]
-        feeds = (
-            {name: np.concatenate([work.inputs[name] for work in batch]) for name in first.inputs}
-            if batch[1:]
-            else first.inputs
-        )
+        feeds, *others = inputs = [work.tensors for work in batch]
+        if others:
+            feeds = {name: np.concatenate([tensors[name] for tensors in inputs]) for name in feeds}
         results = self.model.run(feeds, list(dict.fromkeys(name for work in batch for name in work.outputs)))
-        start = 0
-        for work in batch:
-            rows = ... if work.rows is None else slice(start, start := start + work.rows)
-            for name, array in work.outputs.items():
-                if array is None:
-                    work.outputs[name] = results[name][rows]
-                else:
-                    array[...] = results[name][rows]
-        return False
+        for start, work in with_starts(batch):
+            for name in work.outputs:
+                work.give(name, results[name], start)
+        return Flight(Mark())

@@ -13,6 +13,7 @@ function memoryCard(models) {
     ...models.map((model, index) => sized(model.title, model.plan.weight_bytes, colour(index))),
     sized("activations", memory.activation_bytes, "var(--grey)"),
     sized("workspace", memory.workspace_bytes, "var(--quiet)"),
+    sized("staging", memory.inbound_bytes + memory.outbound_bytes, "var(--ink)"),
   ];
   parts.push(sized("graphs and rounding", memory.total_bytes - sum(parts.map((part) => part.value)), "var(--line)"));
   const limit = memory.limit_bytes === null ? "" : ` of ${size(memory.limit_bytes)} allowed`;

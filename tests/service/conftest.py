@@ -53,5 +53,5 @@ def server(tmp_path_factory):
     paths = [save(model, folder / name / f"{name}.onnx") for name, model in MODELS.items()]
     (folder / "net" / "labels.txt").write_text("".join(f"class {index}\n" for index in range(10)))
     flags = ["--device", "cpu", "--l2-pinning", "on", "--max-batch-size", "8", "--max-body-size", "16MiB"]
-    with serving(*paths, *flags) as running:
+    with serving(*paths, *flags, "--workers", "2", "--grpc-port", "0", "--triton-metrics") as running:
         yield running

@@ -80,7 +80,8 @@ def test_doctor_says_what_to_fix(tmp_path):
 
 
 def test_the_server_imports_neither_torch_nor_triton():
-    check = "import sys, service.server, service.engine.process, gpu.runtime.session; print(*sys.modules)"
+    names = "service.supervisor.server, service.worker.process, service.engine.process, gpu.runtime.session"
+    check = f"import sys, {names}; print(*sys.modules)"
     modules = subprocess.run(
         [sys.executable, "-c", check], capture_output=True, text=True, check=True
     ).stdout.split()

@@ -1,13 +1,16 @@
+from types import SimpleNamespace
+
 import numpy as np
+import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from service.engine.messages import ModelKey
-from service.engine.planned import Snapshot
-from service.metrics import Metrics
+from service.ipc.view import ModelKey
 from service.models.source import resolve_models
 from service.planning import plan_for_h100
 from service.settings import Settings
+from service.supervisor import plan_metrics
+from service.supervisor.planned import Snapshot
 from tests.onnx_models import random_inputs, residual_network
 from tests.service.conftest import MODELS
 
@@ -23,6 +26,21 @@ def test_requests_are_counted_by_outcome_and_batches_by_rows(server):
     server.infer("net", {})
     assert (counts() - before).tolist() == [1, 1, 11, 2, 2, 1]
     assert server.metric("queue_depth", model="net") == 0
+
+
+def test_tritons_names_carry_the_same_counts(server):
+    server.infer("net", random_inputs(MODELS["net"], 3))
+    server.infer("net", {})
+    lines = (line.rpartition(" ") for line in server.http.get("/metrics").text.splitlines())
+    values = {name: float(value) for name, _, value in lines if name.startswith("nv_")}
+    labels = 'model="net",version="1"'
+    assert values[f"nv_inference_count{{{labels}}}"] == server.metric("batch_size_sum", model="net") >= 3
+    assert values[f"nv_inference_request_success{{{labels}}}"] == server.metric(
+        "requests_total", model="net", outcome="ok"
+    )
+    assert values['nv_inference_request_failure{model="net",reason="OTHER",version="1"}'] >= 1
+    seconds = server.metric("request_seconds_sum", model="net")
+    assert values[f"nv_inference_request_duration_us{{{labels}}}"] == pytest.approx(1e6 * seconds)
 
 
 def test_a_cpu_says_why_and_reserves_nothing(server):
@@ -47,8 +65,7 @@ def test_names_from_a_models_file_stay_text_in_labels_even_if_they_are_not_utf8(
     (path := tmp_path / "net.onnx").write_bytes(model.SerializeToString().replace(b"LATIN", b"caf\xe9s"))
     settings = Settings(max_batch_size=1)
     [(_, info)] = plan_for_h100(resolve_models([str(path)], settings), settings).models
-    metrics = Metrics([])
-    metrics.changed(Snapshot({ModelKey("net", "1"): info}))
-    families = text_string_to_metric_families(generate_latest(metrics.registry).decode())
+    gauges = SimpleNamespace(collect=lambda: plan_metrics.families([Snapshot({ModelKey("net", "1"): info})]))
+    families = text_string_to_metric_families(generate_latest(gauges).decode())
     layers = {sample.labels.get("layer") for family in families for sample in family.samples}
     assert {odd, "caf\ufffds"} <= layers

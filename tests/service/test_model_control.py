@@ -10,7 +10,7 @@ import pytest
 
 from tests.onnx_models import Builder, save
 from tests.servers import convserve, error_of, outputs_of, resident_bytes, serving, traffic, wait_for
-from tests.service.test_tritonclient import connect
+from tests.service.test_tritonclient import connect, triton_grpc
 
 ONES = {"x": np.ones((1, 8, 1, 1), "float32")}
 
@@ -52,6 +52,7 @@ def server(request, repository, tmp_path_factory):
     put(repository, "steady", 7)
     outside = put(tmp_path_factory.mktemp("outside"), "outside", 9)
     flags = ["--model-control", "--load-model", "steady", "--device", request.param, "--max-batch-size", "2"]
+    flags += ["--workers", "2", "--grpc-port", "0"]
     with serving(repository, f"outside={outside}", *flags) as running:
         yield running
 
@@ -76,6 +77,16 @@ def test_tritons_client_loads_lists_and_unloads_and_the_series_come_and_go(serve
     assert 'model="new"' not in server.http.get("/metrics").text
     ready = server.http.post("/v2/repository/index", json={"ready": True}).json()
     assert [entry["name"] for entry in ready] == ["outside", "steady"]
+
+
+def test_tritons_grpc_client_loads_lists_and_unloads(server, repository):
+    put(repository, "called", 2)
+    with connect(server, triton_grpc) as client:
+        client.load_model("called")
+        assert answer(server, "called") == 2
+        assert ("called", "READY") in [(m.name, m.state) for m in client.get_model_repository_index().models]
+        client.unload_model("called")
+        assert not client.is_model_ready("called")
 
 
 def test_a_reload_drops_no_request_and_is_in_force_when_it_returns(server, repository):

@@ -202,9 +202,9 @@ def test_conv_checks_and_times_both_providers():
 
 def test_a_server_under_a_memory_limit_splits_what_its_lost_buckets_would_have_held(resnet):
     _, inputs, expected = resnet
-    with serving(*FLAGS, "--memory-limit", "34MiB", "--l2-pinning", "off") as server:
+    with serving(*FLAGS, "--memory-limit", "36MiB", "--l2-pinning", "off") as server:
         assert "r18 gives up batch sizes 4, 8" in server.log
-        assert server.metric("memory_predicted_bytes") <= server.metric("memory_limit_bytes") == 34 << 20
+        assert server.metric("memory_predicted_bytes") <= server.metric("memory_limit_bytes") == 36 << 20
         assert (server.metric("max_batch_size"), server.metric("memory_given_up", what="buckets")) == (2, 1)
         assert (
             relative_error(triton_infer(server, "r18", inputs).as_numpy("logits"), expected)

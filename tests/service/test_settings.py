@@ -50,7 +50,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     ("flags", "environment", "text", "says"),
     [
         ({"workspace_limit": "64"}, {}, "", "--workspace-limit cannot be '64': give a number with a unit"),
-        ({"device": "cuda:0,1"}, {}, "", "one GPU such as cuda:1"),
+        ({"device": "cuda:0;1"}, {}, "", "one GPU such as cuda:1"),
         (
             {},
             {"CONVSERVE_L2_PINNING": "yes"},

@@ -6,27 +6,37 @@ from threading import Barrier
 
 import numpy as np
 import pytest
+import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.onnx_models import random_inputs, reference, relative_error
 from tests.service.conftest import MODELS
 
-
-def connect(server):
-    return closing(triton.InferenceServerClient(f"127.0.0.1:{server.port}"))
+both_protocols = pytest.mark.parametrize("protocol", [triton, triton_grpc], ids=["http", "grpc"])
 
 
-def tensors_of(inputs):
+def connect(server, protocol=triton, **options):
+    address = f"127.0.0.1:{server.port}" if protocol is triton else server.grpc_address
+    return closing(protocol.InferenceServerClient(address, **options))
+
+
+def as_json(protocol):
+    return {} if protocol is triton else {"as_json": True}
+
+
+def tensors_of(inputs, protocol=triton):
     return [
-        triton.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+        protocol.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)).set_data_from_numpy(
+            array
+        )
         for name, array in inputs.items()
     ]
 
 
-def triton_infer(server, model, inputs, **options):
-    with connect(server) as client:
-        return client.infer(model, tensors_of(inputs), **options)
+def triton_infer(server, model, inputs, protocol=triton, **options):
+    with connect(server, protocol) as client:
+        return client.infer(model, tensors_of(inputs, protocol), **options)
 
 
 def call_concurrently(server, model, inputs, repeats):
@@ -51,8 +61,9 @@ def test_health_and_metadata(server):
         assert client.is_server_ready()
         assert client.is_model_ready("net", "1")
         assert not client.is_model_ready("absent")
-        assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+        extensions = client.get_server_metadata()["extensions"]
         metadata = client.get_model_metadata("net")
+    assert extensions == ["binary_tensor_data", "classification", "model_configuration", "statistics"]
     assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 3, 16, 16]}]
     assert metadata["outputs"] == [{"name": "y", "datatype": "FP32", "shape": [-1, 10]}]
 
@@ -78,22 +89,76 @@ def test_rows_that_depend_on_each_other_are_neither_merged_nor_split(server):
 def test_compressed_requests_with_binary_and_json_outputs(server, compression):
     inputs = random_inputs(MODELS["two"])
     outputs = [triton.InferRequestedOutput("mean", binary_data=False), triton.InferRequestedOutput("sum")]
-    result = triton_infer(server, "two", inputs, outputs=outputs, request_compression_algorithm=compression)
+    result = triton_infer(
+        server,
+        "two",
+        inputs,
+        outputs=outputs,
+        request_compression_algorithm=compression,
+        response_compression_algorithm=compression,
+    )
     assert "data" in result.get_output("mean")
     for name, expected in reference(MODELS["two"], inputs).items():
         assert relative_error(result.as_numpy(name), expected) < 1e-5
 
 
-def test_binary_keeps_the_bits_of_nan_and_infinity(server):
+@both_protocols
+def test_binary_keeps_the_bits_of_nan_and_infinity(server, protocol):
     x = np.array([[0x7E01, 0xFC00]], np.uint16).view(np.float16)
-    assert triton_infer(server, "half", {"x": x}).as_numpy("y").tobytes() == x.tobytes()
+    assert triton_infer(server, "half", {"x": x}, protocol).as_numpy("y").tobytes() == x.tobytes()
 
 
-def test_strings_come_back(server):
+@both_protocols
+def test_strings_come_back(server, protocol):
     x = np.array([b"", "größe".encode()], object)
-    assert triton_infer(server, "words", {"x": x}).as_numpy("y").tolist() == x.tolist()
+    assert triton_infer(server, "words", {"x": x}, protocol).as_numpy("y").tolist() == x.tolist()
 
 
-def test_an_error_reaches_the_caller_in_words(server):
+@both_protocols
+def test_an_error_reaches_the_caller_in_words(server, protocol):
     with pytest.raises(InferenceServerException, match="send FP32"):
-        triton_infer(server, "net", {"x": np.zeros((1, 3, 16, 16))})
+        triton_infer(server, "net", {"x": np.zeros((1, 3, 16, 16))}, protocol)
+
+
+@both_protocols
+@pytest.mark.parametrize(("model", "rows", "dims"), [("net", 8, [3, 16, 16]), ("fixed", 0, [2, 3, 16, 16])])
+def test_the_config_leaves_out_the_batch_axis_only_where_requests_are_merged(
+    server, protocol, model, rows, dims
+):
+    with connect(server, protocol) as client:
+        config = client.get_model_config(model, **as_json(protocol))
+    [x] = (config := config.get("config", config))["input"]
+    assert (config.get("max_batch_size", 0), "dynamic_batching" in config) == (rows, rows > 0)
+    assert (x["name"], x["data_type"], list(map(int, x["dims"]))) == ("x", "TYPE_FP32", dims)
+
+
+@both_protocols
+def test_statistics_count_requests_rows_and_batches(server, protocol):
+    def counts():
+        with connect(server, protocol) as client:
+            assert len(client.get_inference_statistics(**as_json(protocol))["model_stats"]) == len(MODELS)
+            [stats] = client.get_inference_statistics("soft", "1", **as_json(protocol))["model_stats"]
+        parts = [stats["inference_stats"][part].get("count", 0) for part in ("success", "fail", "queue")]
+        return np.array([stats.get("inference_count", 0), stats.get("execution_count", 0), *parts], int)
+
+    before = counts()
+    triton_infer(server, "soft", random_inputs(MODELS["soft"], 11), protocol)
+    server.infer("soft", {})
+    assert (counts() - before).tolist() == [11, 2, 1, 1, 1]
+
+
+@both_protocols
+def test_classification_gives_each_rows_best_values_with_their_labels(server, protocol):
+    inputs, outputs = random_inputs(MODELS["net"]), [protocol.InferRequestedOutput("y", class_count=3)]
+    rows = triton_infer(server, "net", inputs, protocol, outputs=outputs).as_numpy("y")
+    for row, logits in zip(rows, reference(MODELS["net"], inputs)["y"], strict=True):
+        values, indexes, labels = zip(*(entry.decode().split(":") for entry in row), strict=True)
+        best = np.argsort(-logits)[:3]
+        assert (list(map(int, indexes)), list(labels)) == (list(best), [f"class {index}" for index in best])
+        assert list(map(float, values)) == pytest.approx(logits[best], abs=1e-4)
+
+
+def test_classification_takes_whole_numbers_and_more_classes_than_there_are(server):
+    outputs = [triton.InferRequestedOutput("y", class_count=9)]
+    result = triton_infer(server, "bytes", {"x": np.array([[0, 255], [7, 7]], "uint8")}, outputs=outputs)
+    assert result.as_numpy("y").tolist() == [[b"255:1", b"0:0"], [b"7:0", b"7:1"]]

@@ -1,6 +1,6 @@
 from service.engine.batcher import Batcher, Limits
-from service.engine.messages import Infer
-from service.engine.shared_memory import SharedTensor
+from service.ipc.memory import SharedTensor
+from service.ipc.wire import Infer
 
 
 def batcher_with(*rows, delay=0):

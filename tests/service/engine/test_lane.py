@@ -11,48 +11,65 @@ import numpy as np
 import pytest
 
 from gpu.runtime import finite
+from gpu.runtime.conveyor import open_conveyor
 from service.engine.batcher import Limits
-from service.engine.lane import Lane
-from service.engine.launcher import create_shared_memory
-from service.engine.messages import BatchRan, Infer, ShapePlanned
+from service.engine.lane import Lane, Tenant
+from service.engine.messages import ShapePlanned
 from service.engine.runners import GpuRunner
-from service.engine.shared_memory import SharedMemory, SharedTensor
+from service.ipc import ledger
+from service.ipc.memory import SharedMemory, SharedTensor
+from service.ipc.view import ModelKey
+from service.ipc.wire import Infer
 from tests.devices import network_of, session_of
 from tests.onnx_models import Builder, reference, relative_error, skip_network
 
+_PLACE_BYTES = 1 << 20
+
 
 class Client:
-    def __init__(self, lane, planner, memory, messages):
-        self.lane, self.planner, self._memory, self._messages = lane, planner, memory, messages
-        self._ids, self.planned, self.batches = itertools.count(), [], []
+    def __init__(self, device, memory, planner):
+        self.planner, self.counts, self._memory = planner, np.zeros(128), memory
+        self._ids, self._replies, self._reports = itertools.count(), queue.Queue(), []
+        self.lane = Lane(device, memory, np.zeros(1).data, self._receive, self._reports.append)
 
-    def send(self, x):
-        tensor = SharedTensor(x.dtype.name, x.shape, (index := next(self._ids)) << 16, x.nbytes)
+    @property
+    def planned(self):
+        return [report for report in self._reports if isinstance(report, ShapePlanned)]
+
+    def send(self, x, output_shape=None):
+        """With a shape, the output has a place in shared memory, and this returns it."""
+        start = (index := next(self._ids)) * _PLACE_BYTES
+        tensor = SharedTensor(x.dtype.name, x.shape, start, x.nbytes)
         self._memory.view(tensor)[...] = x
-        self.lane.submit(Infer(index, "model", len(x), {"x": tensor}, {"y": None}))
+        y = output_shape and SharedTensor(
+            "float32", output_shape, start + x.nbytes, 4 * np.prod(output_shape)
+        )
+        self.lane.submit(Infer(index, 0, len(x), {"x": tensor}, {"y": y}))
+        return y and self._memory.view(y)
 
     def replies(self, count):
-        found = []
-        while len(found) < count:
-            message = self._messages.get(timeout=120)
-            self.planned += [message] if isinstance(message, ShapePlanned) else []
-            self.batches += [message] if isinstance(message, BatchRan) else []
-            found += getattr(message, "replies", [])
-        return found
+        return [self._replies.get(timeout=120) for _ in range(count)]
+
+    def _receive(self, replies):
+        for reply in replies:
+            self._replies.put(reply)
 
 
 @contextmanager
 def client_of(device, model, shapes=(), delay=0, precision="tf32"):
-    descriptor, messages = create_shared_memory(1), queue.Queue()
-    memory = SharedMemory(descriptor)
-    os.close(descriptor)
+    with os.fdopen(os.memfd_create("test"), "wb") as file:
+        file.truncate(16 * _PLACE_BYTES)
+        memory = SharedMemory(file.fileno())
     with (
         session_of(device, network_of(model, [1, 2], shapes), precision) as session,
+        device.pinned(memory.bytes),
+        open_conveyor((cache := session.residents["model"].cache).shared) as conveyor,
         ThreadPoolExecutor(1) as planner,
-        closing(Lane(device, memory, messages.put)) as lane,
+        closing((client := Client(device, memory, planner)).lane) as lane,
     ):
-        lane.add("model", GpuRunner(session.residents["model"].cache, session.l2, planner), Limits(2, delay))
-        yield Client(lane, planner, memory, messages)
+        runner = GpuRunner(cache, session.l2, conveyor, planner)
+        lane.add(Tenant(ModelKey("model", "1"), runner, client.counts.data), Limits(2, delay))
+        yield client
 
 
 def image(rows, height, width):
@@ -98,6 +115,18 @@ def test_a_size_that_the_model_cannot_take_is_refused_and_the_lane_goes_on(clien
     assert [reply.outcome for reply in client.replies(1)] == ["ok"]
 
 
+def test_batches_that_overlap_keep_their_own_inputs_and_outputs(device):
+    b = Builder()
+    model = b.model(b.conv(b.input("N", 8, 8, 8), 8, 8, 1, name="y"))
+    inputs = [np.random.default_rng(n).standard_normal((1 + n % 5, 8, 8, 8), "float32") for n in range(12)]
+    with client_of(device, model) as client:
+        with device.turn:
+            outputs = [client.send(x, x.shape) for x in inputs]
+        assert [(reply.outcome, reply.outputs) for reply in client.replies(12)] == [("ok", {})] * 12
+    for x, y in zip(inputs, outputs, strict=True):
+        assert relative_error(y, reference(model, {"x": x})["y"]) < 5e-3
+
+
 def test_one_callers_bad_index_does_not_fail_the_other_in_its_batch(device):
     b = Builder()
     model = b.model(b.Relu(b.Gather(b.normal(5, 3), b.input("N", 8, dtype="int64")), name="y"))
@@ -105,7 +134,7 @@ def test_one_callers_bad_index_does_not_fail_the_other_in_its_batch(device):
         client.send(np.full((1, 8), 99))
         client.send(good := np.full((1, 8), 4))
         bad, fine = client.replies(2)
-    assert (bad.outcome, fine.outcome, client.batches[0].rows) == ("invalid", "ok", 2)
+    assert (bad.outcome, fine.outcome, ledger.BATCH_SIZE.count(client.counts)) == ("invalid", "ok", 1)
     np.testing.assert_array_equal(fine.outputs["y"], reference(model, {"x": good})["y"])
 
 
@@ -117,8 +146,8 @@ def test_non_finite_outputs_are_counted_only_where_the_inputs_were_finite(
     b = Builder()
     model = b.model(b.Conv(b.input("N", 8, 1, 2), np.ones((8, 8, 1, 1)), name="y"))
     with client_of(device, model, precision="fp16") as client:
-        for value in (1, np.nan, 6e4):
+        for value, count in [(1, 0), (np.nan, 0), (6e4, 1)]:
             client.send(np.full((1, 8, 1, 2), value, "float32"))
             client.replies(1)
-    assert [batch.non_finite for batch in client.batches] == [0, 0, 1]
+            assert client.counts[ledger.NON_FINITE] == count
     assert "NaN or infinity" in caplog.text

@@ -1,13 +1,16 @@
 """The gauges that are read from the plans at each scrape."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+from prometheus_client.metrics_core import GaugeMetricFamily
 
 from gpu.plan.budget import Footprint
 from gpu.plan.l2 import L2Policy
 from gpu.plan.tuned import FAILURES
 from service.engine.messages import ModelInfo
-from service.engine.planned import Snapshot
+from service.supervisor.planned import Snapshot
 
+PREFIX = "convserve"
 MODEL = ("model", "version")
 _LAYER = (*MODEL, "shape", "layer")
 # A gauge's name and label values, and its value.
@@ -46,7 +49,17 @@ PLAN_GAUGES = {
 }
 
 
-def samples(snapshot: Snapshot) -> Iterator[Sample]:
+def families(snapshots: Iterable[Snapshot]) -> Iterable[GaugeMetricFamily]:
+    found = {
+        name: GaugeMetricFamily(f"{PREFIX}_{name}", meaning, labels=labels)
+        for name, (meaning, labels) in PLAN_GAUGES.items()
+    }
+    for (name, *labels), value in dict(s for snapshot in snapshots for s in _samples(snapshot)).items():
+        found[name].add_metric(labels, value)
+    return found.values()
+
+
+def _samples(snapshot: Snapshot) -> Iterator[Sample]:
     """Models on one device repeat that device's."""
     if gpu := snapshot.gpu:
         yield from _of_device(gpu.name, gpu.l2, gpu.memory)

@@ -1,12 +1,12 @@
 import asyncio
 import random
 
-from service.engine.shared_memory import Allocator
+from service.ipc.pools import Allocator
 
 
 def test_regions_never_overlap_and_all_of_it_comes_back():
     async def scenario():
-        allocator, owners, draw = Allocator(100), [None] * 100, random.Random(0)
+        allocator, owners, draw = Allocator(0, 100), [None] * 100, random.Random(0)
 
         async def hold(name, nbytes, turns):
             offset = await allocator.take(nbytes)
@@ -25,7 +25,7 @@ def test_regions_never_overlap_and_all_of_it_comes_back():
 
 def test_one_owners_backlog_does_not_keep_another_from_memory():
     async def scenario():
-        allocator, order = Allocator(64), []
+        allocator, order = Allocator(0, 64), []
 
         async def use(owner):
             offset = await allocator.take(64, owner)

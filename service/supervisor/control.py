@@ -3,17 +3,17 @@
 import asyncio
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gpu.errors import UserError
-from service.engine.messages import Load, ModelKey, Unload
-from service.engine.supervisor import Engine
-from service.errors import RequestError, unavailable
+from service.engine.messages import Unload
+from service.errors import RequestError
+from service.ipc.view import ModelKey
 from service.models.repository import model_folders, versions_in
 from service.models.source import resolve_versions
 from service.settings import Settings
+from service.supervisor.crew import Crew
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +28,9 @@ class Entry(NamedTuple):
 
 
 class ModelControl:
-    def __init__(self, engine: Engine, repositories: Sequence[Path], settings: Settings) -> None:
-        self._engine, self._catalog = engine, engine.catalog
+    def __init__(self, crew: Crew, repositories: Sequence[Path], settings: Settings) -> None:
+        self._crew, self._catalog = crew, crew.catalog
         self._repositories, self._settings = repositories, settings
-        self._changing = asyncio.Lock()
         self._states: dict[str, tuple[ModelState, str]] = {}
 
     async def index(self) -> list[Entry]:
@@ -45,20 +44,20 @@ class ModelControl:
         for name, version in sorted(listed | served.keys(), key=lambda pair: (pair[0], int(pair[1] or 0))):
             state, reason = self._states.get(name, ("UNAVAILABLE", ""))
             if key := served.get((name, version)):
-                state = "READY" if self._engine.ready and key in self._engine.snapshot.models else "LOADING"
+                state = "READY" if any(key in e.snapshot.models for e in self._crew.running) else "LOADING"
             entries.append(Entry(name, version, state, reason or "unloaded" * (state == "UNAVAILABLE")))
         return entries
 
     async def load(self, name: str) -> None:
         """The versions that were served go on until the new ones are ready, and stay if those fail."""
-        async with self._changing:
+        async with self._crew.changing():
             folder, old = await self._folder_of(name), self._catalog.versions(name)
             self._states[name], reason = ("LOADING", ""), ""
             try:
                 new = self._catalog.keyed(
                     await asyncio.to_thread(resolve_versions, name, folder, self._settings)
                 )
-                await self._engine.change(Load(new, old))
+                await self._crew.load(new, old)
                 self._catalog.replace(old, new)
             except UserError as error:
                 reason = str(error)
@@ -71,12 +70,10 @@ class ModelControl:
 
     async def unload(self, name: str) -> None:
         """It returns once the requests that had been read are answered, and the memory is free."""
-        async with self._changing:
+        async with self._crew.changing():
             old = self._catalog.versions(name)
             if not any(self._catalog.sources[key].versioned for key in old):
                 await self._folder_of(name)
-            if not self._engine.ready:
-                raise unavailable("the engine is loading its models")
             self._catalog.replace(old, {})
             self._states[name] = "UNLOADING", ""
             try:
@@ -86,11 +83,9 @@ class ModelControl:
             log.info("Unloaded %s.", name)
 
     async def _retire(self, keys: Collection[ModelKey]) -> None:
-        await self._catalog.unused(keys)
-        # An engine that has ended meanwhile starts again without them.
-        with suppress(RequestError):
-            if keys:
-                await self._engine.change(Unload(tuple(keys)))
+        await self._crew.retire([key.serial for key in keys])
+        if keys:
+            await self._crew.order(Unload(tuple(keys)))
 
     async def _folder_of(self, name: str) -> Path:
         """A name is only looked up in a listing, so it cannot lead out of a repository."""

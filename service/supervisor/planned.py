@@ -1,10 +1,12 @@
-"""What the HTTP process knows of the engine's models, as its messages change them."""
+"""What the supervisor knows of an engine's models, as its messages change them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from gpu.graph.tensors import Array, Dims
-from service.engine.messages import Changed, GpuState, ModelInfo, ModelKey, ShapePlanned
+from gpu.graph.tensors import Dims
+from service.engine.messages import Changed, GpuState, ModelInfo, ShapePlanned
+from service.ipc.view import ModelKey, Served
+from service.models.source import ModelSource
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,18 @@ class Snapshot:
         return Snapshot(models, gpu)
 
 
-def known_outputs(info: ModelInfo, inputs: Mapping[str, Array], rows: int | None) -> dict[str, Dims]:
-    """The shapes of a request's outputs, if its own is planned. Only those can use shared memory."""
-    specs, first = info.signature.inputs, 1 if rows else 0
-    wanted = [inputs[spec.name].shape[first:] for spec in specs]
-    for program in (*info.plan.programs, *info.plan.later_programs):
-        if [port.dims[first:] for port in program.inputs.values()] == wanted:
-            ports = {name: port.dims for name, port in program.outputs.items() if port.place}
-            return {name: (rows, *dims[1:]) if rows else dims for name, dims in ports.items()}
-    return {}
+def served(key: ModelKey, source: ModelSource, infos: Sequence[ModelInfo]) -> Served:
+    """From what each engine says of the model."""
+    info, first = infos[0], int(infos[0].mergeable)
+    outputs: dict[tuple[Dims, ...], Mapping[str, Dims]] = {
+        tuple(port.dims[first:] for port in program.inputs.values()): {
+            name: port.dims[first:] for name, port in program.outputs.items() if port.place
+        }
+        for each in infos
+        for program in (*each.plan.programs, *each.plan.later_programs)
+    }
+    return Served(
+        key, info.signature, info.mergeable, info.max_rows, source.settings.max_batch_delay,
+        info.gives_probabilities, all(each.decodes_jpeg for each in infos),
+        [each.plan.device for each in infos], source.image, source.labels, outputs,
+    )  # fmt: skip

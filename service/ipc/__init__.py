@@ -1,0 +1,1 @@
+"""What the processes share: memory, sockets and the messages on them."""

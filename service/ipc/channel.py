@@ -1,0 +1,129 @@
+"""Control messages between the supervisor and a child. They are pickled, and carry no request's tensors."""
+
+import asyncio
+import itertools
+import logging
+import pickle
+import socket
+import struct
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from service.errors import RequestError, server_failed, unavailable
+
+log = logging.getLogger(__name__)
+
+_LENGTH = struct.Struct("<Q")
+
+
+def _encode(message: object) -> bytes:
+    """Only for socket pairs, which no other process can reach."""
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(body)) + body
+
+
+class BlockingChannel:
+    """Any thread may send."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._end, self._reader = end, end.makefile("rb")
+        self._sending = threading.Lock()
+
+    def send(self, message: object) -> None:
+        with self._sending, suppress(ConnectionError):
+            self._end.sendall(_encode(message))
+
+    def receive(self) -> Iterator[Any]:
+        with suppress(ConnectionError):
+            while len(header := self._reader.read(_LENGTH.size)) == _LENGTH.size:
+                yield pickle.loads(self._reader.read(_LENGTH.unpack(header)[0]))
+
+
+class Channel:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    @classmethod
+    async def open(cls, end: socket.socket) -> "Channel":
+        return cls(*await asyncio.open_unix_connection(sock=end))
+
+    def send(self, message: object) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(_encode(message))
+
+    async def receive(self) -> Any:
+        """None once either side has closed it."""
+        try:
+            [length] = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+            return pickle.loads(await self._reader.readexactly(length))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return None
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+
+class _Question(NamedTuple):
+    id: int
+    content: object
+
+
+class _Answer(NamedTuple):
+    id: int
+    content: object
+
+
+class Dialogue:
+    """Either side asks, and the other's `answer` is begun in the order of the questions."""
+
+    def __init__(self, channel: Channel, answer: Callable[[Any], Awaitable[object]]) -> None:
+        self._channel, self._answer = channel, answer
+        self._ids = itertools.count()
+        self._waiting: dict[int, asyncio.Future[object]] = {}
+        self._answering: set[asyncio.Task[None]] = set()
+        self.ended = asyncio.create_task(self._listen())
+
+    def tell(self, question: object) -> None:
+        """Asks, and ignores the answer."""
+        self._channel.send(_Question(-1, question))
+
+    async def ask(self, question: object) -> Any:
+        """Raises the RequestError that the other side raised, or one of its own if that side ends."""
+        answer: object = _ended()
+        if not self.ended.done():
+            future = self._waiting[number := next(self._ids)] = asyncio.Future()
+            self._channel.send(_Question(number, question))
+            answer = await future
+        if isinstance(answer, RequestError):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        self._channel.close()
+
+    async def _listen(self) -> None:
+        while message := await self._channel.receive():
+            if isinstance(message, _Question):
+                self._answering.add(task := asyncio.create_task(self._reply(message)))
+                task.add_done_callback(self._answering.discard)
+            elif (future := self._waiting.pop(message.id, None)) and not future.done():
+                future.set_result(message.content)
+        for future in self._waiting.values():
+            if not future.done():
+                future.set_result(_ended())
+
+    async def _reply(self, question: _Question) -> None:
+        try:
+            content = await self._answer(question.content)
+        except RequestError as error:
+            content = error
+        except Exception:
+            log.exception("Could not answer %s", type(question.content).__name__)
+            content = server_failed()
+        self._channel.send(_Answer(question.id, content))
+
+
+def _ended() -> RequestError:
+    return unavailable("a process of the server has ended", "failed")

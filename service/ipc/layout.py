@@ -1,0 +1,76 @@
+"""How many processes a server has, and where each one's part of the shared memory lies.
+
+    | ledger | pool 0 | pool 1 | ... | overflow 0 | overflow 1 | ... |
+             '----- page-locked -----'
+
+Pages take memory only once they are touched or locked.
+"""
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from service.settings import Settings
+
+MOST_MODELS = 1024
+# What the ledger keeps of one model for one process.
+ACCOUNT_BYTES = 1024
+_MOST_WORKERS_AN_ENGINE = 12
+_MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Layout:
+    workers: int
+    engines: int
+    pool_bytes: int
+    overflow_bytes: int
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Layout":
+        engines = len(settings.devices)
+        has_gpu = settings.devices[0] != "cpu" and any(Path("/dev", n).exists() for n in ("nvidiactl", "dxg"))
+        workers = settings.workers or default_workers(usable_cores(), engines, has_gpu)
+        # As JSON, an element can take a quarter of the bytes that it takes in memory.
+        overflow_mib = max(256, math.ceil(4 * settings.max_body_size / _MIB))
+        return cls(workers, engines, max(64, 256 // workers) * _MIB, overflow_mib * _MIB)
+
+    @property
+    def ledger_bytes(self) -> int:
+        """One more account than there are models holds the pulses."""
+        return math.ceil((MOST_MODELS + 1) * (self.workers + self.engines) * ACCOUNT_BYTES / _MIB) * _MIB
+
+    @property
+    def pinned(self) -> slice:
+        return slice(self.pool_offset(0), self.pool_offset(self.workers))
+
+    @property
+    def total_bytes(self) -> int:
+        return self.overflow_offset(self.workers)
+
+    def pool_offset(self, worker: int) -> int:
+        return self.ledger_bytes + worker * self.pool_bytes
+
+    def overflow_offset(self, worker: int) -> int:
+        return self.pool_offset(self.workers) + worker * self.overflow_bytes
+
+
+def default_workers(cores: int, engines: int, has_gpu: bool) -> int:
+    """With no GPU, the models need most of the cores themselves."""
+    return max(1, min(cores * (3 if has_gpu else 1) // 4, _MOST_WORKERS_AN_ENGINE * engines))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """By the affinity mask, and by the CPU quota of this process's cgroup and of those above it."""
+    limits, mount = [len(os.sched_getaffinity(0))], root / "sys/fs/cgroup"
+    files = [(mount / "cpu/cpu.cfs_quota_us", mount / "cpu/cpu.cfs_period_us")]
+    with suppress(OSError):
+        own = Path((root / "proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+        files += [(mount / folder / "cpu.max",) for folder in (own, *own.parents)]  # type: ignore[misc]
+    for paths in files:
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join(path.read_text() for path in paths).split())
+            limits += [math.ceil(quota / period)] if quota > 0 else []
+    return min(limits)

@@ -1,0 +1,78 @@
+"""The memory that workers and engines share: the server's own block, and the regions of clients."""
+
+import mmap
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from gpu.graph.tensors import Array
+from service.tensors import from_bytes
+
+OWN_BLOCK = -1
+
+
+class Region(NamedTuple):
+    """A part of a client's file in /dev/shm. `path` leads to the descriptor that the supervisor holds."""
+
+    serial: int
+    name: str
+    key: str
+    offset: int
+    nbytes: int
+    path: str
+
+
+class SharedTensor(NamedTuple):
+    """`block` is a region's serial, or OWN_BLOCK."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    nbytes: int
+    block: int = OWN_BLOCK
+
+
+class SharedMemory:
+    """A region's mapping lasts until the last array that lies in it is gone."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.mapping = mmap.mmap(descriptor, 0)
+        self.bytes: Array = np.frombuffer(self.mapping, np.uint8)
+        self.blocks: dict[int, Array] = {OWN_BLOCK: self.bytes}
+        self._addresses = {OWN_BLOCK: self.bytes.ctypes.data}
+
+    def keep_regions(self, regions: Collection[Region]) -> None:
+        """Maps those that are new, and forgets all others. One that its client has cut short is left out."""
+        blocks = {OWN_BLOCK: self.bytes}
+        for region in regions:
+            with suppress(OSError, ValueError):
+                known = self.blocks.get(region.serial)
+                blocks[region.serial] = _map(region) if known is None else known
+        self.blocks = blocks
+        self._addresses = {serial: block.ctypes.data for serial, block in blocks.items()}
+
+    def raw(self, tensor: SharedTensor) -> Array:
+        return self.blocks[tensor.block][tensor.offset : tensor.offset + tensor.nbytes]
+
+    def view(self, tensor: SharedTensor) -> Array:
+        return from_bytes(self.raw(tensor).data, tensor.dtype, tensor.shape)
+
+    def locate(self, array: Array) -> SharedTensor | None:
+        """Where it lies, if an engine can use it there."""
+        if array.base is None or not (array.flags.c_contiguous and array.flags.aligned):
+            return None
+        address = array.ctypes.data
+        for serial, start in self._addresses.items():
+            if start <= address <= start + self.blocks[serial].nbytes - max(1, array.nbytes):
+                return SharedTensor(array.dtype.name, array.shape, address - start, array.nbytes, serial)
+        return None
+
+
+def _map(region: Region) -> Array:
+    skipped = region.offset % mmap.ALLOCATIONGRANULARITY
+    with Path(region.path).open("r+b") as file:
+        mapping = mmap.mmap(file.fileno(), skipped + region.nbytes, offset=region.offset - skipped)
+    return np.frombuffer(mapping, np.uint8)[skipped:]

@@ -1,0 +1,72 @@
+"""What a worker knows of the server. The supervisor replaces it whole."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpu.graph.onnx_file import Signature
+from gpu.graph.tensors import Dims
+from service.errors import RequestError, unavailable
+from service.ipc.memory import Region
+from service.models.image_settings import ImageSettings
+
+
+class ModelKey(NamedTuple):
+    """One load of one version. A reload gets another `serial`, so that both can run for a while, and keeps
+    its `slot` in the ledger."""
+
+    name: str
+    version: str
+    serial: int = 0
+    slot: int = 0
+
+    @property
+    def labels(self) -> tuple[str, str]:
+        return self.name, self.version
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Served:
+    """`outputs` has the shapes that each planned set of input shapes gives, both without the batch axis if
+    the model is `mergeable`. Only those outputs can have a place in shared memory."""
+
+    key: ModelKey
+    signature: Signature
+    mergeable: bool
+    max_rows: int
+    max_delay_seconds: float
+    gives_probabilities: bool
+    decodes_jpeg: bool
+    devices: Sequence[str]
+    image: ImageSettings
+    labels: Mapping[int, str]
+    outputs: Mapping[tuple[Dims, ...], Mapping[str, Dims]]
+
+
+@dataclass(frozen=True)
+class View:
+    """`versions` has each name's keys in rising order. Those that are not `loaded` are still loading."""
+
+    versions: Mapping[str, Sequence[ModelKey]] = field(default_factory=dict)
+    loaded: Mapping[ModelKey, Served] = field(default_factory=dict)
+    regions: Mapping[str, Region] = field(default_factory=dict)
+    live: bool = True
+    draining: bool = False
+
+    def find(self, name: str, version: str | None = None) -> ModelKey:
+        """With no version, the highest."""
+        if not (keys := self.versions.get(name)):
+            raise RequestError(404, f"there is no model {name[:100]!r}; the models are {list(self.versions)}")
+        if not (found := [key for key in keys if version in (None, key.version)]):
+            served = f"version is {keys[0].version}"
+            served = f"versions are {', '.join(key.version for key in keys)}" if keys[1:] else served
+            raise RequestError(404, f"{name} has no version {str(version)[:100]!r}; its {served}")
+        return found[-1]
+
+    def model(self, name: str, version: str | None = None) -> Served:
+        if not (model := self.loaded.get(self.find(name, version))):
+            raise unavailable("the model is loading")
+        return model

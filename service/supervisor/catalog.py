@@ -1,0 +1,38 @@
+"""Which models new requests go to."""
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping
+
+from gpu.errors import UserError
+from service.ipc.layout import MOST_MODELS
+from service.ipc.ledger import Ledger
+from service.ipc.view import ModelKey
+from service.models.source import ModelSource
+
+
+class Catalog:
+    """Regions take their `serials` here too, so that one number names whatever a request uses."""
+
+    def __init__(self, sources: Iterable[ModelSource], ledger: Ledger) -> None:
+        self.serials, self._ledger = itertools.count(), ledger
+        # It is replaced whole, so that any thread may read it.
+        self.sources: Mapping[ModelKey, ModelSource] = {}
+        self.sources = self.keyed(sources)
+
+    def keyed(self, sources: Iterable[ModelSource]) -> dict[ModelKey, ModelSource]:
+        """A version that is served already keeps its counts."""
+        slots, keyed = {key.labels: key.slot for key in self.sources}, {}
+        free = iter(sorted(set(range(MOST_MODELS)) - set(slots.values())))
+        for source in sources:
+            if (slot := slots.get((source.name, source.version))) is None:
+                if (slot := next(free, None)) is None:
+                    raise UserError(f"a server holds at most {MOST_MODELS} versions of models")
+                self._ledger.clear(slot)
+            keyed[ModelKey(source.name, source.version, next(self.serials), slot)] = source
+        return keyed
+
+    def versions(self, name: str) -> list[ModelKey]:
+        return sorted((key for key in self.sources if key.name == name), key=lambda key: int(key.version))
+
+    def replace(self, old: Collection[ModelKey], new: Mapping[ModelKey, ModelSource]) -> None:
+        self.sources = {**{key: source for key, source in self.sources.items() if key not in old}, **new}

@@ -1,0 +1,78 @@
+"""The ports. The supervisor accepts every HTTP connection, so none is refused while a worker is replaced."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gpu.errors import UserError
+from service.ipc.ledger import Ledger
+from service.supervisor.crew import Crew
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+# A worker that has been silent this long gets a connection only if all have been.
+_SUSPECT_SECONDS = 1
+
+
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        raise UserError(
+            f"cannot listen on {host}:{port}: {error.strerror}; change --host or {flag}"
+        ) from error
+    listener.setblocking(False)
+    return listener
+
+
+@contextmanager
+def reserve_for_grpc(host: str, port: int | None) -> Iterator[socket.socket | None]:
+    """grpcio takes no open socket, so the workers share its port. That would also let them share it with
+    another server, so it is first taken alone."""
+    if port is None:
+        yield None
+        return
+    with listen(host, port, "--grpc-port") as alone:
+        family, address = alone.family, alone.getsockname()
+    with socket.socket(family) as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        held.bind(address)
+        yield held
+
+
+def address_of(bound: socket.socket, to_connect: bool = False) -> str:
+    host, port = bound.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host) if to_connect else host
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+async def deal(listener: socket.socket, crew: Crew, ledger: Ledger) -> None:
+    """Each connection goes to the worker that has the fewest."""
+
+    def burden(index: int) -> tuple[bool, float, int]:
+        worker = crew.workers[index]
+        is_suspect = worker.watch.silent_seconds >= _SUSPECT_SECONDS
+        return is_suspect, worker.dealt - ledger.departures(index)[0], worker.dealt
+
+    def hand_over(client: socket.socket) -> bool:
+        for index in sorted(crew.workers, key=burden):
+            if (worker := crew.workers[index]).is_up and worker.ends.clients.put(client):
+                worker.dealt += 1
+                return True
+        return False
+
+    while True:
+        try:
+            client, _ = await asyncio.get_running_loop().sock_accept(listener)
+        except OSError as error:
+            log.warning("Could not accept a connection: %s", error.strerror)
+            await asyncio.sleep(0.1)
+            continue
+        with client:
+            while not hand_over(client):
+                await asyncio.sleep(0.005)

@@ -1,0 +1,9 @@
+"""Started by the supervisor."""
+
+from service.ipc.children import inherit
+
+inherited = inherit()
+
+from service.worker.process import main  # noqa: E402 (signals are set before the slow imports)
+
+main(*inherited)

@@ -1,0 +1,221 @@
+"""An HTTP connection. uvicorn parses it and writes the answers; this receives bodies straight into shared
+memory, and keeps a slow client from holding anything for long."""
+
+import asyncio
+import time
+from typing import Any, cast
+
+import httptools
+from uvicorn.config import Config
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+from uvicorn.server import ServerState
+
+from service.api.exchange import SCOPE_KEY, Exchange, exchange_of
+from service.api.gate import error_response
+from service.api.protocol import HEADER_LENGTH
+from service.api.state import State
+from service.errors import RequestError, client_too_slow
+
+# Longer than the 60 s of common load balancers, which then never send on a connection that is closing.
+KEEP_ALIVE_SECONDS = 75
+MOST_HEAD_BYTES = 64 << 10
+# What comes in one read with a head is copied, so those reads are small.
+_HEAD_READ_BYTES = 4 << 10
+# All connections read into this, each in its turn.
+_SCRATCH = memoryview(bytearray(256 << 10))
+_TENSORS_START = HEADER_LENGTH.lower().encode()
+
+
+class Connection(HttpToolsProtocol):
+    """`exchange` is the request whose body is arriving."""
+
+    def __init__(self, config: Config, shared: ServerState, state: State) -> None:
+        super().__init__(config, shared, {})
+        self.access_log, self._state = False, state
+        self.exchange: Exchange | None = None
+        self._served: Exchange | None = None
+        self._is_reading, self._head_bytes, self._unread_bytes = False, 0, 0
+        self.due = time.monotonic() + state.settings.client_timeout
+        self._clogged_since: float | None = None
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether a whole request waits for its answer."""
+        return bool(self.pipeline or (self.cycle and not self.cycle.response_complete and not self.exchange))
+
+    def buffer(self) -> memoryview:
+        if not (exchange := self.exchange):
+            return _SCRATCH[:_HEAD_READ_BYTES]
+        return (exchange.room or _SCRATCH[: exchange.missing_bytes]) if exchange.missing_bytes else _SCRATCH
+
+    def received(self, nbytes: int) -> None:
+        if not ((exchange := self.exchange) and exchange.missing_bytes):
+            self._parse(_SCRATCH[:nbytes])
+            return
+        if exchange.room:
+            exchange.advance(nbytes)
+        else:
+            exchange.append(_SCRATCH[:nbytes])
+        if not exchange.missing_bytes:
+            self._renew_parser()
+            self._finish()
+
+    def check(self, now: float) -> None:
+        """Ends a client that is too slow to send or to read."""
+        seconds = self._state.settings.client_timeout
+        is_clogged = self.transport.get_write_buffer_size() > 0
+        self._clogged_since = (self._clogged_since or now) if is_clogged else None
+        if self._clogged_since and now > self._clogged_since + seconds:
+            self.transport.abort()
+        elif self.is_serving or is_clogged:
+            self.due = max(self.due, now + seconds)
+        elif now > self.due:
+            self.end(client_too_slow(seconds))
+
+    def end(self, error: RequestError) -> None:
+        """A request that is still arriving is answered with the error."""
+        if self.exchange and not self.cycle.response_started:
+            self.cycle.keep_alive = False
+            self.exchange.fail(error)
+        elif self._is_reading and not self.exchange:
+            self._refuse(error)
+        else:
+            self.transport.close()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._is_reading, self._head_bytes = True, 0
+        self.due = time.monotonic() + self._state.settings.client_timeout
+
+    def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
+        state, headers = self._state, dict(self.headers)
+        exchange = Exchange(state.pools, state.settings.max_body_size, int(headers.get(b"content-length", 0)))
+        cast(dict[str, Any], self.scope)[SCOPE_KEY] = exchange
+        super().on_headers_complete()
+        self.exchange = exchange
+        if self.scope["path"].endswith(("/infer", "/image")) and b"content-encoding" not in headers:
+            start = headers.get(_TENSORS_START, b"")[:20]
+            exchange.settle(int(start) if start.isdigit() else 0)
+        if self.expect_100_continue:
+            self._await_invitation(exchange, self.cycle)
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        if self.exchange:
+            self.exchange.append(body)
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            self._finish()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self.pipeline and not self.transport.is_closing():
+            self.flow.pause_reading()
+        if not self._is_reading:
+            self.due = time.monotonic() + KEEP_ALIVE_SECONDS
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._owe(self.transport.get_write_buffer_size())
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._owe(0)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._owe(0)
+        self._unset_keepalive_if_required()
+        if self._served:
+            self._served_cycle.disconnected = True
+            self._served.abandon()
+        while self.pipeline:
+            exchange_of(cast(dict[str, Any], self.pipeline.pop()[0].scope)).close()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._served_cycle, self._served = cycle, exchange_of(cast(dict[str, Any], cycle.scope))
+        super()._start_asgi_task(cycle, app)
+
+    def _parse(self, data: bytes | memoryview) -> None:
+        self._unset_keepalive_if_required()
+        self._head_bytes += len(data)
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            self._refuse(RequestError(400, "the request is not valid HTTP/1.1"))
+        if self._head_bytes > MOST_HEAD_BYTES:
+            self._refuse(
+                RequestError(431, f"the request's headers are over the limit of {MOST_HEAD_BYTES} bytes")
+            )
+
+    def _decline_upgrade(self, rest: bytes | memoryview) -> None:
+        """Java's client and `curl --http2` offer HTTP/2, and the parser then skips the request's body."""
+        lines = [b"%s: %s\r\n" % pair for pair in self.headers if pair[0] != b"upgrade"]
+        if len(lines) == len(self.headers):
+            self._refuse(RequestError(400, "this server is no proxy"))
+            return
+        first = b"%s %s HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
+        self._renew_parser()
+        self._parse(b"".join([first, *lines, b"\r\n", rest]))
+
+    def _await_invitation(self, exchange: Exchange, cycle: RequestResponseCycle) -> None:
+        """A client that is refused at once may or may not send its body, so its connection then closes."""
+        keep_alive, cycle.keep_alive = cycle.keep_alive, False
+
+        def invite() -> None:
+            cycle.keep_alive = keep_alive
+            if not self.transport.is_closing():
+                self.transport.write(STATUS_LINE[100] + b"\r\n")
+
+        exchange.invite = invite
+
+    def _finish(self) -> None:
+        if self.exchange:
+            self.exchange.finish()
+        self.exchange, self._is_reading, self._head_bytes = None, False, 0
+
+    def _renew_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+
+    def _refuse(self, error: RequestError) -> None:
+        if not self.transport.is_closing():
+            response = error_response(error.status, str(error), {"connection": "close"})
+            lines = [b"%s: %s\r\n" % pair for pair in response.raw_headers]
+            self.transport.write(b"".join([STATUS_LINE[error.status], *lines, b"\r\n", response.body]))
+            self.transport.close()
+
+    def _owe(self, unread_bytes: int) -> None:
+        self._state.pools.heap_bytes += unread_bytes - self._unread_bytes
+        self._unread_bytes = unread_bytes
+
+
+class Receiver(asyncio.BufferedProtocol):
+    """uvloop fills a protocol's own buffer only if that is no `asyncio.Protocol`, which uvicorn's is."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self.closed = connection, asyncio.Event()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._connection.connection_made(cast(asyncio.Transport, transport))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+        self._connection.connection_lost(exc)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._connection.buffer()
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._connection.received(nbytes)
+
+    def pause_writing(self) -> None:
+        self._connection.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._connection.resume_writing()

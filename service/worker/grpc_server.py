@@ -1,0 +1,156 @@
+"""A worker's gRPC server: keys, limits and errors around the methods of the inference service."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.json_format import ParseDict
+from google.protobuf.message import DecodeError
+from tritonclient.grpc import service_pb2
+
+from gpu.errors import InputError
+from service.api import grpc_methods
+from service.api.gate import Passage
+from service.api.state import State
+from service.console import request_id
+from service.errors import RequestError, client_too_slow, server_failed
+
+log = logging.getLogger(__name__)
+
+_SERVICE = "inference.GRPCInferenceService"
+_OPEN_METHODS = ("ServerLive", "ServerReady")
+_MOST_CALLS = 2048
+# A stream reads no further while this many of its answers are outstanding.
+_MOST_AHEAD = 64
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
+    404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+async def start(state: State, address: str) -> Any:
+    settings, credentials = state.settings, state.credentials
+    timeout_ms = min(round(1e3 * settings.client_timeout), 2**31 - 1)
+    options = {
+        "grpc.so_reuseport": 1,
+        "grpc.max_receive_message_length": min(settings.max_body_size, 2**31 - 1),
+        "grpc.server_handshake_timeout_ms": timeout_ms,
+        # Pings find a client that has vanished, and a client's own are no offence.
+        "grpc.keepalive_time_ms": timeout_ms,
+        "grpc.keepalive_timeout_ms": timeout_ms,
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.http2.max_ping_strikes": 0,
+    }
+    # Taken as streams, so that a call's key is checked before its message is read, and reading has a limit.
+    handlers = {
+        name: grpc.stream_unary_rpc_method_handler(partial(_unary, state, name))
+        for name in (*grpc_methods.METHODS, "ModelInfer")
+    }
+    handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(partial(_stream, state))
+    server = grpc.aio.server(
+        handlers=[grpc.method_handlers_generic_handler(_SERVICE, handlers)],
+        options=list(options.items()),
+        maximum_concurrent_rpcs=_MOST_CALLS,
+    )
+    if credentials.certificate:
+        pair = credentials.private_key, credentials.certificate
+        server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+    else:
+        server.add_insecure_port(address)
+    await server.start()
+    return server
+
+
+async def _unary(state: State, name: str, messages: object, context: Any) -> bytes:
+    async def answer() -> Any:
+        try:
+            async with asyncio.timeout(state.settings.client_timeout):
+                data = await context.read()
+        except TimeoutError:
+            raise client_too_slow(state.settings.client_timeout) from None
+        message = _parse(name, data)
+        if name == "ModelInfer":
+            return await grpc_methods.model_infer(state, message, len(data))
+        fields = await grpc_methods.METHODS[name](state, message)
+        return ParseDict(fields or {}, getattr(service_pb2, f"{name}Response")())
+
+    outcome = await _pass(state, name, context, answer)
+    context.set_trailing_metadata([("x-request-id", request_id.get())])
+    if isinstance(outcome, RequestError):
+        await _abort(context, outcome)
+    return bytes(outcome.SerializeToString())
+
+
+async def _stream(state: State, messages: object, context: Any) -> None:
+    """Its requests run side by side, and are answered in order. One that fails does not end the stream."""
+
+    async def answer(data: bytes) -> bytes:
+        response = service_pb2.ModelStreamInferResponse()
+
+        async def run() -> None:
+            message = _parse("ModelInfer", data)
+            response.infer_response.id = message.id
+            response.infer_response.CopyFrom(await grpc_methods.model_infer(state, message, len(data)))
+
+        if error := await _pass(state, "ModelStreamInfer", context, run):
+            response.error_message = str(error)
+        response.infer_response.parameters["triton_final_response"].bool_param = True
+        return bytes(response.SerializeToString())
+
+    async def read(group: asyncio.TaskGroup) -> None:
+        while (data := await context.read()) is not grpc.aio.EOF:
+            await answers.put(group.create_task(answer(data)))
+        await answers.put(None)
+
+    answers: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue(_MOST_AHEAD)
+    if refusal := await _pass(state, "ModelStreamInfer", context, partial(asyncio.sleep, 0)):
+        await _abort(context, refusal)
+    try:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(read(group))
+            while task := await answers.get():
+                data = await task
+                await asyncio.wait_for(context.write(data), state.settings.client_timeout)
+    except* TimeoutError:
+        context.set_code(grpc.StatusCode.DEADLINE_EXCEEDED)
+
+
+async def _pass(state: State, name: str, context: Any, work: Callable[[], Awaitable[Any]]) -> Any:
+    """What the work returns, or the RequestError that it comes to."""
+    metadata = dict(context.invocation_metadata() or ())
+    with Passage(state, "gRPC", name, metadata.get("x-request-id")) as passage:
+        try:
+            if name not in _OPEN_METHODS:
+                passage.admit(metadata.get("authorization", "").encode(errors="replace"))
+            outcome = await work()
+        except RequestError as error:
+            outcome = RequestError(error.status, str(error))
+        except InputError as error:
+            outcome = RequestError(400, str(error))
+        except Exception:
+            log.exception("%s failed", name)
+            outcome = server_failed()
+        passage.status = outcome.status if isinstance(outcome, RequestError) else 200
+        return outcome
+
+
+def _parse(name: str, data: Any) -> Any:
+    try:
+        if data is not grpc.aio.EOF:
+            return getattr(service_pb2, f"{name}Request").FromString(data)
+    except DecodeError as error:
+        raise InputError(f"the message is no {name}Request") from error
+    raise InputError(f"the call has no {name}Request within --max-body-size")
+
+
+async def _abort(context: Any, error: RequestError) -> None:
+    # The details travel in a header, and clients refuse long ones.
+    await context.abort(_CODES.get(error.status, grpc.StatusCode.INTERNAL), str(error)[:2000])

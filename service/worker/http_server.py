@@ -1,0 +1,74 @@
+"""A worker's HTTP connections, which the supervisor has accepted."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from email.utils import formatdate
+from typing import cast
+
+from uvicorn.config import Config
+from uvicorn.server import ServerState
+
+from service.api.app import create_app
+from service.api.state import State
+from service.errors import RequestError
+from service.worker.connection import KEEP_ALIVE_SECONDS, Connection, Receiver
+
+MOST_CONNECTIONS = 2048
+
+
+class HttpServer:
+    def __init__(self, state: State) -> None:
+        self._state, self._shared, self._tls = state, ServerState(), state.credentials.tls_context()
+        self._config = Config(
+            create_app(state), http="httptools", ws="none", lifespan="off", log_config=None, access_log=False,
+            proxy_headers=False, timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        )  # fmt: skip
+        self._config.load()
+        self._connections = cast(Collection[Connection], self._shared.connections)
+        self._count = 0
+
+    @property
+    def is_flushed(self) -> bool:
+        return not any(each.transport.get_write_buffer_size() for each in self._connections)
+
+    async def serve(self, client: socket.socket) -> None:
+        """Until it closes."""
+        self._count += 1
+        try:
+            if self._count > MOST_CONNECTIONS and not self._make_room():
+                client.close()
+                return
+            receiver = Receiver(Connection(self._config, self._shared, self._state))
+            seconds = self._state.settings.client_timeout if self._tls else None
+            with suppress(OSError):
+                await asyncio.get_running_loop().connect_accepted_socket(
+                    lambda: receiver,
+                    client,
+                    ssl=self._tls,
+                    ssl_handshake_timeout=seconds,
+                    ssl_shutdown_timeout=seconds,
+                )
+                await receiver.closed.wait()
+        finally:
+            self._count -= 1
+            self._state.ledger.departures(self._state.worker)[0] += 1
+
+    def tick(self) -> None:
+        self._shared.default_headers = [(b"date", formatdate(usegmt=True).encode())]
+        now = time.monotonic()
+        for connection in list(self._connections):
+            connection.check(now)
+
+    def end_uploads(self, error: RequestError) -> None:
+        for connection in [each for each in self._connections if not each.is_serving]:
+            connection.end(error)
+
+    def _make_room(self) -> bool:
+        """At the cost of the connection that would be the next to time out."""
+        idle = [each for each in self._connections if not (each.is_serving or each.transport.is_closing())]
+        if idle:
+            min(idle, key=lambda each: each.due).transport.abort()
+        return bool(idle)
