@@ -19,19 +19,12 @@ from service.tensors import DATATYPES, STRINGS, from_bytes
 Regions = Mapping[str, Array] | None
 
 
-class Window(NamedTuple):
-    """A part of a region, and the parameters that named it."""
-
-    bytes: Array
-    parameters: Mapping[str, Any]
-
-
 class Wanted(NamedTuple):
-    """How an output goes back: as its best `classes` unless that is 0, and into any `window`."""
+    """How an output goes back: as its best `classes` unless that is 0, and into any `window` of a region."""
 
     binary: bool = False
     classes: int = 0
-    window: Window | None = None
+    window: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -79,8 +72,8 @@ def _input(tensor: RequestInput, spec: TensorSpec, blob: memoryview | None, regi
         raise InputError(
             "give it either data or the parameter binary_data_size, or else a shared_memory_region"
         )
-    if window:
-        return from_bytes(window.bytes.data, spec.dtype, shape)
+    if window is not None:
+        return from_bytes(window.data, spec.dtype, shape)
     return from_json(tensor.data, spec.dtype, shape) if blob is None else from_bytes(blob, spec.dtype, shape)
 
 
@@ -106,14 +99,14 @@ def _outputs(request: InferRequest, signature: Signature, regions: Regions) -> d
 
     def wanted(output: RequestOutput) -> Wanted:
         classes, window = _count(output.parameters, "classification"), _window(output.parameters, regions)
-        if classes and (window or dtypes[output.name] == STRINGS):
+        if classes and (window is not None or dtypes[output.name] == STRINGS):
             raise InputError(f"output {output.name!r}: classification needs numbers, and no shared memory")
         return Wanted(_flag(output.parameters, "binary_data", binary), classes, window)
 
     return {output.name: wanted(output) for output in request.outputs}
 
 
-def _window(parameters: Mapping[str, Any] | None, regions: Regions) -> Window | None:
+def _window(parameters: Mapping[str, Any] | None, regions: Regions) -> Array | None:
     if not parameters or (name := parameters.get("shared_memory_region")) is None:
         return None
     if regions is None:
@@ -126,8 +119,7 @@ def _window(parameters: Mapping[str, Any] | None, regions: Regions) -> Window | 
             f"give a shared_memory_byte_size that ends, after any offset, within the {region.nbytes} bytes "
             f"of the region {name!r}"
         )
-    named = {key: value for key, value in parameters.items() if key.startswith("shared_memory_")}
-    return Window(region[offset : offset + nbytes], named)
+    return region[offset : offset + nbytes]
 
 
 def _check_names(kind: str, given: Sequence[str], known: Sequence[str]) -> None:

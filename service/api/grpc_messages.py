@@ -38,13 +38,9 @@ def write_response(model: ModelKey, call: Call, results: Mapping[str, Array]) ->
     response = service_pb2.ModelInferResponse(model_name=model.name, model_version=model.version, id=call.id)
     for name, wanted in call.outputs.items():
         array = results[name]
-        output = response.outputs.add(name=name, datatype=DATATYPES[array.dtype.name], shape=array.shape)
+        response.outputs.add(name=name, datatype=DATATYPES[array.dtype.name], shape=array.shape)
         # Clients find an output's bytes by its position, so one in shared memory has an empty entry.
-        response.raw_output_contents.append(b"" if wanted.window else bytes(to_bytes(array)))
-        for key, value in wanted.window.parameters.items() if wanted.window else ():
-            setattr(
-                output.parameters[key], "string_param" if isinstance(value, str) else "int64_param", value
-            )
+        response.raw_output_contents.append(bytes(to_bytes(array)) if wanted.window is None else b"")
     return response
 
 

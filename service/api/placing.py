@@ -9,7 +9,7 @@ import numpy as np
 from gpu.errors import InputError
 from gpu.graph.tensors import Array, Dims
 from gpu.kernels.resample import Picture
-from service.api.calls import Call, Window
+from service.api.calls import Call
 from service.ipc.memory import SharedTensor
 from service.ipc.pools import Claims, Pools, aligned
 from service.ipc.view import Served
@@ -26,7 +26,8 @@ async def place(number: int, model: Served, call: Call, pools: Pools, claims: Cl
     inputs = {name: tensor for name, tensor in located.items() if tensor}
     outputs: dict[str, SharedTensor | None] = dict.fromkeys(call.outputs)
     for name, y in list(known.items()):
-        if (window := call.outputs[name].window) and (own := memory.locate(fitted(name, window, y))):
+        window = call.outputs[name].window
+        if window is not None and (own := memory.locate(fitted(name, window, y))):
             outputs[name] = own
             del known[name]
     sizes = [*map(len, data.values()), *(y.nbytes for y in known.values())]
@@ -45,21 +46,21 @@ async def place(number: int, model: Served, call: Call, pools: Pools, claims: Cl
     return Infer(number, model.key.serial, rows, inputs, outputs)
 
 
-def write_to(window: Window, name: str, array: Array) -> None:
+def write_to(window: Array, name: str, array: Array) -> None:
     data = to_bytes(array)
     _require_room(name, window, len(data))
-    window.bytes.data[: len(data)] = data
+    window.data[: len(data)] = data
 
 
-def fitted(name: str, window: Window, y: SharedTensor) -> Array:
+def fitted(name: str, window: Array, y: SharedTensor) -> Array:
     _require_room(name, window, y.nbytes)
-    return from_bytes(window.bytes[: y.nbytes].data, y.dtype, y.shape)
+    return from_bytes(window[: y.nbytes].data, y.dtype, y.shape)
 
 
-def _require_room(name: str, window: Window, nbytes: int) -> None:
-    if nbytes > window.bytes.nbytes:
+def _require_room(name: str, window: Array, nbytes: int) -> None:
+    if nbytes > window.nbytes:
         raise InputError(
-            f"output {name!r} is {nbytes} bytes, but its shared_memory_byte_size is {window.bytes.nbytes}"
+            f"output {name!r} is {nbytes} bytes, but its shared_memory_byte_size is {window.nbytes}"
         )
 
 

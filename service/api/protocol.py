@@ -47,9 +47,10 @@ def write_response(model: ModelKey, call: Call, results: Mapping[str, Array]) ->
     for name, wanted in call.outputs.items():
         array = results[name]
         outputs.append({"name": name, "datatype": DATATYPES[array.dtype.name], "shape": array.shape})
-        if wanted.window:
-            outputs[-1]["parameters"] = wanted.window.parameters
-        elif wanted.binary:
+        # Triton's C++ client takes any parameters for a promise of bytes in the body.
+        if wanted.window is not None:
+            continue
+        if wanted.binary:
             buffers.append(to_bytes(array))
             outputs[-1]["parameters"] = {"binary_data_size": len(buffers[-1])}
         else:

@@ -101,11 +101,11 @@ class Visit:
         results = {}
         for name, wanted in call.outputs.items():
             tensor = request.outputs[name]
-            if tensor and tensor.block != OWN_BLOCK and wanted.window:
+            if tensor and tensor.block != OWN_BLOCK and wanted.window is not None:
                 results[name] = placing.fitted(name, wanted.window, tensor)
                 continue
             results[name] = array = memory.view(tensor) if tensor else reply.outputs[name]
-            if wanted.window:
+            if wanted.window is not None:
                 placing.write_to(wanted.window, name, array)
             elif wanted.classes:
                 results[name] = classification(array, wanted.classes, model.mergeable, model.labels)

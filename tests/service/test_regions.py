@@ -49,7 +49,9 @@ def infer(server, region, protocol=triton, start=0, output_start=32768, output_b
     x.set_shared_memory("r", X.nbytes, start)
     y.set_shared_memory("r", output_bytes, output_start)
     with connect(server, protocol) as client:
-        client.infer("net", [x], outputs=[y])
+        described = client.infer("net", [x], outputs=[y]).get_output("y")
+    # perf_analyzer fails on parameters that have no binary_data_size.
+    assert protocol is not triton or described.keys() == {"name", "datatype", "shape"}
     return np.frombuffer(bytes(region[output_start:][: EXPECTED.nbytes]), "float32").reshape(EXPECTED.shape)
 
 
