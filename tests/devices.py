@@ -13,7 +13,9 @@ from gpu.plan.limits import Limits
 from gpu.plan.tasks import lower
 from gpu.plan.weights import ConvWeights
 from gpu.progress import silent
+from gpu.runtime.conveyor import open_conveyor
 from gpu.runtime.interpreter import InterpreterDevice
+from gpu.runtime.loaded import Work
 from gpu.runtime.options import Options
 from gpu.runtime.planning import ModelRequest, Planner
 from gpu.runtime.session import open_session
@@ -66,6 +68,17 @@ def loaded(device, model, batches, precision="fp32", **options):
     """The loaded model and its plan."""
     with session_of(device, network_of(model, batches), precision, **options) as session:
         yield session.models["model"], session.plan("model")
+
+
+def run_together(session, inputs, outputs):
+    """One batch of several callers. Each one's outputs are filled."""
+    batch = [
+        Work(sent, wanted, len(next(iter(sent.values()))))
+        for sent, wanted in zip(inputs, outputs, strict=True)
+    ]
+    program = session.models["model"].program_for(sum(work.rows for work in batch))
+    with open_conveyor(session.shared) as conveyor, program.device.turn:
+        conveyor.launch(program, batch, None, is_behind=False).land()
 
 
 def run(device, model, inputs, precision="fp32", **options):

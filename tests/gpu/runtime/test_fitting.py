@@ -18,7 +18,7 @@ MIB = 1 << 20
 
 
 def wide(name, side=128):
-    """In fp32 a row of the default side needs 4 MiB of activations."""
+    """In fp32 a row of the default side needs 4 MiB of activations, and as much again to stage them."""
     b = Builder()
     model = b.model(b.Relu(b.input("N", 32, side, side), name="y"))
     return ModelRequest(name, network_of(model, [1, 2, 4, 8]), Precision.FP32)
@@ -56,7 +56,7 @@ def test_workspace_goes_before_any_bucket(within):
 
 
 @pytest.mark.parametrize(
-    ("mebibytes", "lost"), [(39, ()), (38, (8,)), (23, (8,)), (22, (4, 8)), (11, (2, 4, 8))]
+    ("mebibytes", "lost"), [(71, ()), (70, (8,)), (39, (8,)), (38, (4, 8)), (15, (2, 4, 8))]
 )
 def test_the_largest_buckets_go_one_by_one(within, mebibytes, lost):
     [fitted], memory = within([wide("a")], mebibytes * MIB)
@@ -66,13 +66,13 @@ def test_the_largest_buckets_go_one_by_one(within, mebibytes, lost):
 
 
 def test_only_the_model_that_sizes_the_shared_arena_gives_anything_up(within):
-    (small, large), _ = within([wide("small", 32), wide("large")], 25 * MIB)
+    (small, large), _ = within([wide("small", 32), wide("large")], 41 * MIB)
     assert (small.concessions.buckets, large.concessions.buckets) == ((), (8,))
 
 
 def test_a_newcomer_uses_the_arena_that_is_there_and_takes_nothing_from_the_others(within):
     others = [Need(weight_bytes=10 * MIB, activation_bytes=16 * MIB)]
-    [fitted], _ = within([wide("a")], 35 * MIB, others)
+    [fitted], _ = within([wide("a")], 51 * MIB, others)
     assert fitted.concessions.buckets == (8,)
 
 

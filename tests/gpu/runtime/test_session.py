@@ -13,7 +13,15 @@ from gpu.progress import silent
 from gpu.runtime.options import Options
 from gpu.runtime.planning import ModelRequest
 from gpu.runtime.session import open_session
-from tests.devices import TOLERANCE, assert_matches_reference, loaded, network_of, run
+from tests.devices import (
+    TOLERANCE,
+    assert_matches_reference,
+    loaded,
+    network_of,
+    run,
+    run_together,
+    session_of,
+)
 from tests.onnx_models import (
     Builder,
     random_inputs,
@@ -52,12 +60,12 @@ def test_nan_reaches_its_own_rows_output_and_no_other(device, precision):
 
 def test_callers_get_their_own_rows_whatever_ran_before(device):
     model = two_way_network()
-    with loaded(device, model, [2, 4, 16]) as (on_device, _):
+    with session_of(device, network_of(model, [2, 4, 16])) as session:
         allocations = device.allocations
         for seed, rows in enumerate([(7, 3), (2,), (1, 1, 1), (3, 7)]):
             inputs = [random_inputs(model, count, 10 * seed + caller) for caller, count in enumerate(rows)]
             outputs = [{"mean": np.empty((count, 8), "float32")} for count in rows]
-            on_device.program_for(sum(rows)).run(inputs, outputs, rows)
+            run_together(session, inputs, outputs)
             for sent, received in zip(inputs, outputs, strict=True):
                 assert relative_error(received["mean"], reference(model, sent)["mean"]) < 1e-5
         assert device.allocations == allocations

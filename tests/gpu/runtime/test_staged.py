@@ -7,7 +7,7 @@ from onnx import helper
 
 from gpu.errors import InputError
 from gpu.plan.report import plan_document
-from tests.devices import loaded, network_of, run_with_plan, session_of
+from tests.devices import loaded, network_of, run_together, run_with_plan, session_of
 from tests.onnx_models import Builder, random_inputs, recurrent_network, reference, relative_error
 
 
@@ -32,7 +32,7 @@ def test_an_lstm_runs_between_two_convolutions_and_the_plan_says_why(device):
     with session_of(device, network_of(model, [4], [((1, 4, 7),)]), "fp16") as session:
         callers = [{"x": np.random.default_rng(n).standard_normal((n, 4, 7), "float32")} for n in (1, 2)]
         outputs = [{"y": None}, {"y": None}]
-        session.models["model"].program_for(3).run(callers, outputs, [1, 2])
+        run_together(session, callers, outputs)
         [program] = plan_document(session.plan("model"))["programs"]
     for sent, received in zip(callers, outputs, strict=True):
         assert relative_error(received["y"], reference(model, sent)["y"]) < 1e-2
