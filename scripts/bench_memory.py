@@ -43,10 +43,8 @@ def gpu_bytes(pid):
 @contextmanager
 def empty_server(folder, names, *flags):
     """It has its context and its libraries, and a repository from which nothing is loaded yet."""
-    with (
-        tempfile.TemporaryDirectory() as repository,
-        serving(repository, "--model-control", "--device", "cuda", "--precision", "fp16", *flags) as server,
-    ):
+    flags = ("--model-control", "--device", "cuda", "--precision", "fp16", "--workers", 1, *flags)
+    with tempfile.TemporaryDirectory() as repository, serving(repository, *flags) as server:
         for name in names:
             (version := Path(repository, name, "1")).mkdir(parents=True)
             (version / "model.onnx").symlink_to(path_of(folder, name).absolute())
@@ -127,7 +125,7 @@ def part_cycles(folder):
 
     with empty_server(folder, (steady, cycled), "--max-batch-size", 4) as server:
         change(server, "load", steady)
-        rows, pids = [], (server.engine_pid, server.process.pid)
+        rows, pids = [], (server.engine_pid, server.process.pid, *server.pids("worker"))
         with traffic(call) as seconds:
             for cycle in range(1, CYCLES + 1):
                 change(server, "load", cycled)
@@ -138,7 +136,7 @@ def part_cycles(folder):
         failed = sum(s.value for s in server.samples("requests_total") if s.labels["outcome"] != "ok")
     title = f"MiB after each cycle; {len(seconds):,} requests, {failed:.0f} not answered, "
     title += f"median {1000 * median(seconds):.1f} ms, slowest {1000 * max(seconds):.0f} ms"
-    print_table(title, ["cycle", "GPU", "engine", "server"], rows)
+    print_table(title, ["cycle", "GPU", "engine", "supervisor", "worker"], rows)
 
 
 def part_start(folder):
