@@ -170,7 +170,7 @@ def part_throughput(folder):
 def part_perf_analyzer(folder):
     engine_rate, rows = 32e6 / device_us(folder)[32], []
     cases = [("http", "system", 32, 4), ("grpc", "system", 32, 4), ("http", "system", 1, 128)]
-    cases += [("http", "none", 1, 64), ("grpc", "none", 1, 64)]
+    cases += [("http", "none", 1, 16), ("grpc", "none", 1, 16)]
     with ours(folder, "--grpc-port", 0, "--client-shared-memory") as server:
         for protocol, memory, batch, concurrency in cases:
             address = server.grpc_address if protocol == "grpc" else f"127.0.0.1:{server.port}"

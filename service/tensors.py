@@ -2,6 +2,8 @@
 
 import math
 import struct
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,12 @@ DATATYPES = {
     "float16": "FP16", "float32": "FP32", "float64": "FP64", STRINGS: "BYTES",
 }  # fmt: skip
 _LENGTH = struct.Struct("<I")
+
+
+@cache
+def name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works it out anew each time, in Python."""
+    return dtype.name
 
 
 def to_bytes(array: Array) -> memoryview:

@@ -1,12 +1,15 @@
 """The application: the server's own routes, and one shape for every error."""
 
+import logging
+import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gpu.errors import InputError
 from service import __version__
@@ -16,7 +19,11 @@ from service.api.state import State, state_of
 from service.errors import RequestError, server_failed
 from service.ipc.questions import Scrape
 
+log = logging.getLogger(__name__)
 router = APIRouter()
+
+_RUNS_A_MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/(infer|image)")
+_PLAIN_QUERY = re.compile(rb"(?:top=([1-9]\d{0,8}))?")
 
 
 def create_app(state: State) -> ASGIApp:
@@ -25,7 +32,6 @@ def create_app(state: State) -> ASGIApp:
     }
     app = FastAPI(title="convserve", version=__version__, redoc_url=None, responses=errors)
     app.state.convserve = state
-    # Routes are tried in order, so those that run a model come first.
     app.include_router(model_routes.router, prefix="/v2/models/{model}")
     versioned = [Depends(model_routes.declare_version)]
     app.include_router(
@@ -41,7 +47,26 @@ def create_app(state: State) -> ASGIApp:
         document = app.openapi()
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"key": []}]
-    return Gate(app, state)
+    return Gate(partial(_take_shortcut, app), state)
+
+
+async def _take_shortcut(app: FastAPI, scope: Scope, receive: Receive, send: Send) -> None:
+    """Calls the routes that run a model directly, since FastAPI's layers take longer than they do."""
+    path, query = _RUNS_A_MODEL.fullmatch(scope["path"]), _PLAIN_QUERY.fullmatch(scope["query_string"])
+    if not (path and query and scope["method"] == "POST"):
+        return await app(scope, receive, send)
+    model, version, route = path.groups()
+    request = Request({**scope, "app": app, "path_params": {"version": version}})
+    try:
+        if route == "infer":
+            response = await model_routes.infer(request, model)
+        else:
+            response = await model_routes.image(request, model, int(query[1] or model_routes.TOP_CLASSES))
+    except Exception as error:
+        if not isinstance(error, RequestError | InputError):
+            log.exception("A request failed")
+        response = await _explain(request, error)
+    return await response(scope, receive, send)
 
 
 @router.get("/v2", response_model=schemas.ServerMetadata)

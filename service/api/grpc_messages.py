@@ -10,7 +10,7 @@ from gpu.graph.onnx_file import Signature
 from gpu.graph.tensors import Array
 from service.api.calls import Call, Regions, make_call, validated
 from service.ipc.view import ModelKey
-from service.tensors import DATATYPES, to_bytes
+from service.tensors import DATATYPES, name_of, to_bytes
 
 
 def parse_request(message: Any, signature: Signature, regions: Regions) -> Call:
@@ -38,7 +38,7 @@ def write_response(model: ModelKey, call: Call, results: Mapping[str, Array]) ->
     response = service_pb2.ModelInferResponse(model_name=model.name, model_version=model.version, id=call.id)
     for name, wanted in call.outputs.items():
         array = results[name]
-        response.outputs.add(name=name, datatype=DATATYPES[array.dtype.name], shape=array.shape)
+        response.outputs.add(name=name, datatype=DATATYPES[name_of(array.dtype)], shape=array.shape)
         # Clients find an output's bytes by its position, so one in shared memory has an empty entry.
         response.raw_output_contents.append(bytes(to_bytes(array)) if wanted.window is None else b"")
     return response

@@ -23,6 +23,7 @@ from service.ipc.view import Served
 
 router = APIRouter()
 
+TOP_CLASSES = 5
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _INFER_BODY = {
     "application/json": {"schema": schemas.inline_schema(schemas.InferRequest)},
@@ -63,7 +64,7 @@ async def infer(request: Request, model: str) -> Response:
     response_model=schemas.Predictions | schemas.InferResponse,
     openapi_extra={"requestBody": {"required": True, "content": _IMAGE_BODY}},
 )
-async def image(request: Request, model: str, top: Annotated[int, Query(ge=1)] = 5) -> Response:
+async def image(request: Request, model: str, top: Annotated[int, Query(ge=1)] = TOP_CLASSES) -> Response:
     """Runs the model on a picture. A classifier gives its `top` classes; any other model its outputs."""
     with _visit(request, model) as visit:
         visit.check()

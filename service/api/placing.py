@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from collections.abc import Mapping
 
 import numpy as np
@@ -38,12 +39,11 @@ async def place(number: int, model: Served, call: Call, pools: Pools, claims: Cl
         inputs[name] = SharedTensor(arrays[name].dtype.name, arrays[name].shape, next(places), len(blob))
         memory.raw(inputs[name]).data[:] = blob
     outputs |= {name: y._replace(offset=next(places)) for name, y in known.items()}
+    cut = None
     for name, x in call.inputs.items():
         if isinstance(x, Picture):
-            return Infer(
-                number, model.key.serial, rows, {name: inputs[name]._replace(shape=x.shape)}, outputs, x.cut
-            )
-    return Infer(number, model.key.serial, rows, inputs, outputs)
+            inputs[name], cut = inputs[name]._replace(shape=x.shape), x.cut
+    return Infer(number, model.key.serial, rows, inputs, outputs, cut, time.perf_counter())
 
 
 def write_to(window: Array, name: str, array: Array) -> None:

@@ -15,7 +15,7 @@ from gpu.graph.tensors import Array
 from service.api.calls import Call, Regions, Wanted, make_call, validated
 from service.api.schemas import RequestInput
 from service.ipc.view import ModelKey
-from service.tensors import DATATYPES, STRINGS, from_bytes, to_bytes
+from service.tensors import DATATYPES, STRINGS, from_bytes, name_of, to_bytes
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 
@@ -46,7 +46,7 @@ def write_response(model: ModelKey, call: Call, results: Mapping[str, Array]) ->
     buffers: list[memoryview] = []
     for name, wanted in call.outputs.items():
         array = results[name]
-        outputs.append({"name": name, "datatype": DATATYPES[array.dtype.name], "shape": array.shape})
+        outputs.append({"name": name, "datatype": DATATYPES[name_of(array.dtype)], "shape": array.shape})
         # Triton's C++ client takes any parameters for a promise of bytes in the body.
         if wanted.window is not None:
             continue

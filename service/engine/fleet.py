@@ -3,15 +3,16 @@
 import ctypes
 import gc
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
 
 from gpu.errors import DeviceError, UserError
 from service.console import progress_bars
 from service.engine.batcher import Limits
-from service.engine.lane import Lane, Tenant, ending_the_process
+from service.engine.lane import Bell, Lane, Tenant, ending_the_process
 from service.engine.loading import Loaded, Loader
 from service.engine.messages import Changed, KeepRegions, Load, LoadFailed, Order, Report
+from service.engine.switchboard import Switchboard
 from service.ipc.ledger import Ledger
 from service.ipc.memory import OWN_BLOCK, Region, SharedMemory
 from service.ipc.view import ModelKey
@@ -30,15 +31,22 @@ class Fleet:
         memory: SharedMemory,
         ledger: Ledger,
         process: int,
-        reply: Callable[[Sequence[Reply]], None],
+        switchboard: Switchboard,
         report: Callable[[Report], None],
     ) -> None:
         self._loader, self._memory, self._ledger, self._process = loader, memory, ledger, process
-        self._reply, self._report = reply, report
+        self._reply, self._report = switchboard.reply, report
         devices, pulses = [None, gpu] if (gpu := loader.gpu) else [None], ledger.pulses(process)
         self._lanes = [
-            Lane(device, memory, pulses[index : index + 1], reply, report)
-            for index, device in enumerate(devices, 1)
+            Lane(
+                device,
+                memory,
+                pulses[n : n + 1],
+                self._reply,
+                report,
+                switchboard if device is gpu else Bell(),
+            )
+            for n, device in enumerate(devices, 1)
         ]
         self._lane_of: dict[int, Lane] = {}
         self._pins: dict[int, ExitStack] = {}

@@ -13,6 +13,8 @@ from service.errors import UndecodableError
 from service.ipc.memory import SharedMemory
 from service.ipc.wire import Infer, Reply
 
+_STRETCH = 1 << 15
+
 
 class Job:
     """Raises KeyError if a region that it names is gone."""
@@ -66,4 +68,7 @@ def lost_finiteness(work: Work) -> bool:
 
 
 def _all_finite(arrays: Iterable[Array | None]) -> bool:
-    return all(np.isfinite(array).all() for array in arrays if array is not None and array.dtype.kind == "f")
+    """In stretches, to stop early: perf_analyzer sends megabytes of random bits, many of them NaN."""
+    floats = (array.reshape(-1) for array in arrays if array is not None and array.dtype.kind == "f")
+    stretches = (x[start : start + _STRETCH] for x in floats for start in range(0, x.size, _STRETCH))
+    return all(np.isfinite(stretch).all() for stretch in stretches)

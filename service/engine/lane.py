@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Protocol
 
 from gpu.errors import DeviceError, InputError
 from gpu.runtime.conveyor import MOST_IN_FLIGHT, Flight
@@ -29,6 +30,27 @@ from service.ipc.view import ModelKey
 from service.ipc.wire import Infer, Reply
 
 log = logging.getLogger(__name__)
+
+
+class Inbox(Protocol):
+    def wait(self, seconds: float | None) -> None:
+        """Until a `wake` since the last wait, or sooner. It may submit requests meanwhile."""
+
+    def wake(self) -> None: ...
+
+
+class Bell:
+    """The inbox of a lane whose requests come from other threads."""
+
+    def __init__(self) -> None:
+        self._rung = threading.Event()
+
+    def wait(self, seconds: float | None) -> None:
+        self._rung.wait(seconds)
+        self._rung.clear()
+
+    def wake(self) -> None:
+        self._rung.set()
 
 
 @dataclass(frozen=True)
@@ -70,12 +92,13 @@ class Lane:
         pulse: Account,
         reply: Callable[[Sequence[Reply]], None],
         report: Callable[[Report], None],
+        inbox: Inbox,
     ) -> None:
         self._gpu, self._memory, self._pulse, self._reply, self._report = gpu, memory, pulse, reply, report
         self._tenants: dict[int, Tenant] = {}
         self._jobs: dict[int, Job] = {}
-        self._batcher, lock = Batcher(), threading.Lock()
-        self._arrived, self._answered = threading.Condition(lock), threading.Condition(lock)
+        self._batcher, self._inbox, self._lock = Batcher(), inbox, threading.Lock()
+        self._answered = threading.Condition(self._lock)
         self._open = True
         # Batches whose shape was planned while others ran.
         self._prepared: deque[tuple[Sequence[Piece], Future[Finish]]] = deque()
@@ -85,7 +108,7 @@ class Lane:
         self._thread.start()
 
     def add(self, tenant: Tenant, limits: Limits) -> None:
-        with self._arrived:
+        with self._lock:
             self._tenants[tenant.key.serial] = tenant
             self._batcher.open(tenant.key.serial, limits)
 
@@ -100,24 +123,24 @@ class Lane:
         """False if its model, or a region that it names, is gone."""
         try:
             job = Job(request, self._memory)
-            with self._arrived:
-                self._batcher.add(request, time.perf_counter())
+            with self._lock:
+                self._batcher.add(request, request.sent_at or time.perf_counter())
                 self._jobs[request.id] = job
-                self._arrived.notify()
         except KeyError:
             return False
+        if threading.get_ident() != self._thread.ident:
+            self._inbox.wake()
         return True
 
     def cancel(self, request_id: int) -> None:
-        with self._arrived:
+        with self._lock:
             cancelled = request_id in self._jobs and self._batcher.cancel(request_id)
         if cancelled:
             self._finish([Reply(request_id, "cancelled")])
 
     def close(self) -> None:
-        with self._arrived:
-            self._open = False
-            self._arrived.notify()
+        self._open = False
+        self._inbox.wake()
         self._thread.join()
 
     def _serve(self) -> None:
@@ -129,8 +152,8 @@ class Lane:
 
     def _step(self) -> None:
         """Apart from the loop, so that an idle lane keeps nothing of an unloaded model alive."""
-        with self._arrived:
-            pieces, prepared = (self._take_ahead(), None) if self._launched else self._await_batch()
+        self._inbox.wait(0)
+        pieces, prepared = (self._take_ahead(), None) if self._launched else self._await_batch()
         self._pulse[0] = time.monotonic()
         if pieces:
             tenant = self._tenants[pieces[0].request.model]
@@ -145,14 +168,14 @@ class Lane:
 
     def _await_batch(self) -> tuple[Sequence[Piece], Future[Finish] | None]:
         while self._open:
-            if self._prepared:
-                self._batcher.release(self._prepared[0][0][0].request)
-                return self._prepared.popleft()
-            now = time.perf_counter()
-            if pieces := self._batcher.take(now):
-                return pieces, None
-            deadline, self._pulse[0] = self._batcher.next_deadline(), 0
-            self._arrived.wait(None if deadline is None else deadline - now)
+            with self._lock:
+                if self._prepared:
+                    self._batcher.release(self._prepared[0][0][0].request)
+                    return self._prepared.popleft()
+                if pieces := self._batcher.take(now := time.perf_counter()):
+                    return pieces, None
+                deadline, self._pulse[0] = self._batcher.next_deadline(), 0
+            self._inbox.wait(None if deadline is None else deadline - now)
         return (), None
 
     def _take_ahead(self) -> Sequence[Piece]:
@@ -165,15 +188,15 @@ class Lane:
         def is_worth_it(model: int, rows: int, is_full: bool) -> bool:
             return self._tenants[model].runner.overlaps and (is_full or rows >= running.rows)
 
-        return self._batcher.take(time.perf_counter(), is_worth_it)
+        with self._lock:
+            return self._batcher.take(time.perf_counter(), is_worth_it)
 
     def _set_aside(self, pieces: Sequence[Piece], future: Future[Finish]) -> None:
         def resume(_: object) -> None:
-            with self._arrived:
-                self._prepared.append((pieces, future))
-                self._arrived.notify()
+            self._prepared.append((pieces, future))
+            self._inbox.wake()
 
-        with self._arrived:
+        with self._lock:
             self._batcher.hold(pieces[0].request)
         future.add_done_callback(resume)
 
@@ -196,14 +219,14 @@ class Lane:
                 refusals[index] = UndecodableError()
             # The reply frees a request's memory, so its later pieces must not run.
             if refusals[index]:
-                with self._arrived:
+                with self._lock:
                     self._batcher.discard(piece.request.id)
         return _Launched(tenant, pieces, batch, refusals, flight, started)
 
     def _land(self, launched: _Launched) -> None:
         tenant, is_finite = launched.tenant, bool(launched.flight and launched.flight.land())
         now, replies, non_finite = time.perf_counter(), [], 0
-        with self._arrived:
+        with self._lock:
             self._batcher.charge(tenant.key.serial, now - max(launched.started, self._last_landing))
         self._last_landing = now
         for piece, work, refusal in zip(launched.pieces, launched.batch, launched.refusals, strict=True):

@@ -50,9 +50,7 @@ def _start(
     gc.freeze()
     ledger, process = Ledger(memory, start.layout), start.layout.workers + start.index
     switchboard = Switchboard(ends.links, ledger.pulses(process)[:1], channel.send)
-    fleet = stack.enter_context(
-        closing(Fleet(loader, memory, ledger, process, switchboard.reply, channel.send))
-    )
+    fleet = stack.enter_context(closing(Fleet(loader, memory, ledger, process, switchboard, channel.send)))
     fleet.keep_regions(start.regions)
     changed = fleet.admit(start.sources, loaded)
     stack.enter_context(switchboard.running(fleet))

@@ -1,5 +1,11 @@
-"""The engine's sockets to the workers. No thread ever waits for a worker to read."""
+"""The engine's sockets to the workers. No thread ever waits for a worker to read.
 
+It is the inbox of one lane, which reads the sockets itself between its steps: a second thread would cost a
+wake-up for each request, and fight the lane for the interpreter. One stands in while a step takes long.
+"""
+
+import math
+import os
 import select
 import socket
 import threading
@@ -17,7 +23,7 @@ from service.ipc.children import Chute
 from service.ipc.ledger import Account
 from service.ipc.wire import Infer, Reply
 
-_PULSE_SECONDS = 0.1
+_LONG_STEP_SECONDS = 0.02
 _READ_BYTES = 1 << 16
 
 
@@ -43,17 +49,34 @@ class Switchboard:
         self._poll, self._lock = select.epoll(), threading.Lock()
         self._links: dict[int, _Link] = {}
         self._link_of: dict[int, _Link] = {}
-        self._is_running = True
+        self._is_running, self._reading, self._unread_since = True, threading.Lock(), math.inf
+        self._bell = os.eventfd(0)
+        self._poll.register(self._bell, select.EPOLLIN)
 
     @contextmanager
     def running(self, requests: Requests) -> Iterator[None]:
-        thread = threading.Thread(target=self._serve, args=(requests,), name="switchboard")
+        self._requests = requests
+        self._poll.register(self._chute.end, select.EPOLLIN)
+        thread = threading.Thread(target=self._stand_in, name="switchboard")
         thread.start()
         try:
             yield
         finally:
             self._is_running = False
             thread.join()
+
+    def wait(self, seconds: float | None) -> None:
+        self._unread_since = math.inf
+        with self._reading:
+            if seconds:
+                # epoll would round the time up to whole milliseconds.
+                select.select([self._poll], [], [], seconds)
+            if self._serve(None if seconds is None else 0):
+                os.eventfd_read(self._bell)
+        self._unread_since = time.monotonic()
+
+    def wake(self) -> None:
+        os.eventfd_write(self._bell, 1)
 
     def reply(self, replies: Iterable[Reply]) -> None:
         """From any thread."""
@@ -69,19 +92,29 @@ class Switchboard:
                 elif not link.unanswered:
                     self._report(Detached(link.worker))
 
-    def _serve(self, requests: Requests) -> None:
+    def _stand_in(self) -> None:
         with ending_the_process():
-            self._poll.register(self._chute.end, select.EPOLLIN)
             while self._is_running:
-                self._pulse[0] = time.monotonic()
-                for descriptor, events in self._poll.poll(_PULSE_SECONDS):
-                    if not (link := self._links.get(descriptor)):
-                        self._accept(events)
-                    elif events == select.EPOLLOUT:
-                        with self._lock:
-                            self._flush(link)
-                    else:
-                        self._read(link, requests)
+                self._pulse[0] = now = time.monotonic()
+                is_needed = now - self._unread_since > _LONG_STEP_SECONDS
+                if is_needed and self._reading.acquire(blocking=False):
+                    self._serve(0)
+                    self._reading.release()
+                time.sleep(0.001 if is_needed else _LONG_STEP_SECONDS)
+
+    def _serve(self, seconds: float | None) -> bool:
+        """Returns whether the bell has rung."""
+        ready = dict(self._poll.poll(seconds))
+        has_rung = bool(ready.pop(self._bell, 0))
+        for descriptor, events in ready.items():
+            if not (link := self._links.get(descriptor)):
+                self._accept(events)
+            elif events == select.EPOLLOUT:
+                with self._lock:
+                    self._flush(link)
+            else:
+                self._read(link)
+        return has_rung
 
     def _accept(self, events: int) -> None:
         for worker, end in self._chute.take():
@@ -89,24 +122,24 @@ class Switchboard:
             self._links[end.fileno()] = _Link(worker, end)
             self._poll.register(end, select.EPOLLIN)
         if events & select.EPOLLHUP:
-            self._is_running = False
+            self._poll.unregister(self._chute.end)
 
-    def _read(self, link: _Link, requests: Requests) -> None:
+    def _read(self, link: _Link) -> None:
         try:
             data = link.end.recv(_READ_BYTES)
         except ConnectionError:
             data = b""
         if not data:
-            self._drop(link, requests)
+            self._drop(link)
         for order in link.decoder.orders(data):
             if isinstance(order, Infer):
                 self._link_of[order.id] = link
                 link.unanswered.add(order.id)
-                requests.submit(order)
+                self._requests.submit(order)
             else:
-                requests.cancel(order.id)
+                self._requests.cancel(order.id)
 
-    def _drop(self, link: _Link, requests: Requests) -> None:
+    def _drop(self, link: _Link) -> None:
         """The worker's memory is another's only once none of its requests can still be written to."""
         with self._lock:
             link.is_open, unanswered = False, list(link.unanswered)
@@ -114,7 +147,7 @@ class Switchboard:
             self._poll.unregister(link.end)
             link.end.close()
         for request_id in unanswered:
-            requests.cancel(request_id)
+            self._requests.cancel(request_id)
         if not unanswered:
             self._report(Detached(link.worker))
 

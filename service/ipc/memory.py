@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu.graph.tensors import Array
-from service.tensors import from_bytes
+from service.tensors import from_bytes, name_of
 
 OWN_BLOCK = -1
 
@@ -67,7 +67,7 @@ class SharedMemory:
         address = array.ctypes.data
         for serial, start in self._addresses.items():
             if start <= address <= start + self.blocks[serial].nbytes - max(1, array.nbytes):
-                return SharedTensor(array.dtype.name, array.shape, address - start, array.nbytes, serial)
+                return SharedTensor(name_of(array.dtype), array.shape, address - start, array.nbytes, serial)
         return None
 
 

@@ -18,7 +18,8 @@ _LENGTHS = struct.Struct("<IQ")
 
 class Infer(NamedTuple):
     """`model` is a key's serial. `rows` is None for a request that must run alone, as it is. An output whose
-    size is not known ahead has no shared tensor. With a `cut`, the one input's bytes are a JPEG."""
+    size is not known ahead has no shared tensor. With a `cut`, the one input's bytes are a JPEG.
+    `sent_at` is by `perf_counter`, which on Linux is the same in every process."""
 
     id: int
     model: int
@@ -26,6 +27,7 @@ class Infer(NamedTuple):
     inputs: Mapping[str, SharedTensor]
     outputs: Mapping[str, SharedTensor | None]
     cut: Cut | None = None
+    sent_at: float = 0
 
 
 class Cancel(NamedTuple):
@@ -84,8 +86,12 @@ def _frame(fields: tuple[Any, ...], blobs: list[memoryview]) -> bytes:
     return b"".join([_LENGTHS.pack(len(text), sum(map(len, blobs))), text, *blobs])
 
 
-def _infer(number: int, model: int, rows: int | None, inputs: Any, outputs: Any, cut: Any) -> Infer:
-    return Infer(number, model, rows, _tensors(inputs), _tensors(outputs), Cut(*cut) if cut else None)
+def _infer(
+    number: int, model: int, rows: int | None, inputs: Any, outputs: Any, cut: Any, sent_at: float
+) -> Infer:
+    return Infer(
+        number, model, rows, _tensors(inputs), _tensors(outputs), Cut(*cut) if cut else None, sent_at
+    )
 
 
 def _tensors(named: Mapping[str, Any]) -> dict[str, Any]:

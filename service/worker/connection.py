@@ -95,9 +95,11 @@ class Connection(HttpToolsProtocol):
         cast(dict[str, Any], self.scope)[SCOPE_KEY] = exchange
         super().on_headers_complete()
         self.exchange = exchange
-        if self.scope["path"].endswith(("/infer", "/image")) and b"content-encoding" not in headers:
-            start = headers.get(_TENSORS_START, b"")[:20]
-            exchange.settle(int(start) if start.isdigit() else 0)
+        if self.scope["method"] == "POST" and self.scope["path"].endswith(("/infer", "/image")):
+            self.cycle.transport = cast(asyncio.Transport, _OneWrite(self.transport))
+            if b"content-encoding" not in headers:
+                start = headers.get(_TENSORS_START, b"")[:20]
+                exchange.settle(int(start) if start.isdigit() else 0)
         if self.expect_100_continue:
             self._await_invitation(exchange, self.cycle)
 
@@ -193,6 +195,20 @@ class Connection(HttpToolsProtocol):
     def _owe(self, unread_bytes: int) -> None:
         self._state.pools.heap_bytes += unread_bytes - self._unread_bytes
         self._unread_bytes = unread_bytes
+
+
+class _OneWrite:
+    """Holds an answer's head back until its body comes, which spares a packet and the client a wake-up."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._head = transport, b""
+        self.close, self.is_closing = transport.close, transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._transport.writelines((self._head, data))
+        else:
+            self._head = data
 
 
 class Receiver(asyncio.BufferedProtocol):

@@ -13,7 +13,7 @@ import pytest
 from gpu.runtime import finite
 from gpu.runtime.conveyor import open_conveyor
 from service.engine.batcher import Limits
-from service.engine.lane import Lane, Tenant
+from service.engine.lane import Bell, Lane, Tenant
 from service.engine.messages import ShapePlanned
 from service.engine.runners import GpuRunner
 from service.ipc import ledger
@@ -30,7 +30,7 @@ class Client:
     def __init__(self, device, memory, planner):
         self.planner, self.counts, self._memory = planner, np.zeros(128), memory
         self._ids, self._replies, self._reports = itertools.count(), queue.Queue(), []
-        self.lane = Lane(device, memory, np.zeros(1).data, self._receive, self._reports.append)
+        self.lane = Lane(device, memory, np.zeros(1).data, self._receive, self._reports.append, Bell())
 
     @property
     def planned(self):
