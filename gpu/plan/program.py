@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from gpu.graph.ir import Graph, InputShapes, format_shapes
@@ -124,7 +125,7 @@ class Program:
     def shape(self) -> str:
         return format_shapes(self.shapes)
 
-    @property
+    @cached_property
     def batch(self) -> int:
         return next((dims[0] for dims in self.shapes if dims), 1)
 

@@ -26,7 +26,7 @@ class Visit:
 
     def __init__(self, state: State, name: str, version: str | None, claims: Claims) -> None:
         self._state, self._name, self._version, self._claims = state, name, version, claims
-        self._started, self._is_admitted = time.perf_counter(), False
+        self._started, self._is_admitted, self._is_alone = time.perf_counter(), False, False
         self.key = state.view.find(name, version)
 
     def __enter__(self) -> "Visit":
@@ -62,7 +62,9 @@ class Visit:
         model = state.view.model(self._name, self._version)
         if not state.dispatcher.links:
             raise unavailable("the engine is restarting")
-        if state.ledger.waiting(model.key.slot) - self._is_admitted >= most:
+        others = state.ledger.waiting(model.key.slot) - self._is_admitted
+        self._is_alone = not others
+        if others >= most:
             raise unavailable(f"{most} requests are waiting already (--max-queue)")
         state.pools.require_room(self._claims)
         return model
@@ -88,7 +90,7 @@ class Visit:
         seconds_left = call.timeout_seconds and self._started + call.timeout_seconds - time.perf_counter()
         if seconds_left is not None and seconds_left <= 0:
             raise timed_out()
-        reply = await dispatcher.run(request, self._claims, seconds_left)
+        reply = await dispatcher.run(request, self._claims, seconds_left, self._is_alone)
         match reply.outcome:
             case "invalid":
                 raise InputError(reply.message)

@@ -16,6 +16,8 @@ from service.ipc.ledger import Ledger
 from service.ipc.memory import SharedMemory
 
 _SWITCH_SECONDS = 1e-4
+# A full queue of requests is thousands of objects, none of them in a cycle.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def main(ends: Ends, memory_descriptor: int) -> int:
@@ -48,8 +50,10 @@ def _start(
     sys.setswitchinterval(_SWITCH_SECONDS)
     return_host_memory()
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     ledger, process = Ledger(memory, start.layout), start.layout.workers + start.index
-    switchboard = Switchboard(ends.links, ledger.pulses(process)[:1], channel.send)
+    switchboard = Switchboard(ends.links, ledger.pulses(process)[:1], channel.send, start.layout.spin_seconds)
+    stack.callback(switchboard.close)
     fleet = stack.enter_context(closing(Fleet(loader, memory, ledger, process, switchboard, channel.send)))
     fleet.keep_regions(start.regions)
     changed = fleet.admit(start.sources, loaded)

@@ -44,8 +44,10 @@ class _Link:
 
 
 class Switchboard:
-    def __init__(self, chute: Chute, pulse: Account, report: Callable[[Detached], None]) -> None:
-        self._chute, self._pulse, self._report = chute, pulse, report
+    def __init__(
+        self, chute: Chute, pulse: Account, report: Callable[[Detached], None], spin_seconds: float
+    ) -> None:
+        self._chute, self._pulse, self._report, self._spin_seconds = chute, pulse, report, spin_seconds
         self._poll, self._lock = select.epoll(), threading.Lock()
         self._links: dict[int, _Link] = {}
         self._link_of: dict[int, _Link] = {}
@@ -65,13 +67,20 @@ class Switchboard:
             self._is_running = False
             thread.join()
 
+    def close(self) -> None:
+        """After its lane has."""
+        for link in self._links.values():
+            link.end.close()
+        self._poll.close()
+        os.close(self._bell)
+
     def wait(self, seconds: float | None) -> None:
         self._unread_since = math.inf
         with self._reading:
             if seconds:
                 # epoll would round the time up to whole milliseconds.
                 select.select([self._poll], [], [], seconds)
-            if self._serve(None if seconds is None else 0):
+            if self._serve(self._await_events() if seconds is None else self._poll.poll(0)):
                 os.eventfd_read(self._bell)
         self._unread_since = time.monotonic()
 
@@ -98,13 +107,20 @@ class Switchboard:
                 self._pulse[0] = now = time.monotonic()
                 is_needed = now - self._unread_since > _LONG_STEP_SECONDS
                 if is_needed and self._reading.acquire(blocking=False):
-                    self._serve(0)
+                    self._serve(self._poll.poll(0))
                     self._reading.release()
                 time.sleep(0.001 if is_needed else _LONG_STEP_SECONDS)
 
-    def _serve(self, seconds: float | None) -> bool:
+    def _await_events(self) -> list[tuple[int, int]]:
+        deadline = time.monotonic() + self._spin_seconds
+        while time.monotonic() < deadline:
+            if events := self._poll.poll(0):
+                return events
+        return self._poll.poll()
+
+    def _serve(self, found: list[tuple[int, int]]) -> bool:
         """Returns whether the bell has rung."""
-        ready = dict(self._poll.poll(seconds))
+        ready = dict(found)
         has_rung = bool(ready.pop(self._bell, 0))
         for descriptor, events in ready.items():
             if not (link := self._links.get(descriptor)):

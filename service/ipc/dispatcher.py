@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import socket
+import time
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple, cast
@@ -64,8 +65,8 @@ class Dispatcher:
     """An engine that was cut off may still write, so its requests' memory stays in `quarantine` until the
     next one has started. `uses` counts the requests for each serial of a model or a region."""
 
-    def __init__(self, worker: int, workers: int) -> None:
-        self.ids = itertools.count(worker, workers)
+    def __init__(self, worker: int, workers: int, spin_seconds: float) -> None:
+        self.ids, self._spin_seconds = itertools.count(worker, workers), spin_seconds
         self.links: list[_Link] = []
         self.quarantine: defaultdict[int, list[Claims]] = defaultdict(list)
         self.uses: Counter[int] = Counter()
@@ -75,7 +76,9 @@ class Dispatcher:
         for claims in self.quarantine.pop(engine, ()):
             claims.let_go()
 
-    async def run(self, request: Infer, claims: Claims, timeout_seconds: float | None) -> Reply:
+    async def run(
+        self, request: Infer, claims: Claims, timeout_seconds: float | None, is_alone: bool
+    ) -> Reply:
         """On the engine with the least to do. Cancelling drops the request unless it has started."""
         if not self.links:
             raise unavailable("the engine is restarting")
@@ -99,6 +102,9 @@ class Dispatcher:
 
         timer = None if timeout_seconds is None else loop.call_later(timeout_seconds, expire)
         try:
+            deadline = time.monotonic() + self._spin_seconds
+            while is_alone and not pending.reply.done() and time.monotonic() < deadline:
+                await asyncio.sleep(0)
             return await pending.reply
         finally:
             if timer:

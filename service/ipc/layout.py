@@ -17,8 +17,11 @@ from service.settings import Settings
 MOST_MODELS = 1024
 # What the ledger keeps of one model for one process.
 ACCOUNT_BYTES = 1024
-_MOST_WORKERS_AN_ENGINE = 12
+_MOST_WORKERS_AN_ENGINE = 14
 _MIB = 1 << 20
+# A core that has slept wakes slowly and with cold caches, which costs a lone request more than the GPU does.
+# So an engine that has answered, and a worker that waits for the only request, first poll for this long.
+_SPIN_SECONDS, _FEWEST_CORES_TO_SPIN = 0.002, 8
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Layout:
     engines: int
     pool_bytes: int
     overflow_bytes: int
+    spin_seconds: float = 0
 
     @classmethod
     def of(cls, settings: Settings) -> "Layout":
@@ -35,7 +39,8 @@ class Layout:
         workers = settings.workers or default_workers(usable_cores(), engines, has_gpu)
         # As JSON, an element can take a quarter of the bytes that it takes in memory.
         overflow_mib = max(256, math.ceil(4 * settings.max_body_size / _MIB))
-        return cls(workers, engines, max(64, 256 // workers) * _MIB, overflow_mib * _MIB)
+        spin_seconds = _SPIN_SECONDS if has_gpu and usable_cores() >= _FEWEST_CORES_TO_SPIN else 0
+        return cls(workers, engines, max(64, 256 // workers) * _MIB, overflow_mib * _MIB, spin_seconds)
 
     @property
     def ledger_bytes(self) -> int:
@@ -59,7 +64,7 @@ class Layout:
 
 def default_workers(cores: int, engines: int, has_gpu: bool) -> int:
     """With no GPU, the models need most of the cores themselves."""
-    return max(1, min(cores * (3 if has_gpu else 1) // 4, _MOST_WORKERS_AN_ENGINE * engines))
+    return max(1, min(cores * (7 if has_gpu else 2) // 8, _MOST_WORKERS_AN_ENGINE * engines))
 
 
 def usable_cores(root: Path = Path("/")) -> int:

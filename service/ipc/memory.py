@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu.graph.tensors import Array
-from service.tensors import from_bytes, name_of
+from service.tensors import STRINGS, from_bytes, name_of
 
 OWN_BLOCK = -1
 
@@ -58,7 +58,9 @@ class SharedMemory:
         return self.blocks[tensor.block][tensor.offset : tensor.offset + tensor.nbytes]
 
     def view(self, tensor: SharedTensor) -> Array:
-        return from_bytes(self.raw(tensor).data, tensor.dtype, tensor.shape)
+        if tensor.dtype == STRINGS:
+            return from_bytes(self.raw(tensor).data, tensor.dtype, tensor.shape)
+        return np.ndarray(tensor.shape, tensor.dtype, self.blocks[tensor.block], tensor.offset)
 
     def locate(self, array: Array) -> SharedTensor | None:
         """Where it lies, if an engine can use it there."""

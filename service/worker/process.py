@@ -61,7 +61,7 @@ class _Worker:
         configure_logging(begin.settings.log_format)
         index, layout = begin.index, begin.layout
         ledger, pools = Ledger(self._memory, layout), Pools(self._memory, layout, index)
-        dispatcher = Dispatcher(index, layout.workers)
+        dispatcher = Dispatcher(index, layout.workers, layout.spin_seconds)
         threads = ThreadPoolExecutor(max(2, usable_cores() // layout.workers))
         self._state = State(
             index,

@@ -78,3 +78,8 @@ def test_with_no_arguments_a_pretrained_resnet_names_a_cat():
         best = server.http.post(url, content=photos.CAT.read_bytes()).json()["predictions"][0]
     assert best["index"] in photos.CAT_CLASSES
     assert "cat" in best["label"]
+
+
+def test_a_query_that_only_fastapi_reads_gets_the_same_answer(server):
+    plain, other = (server.http.post(f"{IMAGE}?{query}", content=PNG) for query in ("top=2", "a=b&top=%32"))
+    assert (other.status_code, other.json()) == (200, plain.json())

@@ -24,4 +24,4 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files, cores
 
 
 def test_there_is_always_a_worker_and_never_more_than_an_engine_can_use():
-    assert [default_workers(cores, 1, has_gpu=True) for cores in (1, 16, 200)] == [1, 12, 12]
+    assert [default_workers(cores, 1, has_gpu=True) for cores in (1, 16, 200)] == [1, 14, 14]
