@@ -14,13 +14,24 @@ import litserve
 import numpy as np
 import torch
 import uvicorn
-from fastapi import Body, FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from PIL import Image
 from torchvision.io import ImageReadMode, decode_jpeg
 from torchvision.transforms.v2 import functional
 
 ROWS, SIDE, RESIZED = 32, 224, 256
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Body:
+    """LitServe formats each request for a debug message, which takes milliseconds for bare bytes."""
+
+    def __init__(self, data):
+        self.data = data
+
+
+async def read_body(request: Request):
+    return Body(await request.body())
 
 
 class Classifier(litserve.LitAPI):
@@ -55,8 +66,8 @@ class Classifier(litserve.LitAPI):
             with torch.cuda.graph(self._graph, stream=stream):
                 self._y = self._compiled(self._x)
 
-    def decode_request(self, request: Annotated[bytes, Body(media_type="application/octet-stream")]):
-        return request
+    def decode_request(self, request: Annotated[Body, Depends(read_body)]):
+        return request.data
 
     def batch(self, inputs):
         return inputs

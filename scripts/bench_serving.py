@@ -41,12 +41,10 @@ std = [0.229, 0.224, 0.225]
 SECONDS, TRIAL_SECONDS, CONNECTIONS = 8, 2, (32, 128)
 # Inference workers, API servers, the batch timeout in ms, the queue for answers, and the JPEG decoder.
 LITSERVE_TRIALS = (
-    (1, 2, 5, "mp", "nvjpeg"),
     (2, 4, 5, "mp", "nvjpeg"),
-    (2, 4, 5, "zmq", "nvjpeg"),
-    (4, 4, 20, "zmq", "nvjpeg"),
+    (2, 8, 5, "zmq", "nvjpeg"),
     (4, 8, 5, "zmq", "nvjpeg"),
-    (10, 4, 10, "zmq", "pillow"),
+    (8, 4, 20, "zmq", "pillow"),
 )
 PEERS = [sys.executable, "-m", "scripts.bench_peers"]
 TENSORS = list(np.random.default_rng(0).standard_normal((16, 1, 3, 224, 224), np.float32))
@@ -170,7 +168,8 @@ def part_throughput(folder):
 def part_perf_analyzer(folder):
     engine_rate, rows = 32e6 / device_us(folder)[32], []
     cases = [("http", "system", 32, 4), ("grpc", "system", 32, 4), ("http", "system", 1, 128)]
-    cases += [("http", "none", 1, 16), ("grpc", "none", 1, 16)]
+    # It keeps and copies every body that it has sent, so with more callers it mostly measures itself.
+    cases += [("http", "none", 1, 1), ("grpc", "none", 1, 1)]
     with ours(folder, "--grpc-port", 0, "--client-shared-memory") as server:
         for protocol, memory, batch, concurrency in cases:
             address = server.grpc_address if protocol == "grpc" else f"127.0.0.1:{server.port}"
@@ -178,7 +177,6 @@ def part_perf_analyzer(folder):
                 f"perf_analyzer -m {MODEL} -u {address} -i {protocol} -b {batch} --shared-memory {memory}"
             )
             command += f" --output-shared-memory-size {4000 * batch} --concurrency-range {concurrency}"
-            # It keeps a copy of every body that it sends, so it must not run for long.
             command += " --measurement-interval 1000 --stability-percentage 50 -f"
             with tempfile.NamedTemporaryFile("r") as report:
                 subprocess.run([*command.split(), report.name], check=True, stdout=subprocess.DEVNULL)
@@ -191,19 +189,31 @@ def part_perf_analyzer(folder):
     print_table(f"perf_analyzer, against the engine's {engine_rate:,.0f} images a second", headings, rows)
 
 
-def part_lone(folder):
-    request, on_device = tensor_request(MODEL, TENSORS[0]), device_us(folder)[1]
-    with peer("fastapi") as (port, _), ours(folder) as server:
-        wait_for(lambda: is_healthy(port))
-        with closing(Caller(server.port)) as first, closing(Caller(port)) as second:
-            seconds = {first: [], second: []}
-            for caller in ([first] * 100 + [second] * 100) * 11:
+def lone_us(ports, request, pause_ms):
+    """In alternating rounds, of which the first is dropped."""
+    seconds = {port: [] for port in ports}
+    for port in ports * 6:
+        with closing(Caller(port)) as caller:
+            for _ in range(100):
                 started = time.perf_counter()
                 assert caller.call(request)[0] == 200
-                seconds[caller].append(time.perf_counter() - started)
-    whole, bare = (1e6 * median(own[100:]) for own in seconds.values())
-    row = [f"{us:,.0f}" for us in (whole, bare, on_device, whole - bare - on_device)]
-    print_table("A lone request, median µs", ["convserve", "bare FastAPI", "device", "beyond both"], [row])
+                seconds[port].append(time.perf_counter() - started)
+                if pause_ms:
+                    time.sleep(pause_ms / 1e3)
+    return [1e6 * median(own[100:]) for own in seconds.values()]
+
+
+def part_lone(folder):
+    request, on_device, rows = tensor_request(MODEL, TENSORS[0]), device_us(folder)[1], []
+    with peer("fastapi") as (port, _), ours(folder) as server:
+        wait_for(lambda: is_healthy(port))
+        for pause_ms in (0, 5):
+            whole, bare = lone_us((server.port, port), request, pause_ms)
+            rows.append(
+                (pause_ms, *(f"{us:,.0f}" for us in (whole, bare, on_device, whole - bare - on_device)))
+            )
+    headings = ["ms between requests", "convserve", "bare FastAPI", "device", "beyond both"]
+    print_table("A lone request, median µs", headings, rows)
 
 
 def part_soak(folder):
