@@ -38,7 +38,7 @@ crop_fraction = 0.875
 mean = [0.485, 0.456, 0.406]
 std = [0.229, 0.224, 0.225]
 """
-SECONDS, TRIAL_SECONDS, CONNECTIONS = 8, 2, (32, 128)
+SECONDS, TRIAL_SECONDS, CONNECTIONS = 6, 2, (32, 128)
 # Inference workers, API servers, the batch timeout in ms, the queue for answers, and the JPEG decoder.
 LITSERVE_TRIALS = (
     (2, 4, 5, "mp", "nvjpeg"),
