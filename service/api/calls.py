@@ -12,7 +12,7 @@ from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec
 from gpu.graph.tensors import Array
 from gpu.kernels.resample import Picture
 from service.api.json_data import from_json
-from service.api.schemas import InferRequest, RequestInput, RequestOutput
+from service.api.schemas import InferRequest, RequestInput, RequestOutput, first_problem
 from service.tensors import DATATYPES, STRINGS, from_bytes
 
 # Clients' shared memory by name; None where that is off.
@@ -39,10 +39,8 @@ def validated(document: object) -> InferRequest:
     try:
         return InferRequest.model_validate(document)
     except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
-        where = ".".join(map(str, problem["loc"])) or "the body"
         example = '{"inputs": [{"name": …, "shape": […], "datatype": …, "data": […]}]}'
-        raise InputError(f"{where}: {problem['msg']}. A request looks like {example}") from None
+        raise InputError(f"{first_problem(error)}. A request looks like {example}") from None
 
 
 def make_call(

@@ -19,13 +19,13 @@ def parse_request(message: Any, signature: Signature, regions: Regions) -> Call:
             "name": x.name,
             "datatype": x.datatype,
             "shape": list(x.shape),
-            "parameters": values_of(x.parameters),
+            "parameters": _values(x.parameters),
+            "data": _contents(x),
         }
-        | {"data": _contents(x)}
         for x in message.inputs
     ]
-    outputs = [{"name": y.name, "parameters": values_of(y.parameters)} for y in message.outputs]
-    fields = {"id": message.id or None, "parameters": values_of(message.parameters)}
+    outputs = [{"name": y.name, "parameters": _values(y.parameters)} for y in message.outputs]
+    fields = {"id": message.id or None, "parameters": _values(message.parameters)}
     request, raw = validated({"inputs": inputs, "outputs": outputs, **fields}), message.raw_input_contents
     is_raw = [bool(raw) and "shared_memory_region" not in x.parameters for x in message.inputs]
     if len(raw) != sum(is_raw):
@@ -44,7 +44,7 @@ def write_response(model: ModelKey, call: Call, results: Mapping[str, Array]) ->
     return response
 
 
-def values_of(parameters: Mapping[str, Any]) -> dict[str, Any]:
+def _values(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, parameter in parameters.items() for _, value in parameter.ListFields()}
 
 

@@ -100,13 +100,17 @@ class Error(BaseModel):
     error: str
 
 
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors(include_input=False)[0]
+    where = ".".join(map(str, problem["loc"])) or "the body"
+    return f"{where}: {problem['msg']}"
+
+
 def checked(validate: Callable[[], T], advice: str) -> T:
     try:
         return validate()
     except ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"])) or "the body"
-        raise RequestError(400, f"{where}: {problem['msg']}; send {advice}") from error
+        raise RequestError(400, f"{first_problem(error)}; send {advice}") from error
 
 
 def json_body(model: type[BaseModel]) -> dict[str, Any]:
