@@ -106,8 +106,10 @@ def serving(*arguments, cwd=None, **environment):
 
 
 def is_running(pid):
+    """The first thread can be a zombie while the others still hold the process's sockets open."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+        status = Path(f"/proc/{pid}/status").read_text()
+        return "\nState:\tZ" not in status or "\nThreads:\t1\n" not in status
     except (FileNotFoundError, ProcessLookupError):
         return False
 

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -58,7 +57,7 @@ def assert_right(response, inputs):
 
 def test_a_caller_who_leaves_is_dropped_and_the_others_share_a_batch(patient):
     server, pool = patient
-    with socket.create_connection(("127.0.0.1", server.port)) as leaver:
+    with server.connect() as leaver:
         leaver.sendall(raw_request(ONE))
         wait_for(lambda: server.metric("queue_depth") == 1)
         waiting = queue(server, pool, ONE, 2)
@@ -88,7 +87,7 @@ def test_a_killed_engine_fails_its_callers_and_is_replaced(patient):
 def test_sigterm_finishes_a_queued_and_a_half_uploaded_request(patient):
     server, pool = patient
     engine, request = server.engine_pid, raw_request(random_inputs(MODEL, 3))
-    with socket.create_connection(("127.0.0.1", server.port), 30) as slow:
+    with server.connect() as slow:
         slow.sendall(request[:1000])
         waiting = queue(server, pool, ONE, 1)
         server.process.terminate()
