@@ -3,18 +3,22 @@
 A file is named KIND-SUBJECT-TOOLCHAIN.json, the last two being digests of what was measured and of the
 versions and kernel sources that it was measured with. So a stale record is never read, releases can share
 a folder, and a folder can be copied. Each file is replaced in one step: a kill loses at most the record
-being written, and of two writers one wins whole.
+being written, and of two writers one wins whole. Tunings may pick different winners, so they take turns.
 """
 
 import hashlib
 import logging
+import math
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import orjson
+from filelock import BaseFileLock, FileLock, Timeout
 from pydantic import TypeAdapter
 
 from gpu.errors import UserError
@@ -50,11 +54,25 @@ class PlanStore:
     toolchain: Mapping[str, str]
     frozen: bool = False
     _reported: Counter[str] = field(default_factory=Counter)
+    _before_measuring: Callable[[], None] | None = None
+
+    @contextmanager
+    def tuning(self, patience_seconds: float) -> Iterator["PlanStore"]:
+        """The same store, whose first miss waits for any other tuning in the folder and then keeps others
+        waiting. So servers that start together measure once, and one that lacks nothing never waits."""
+        lock = FileLock(self.folder / f".lock-{_digest([self.gpu, self.toolchain])[:8]}")
+        take = cache(partial(_take, lock, patience_seconds))
+        try:
+            yield self if self.frozen else replace(self, _before_measuring=take)
+        finally:
+            lock.release()
 
     def find(self, kind: Kind[_Value], subject: object) -> _Value | None:
         """For a record that will be measured if it is missing. `subject` is anything that JSON can hold."""
         path = self._path(kind, subject)
         try:
+            if self._before_measuring and not path.exists():
+                self._before_measuring()
             return self._read(kind, subject)
         except FileNotFoundError:
             if any(self.folder.glob(f"{path.name.rpartition('-')[0]}-*.json")):
@@ -118,6 +136,16 @@ class PlanStore:
                 "all such" if key == "stale" else "it",
             )
         self._reported[key] += 1
+
+
+def _take(lock: BaseFileLock, patience_seconds: float) -> None:
+    """It goes on without the lock after that long, or if the folder allows none."""
+    with suppress(OSError):
+        try:
+            lock.acquire(0)
+        except Timeout:
+            log.info("Waiting for another process that is tuning into %s.", Path(lock.lock_file).parent)
+            lock.acquire(patience_seconds if math.isfinite(patience_seconds) else -1)
 
 
 def _digest(value: object) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from gpu.errors import ModelError
@@ -87,9 +87,10 @@ class Session:
         A frozen store that lacks their L2 verdict is an error only if it `may_refuse`."""
         staying = {name: resident for name, resident in self.residents.items() if resident not in replacing}
         others = [resident.settled.planned.need for resident in staying.values()]
-        settler = Settler(self.shared, self._options, self._store, others, progress)
         with self.l2.paused(), ExitStack() as undo:
-            added = settler.settle(requests, self._require_room)
+            with self._store.tuning(self._options.tune_seconds) if self._store else nullcontext() as store:
+                settler = Settler(self.shared, self._options, store, others, progress)
+                added = settler.settle(requests, self._require_room)
             for settled in added:
                 undo.enter_context(settled.resources)
             residents = [self._move_in(settled) for settled in added]

@@ -1,6 +1,7 @@
 """Real ResNet-18 weights, real photos and a real server, on a GPU."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -189,6 +190,16 @@ def test_tune_stores_what_a_frozen_server_and_the_diff_then_use(tmp_path):
         "plan", path, *flags, "--planner", "tuned", "--deny", stem["algorithm"], "--diff", "--json"
     )
     assert (json.loads(diff.stdout)[0]["before"], stem["time_us"] > 0) == ([stem["algorithm"]], True)
+
+
+def test_servers_that_start_together_tune_once_and_choose_the_same_kernels(tmp_path):
+    flags = ["--precision", "fp16", "--max-batch-size", "1", "--planner", "tuned", "--plan-store", tmp_path]
+    path = save(bottlenecks(), tmp_path / "net.onnx")
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda _: convserve("plan", path, "--json", *flags), range(2)))
+    assert sorted("Checking and timing" in result.stderr for result in results) == [False, True]
+    first, second = (json.loads(result.stdout)["programs"] for result in results)
+    assert first == second
 
 
 def test_conv_checks_and_times_both_providers():

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from gpu.plan import subjects
 from gpu.plan.l2 import Finding, L2Trial, L2Window, Scheme, Share
 from gpu.plan.program import Ranked
 from gpu.plan.store import KERNELS, L2_FINDINGS, PROFILES, REPLAYS, WINNERS, PlanStore
+from tests.servers import wait_for
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "plan-store-v1"
 PROBLEM = ConvProblem(
@@ -86,8 +88,30 @@ def test_a_damaged_record_is_a_miss_with_a_log_line_or_an_error_if_frozen(tmp_pa
 
 def test_a_store_that_cannot_be_written_costs_only_a_warning(tmp_path, caplog):
     (tmp_path / "file").touch()
-    store_in(tmp_path / "file" / "plans").save(KERNELS, SUBJECT, RECORD)
+    with store_in(tmp_path / "file" / "plans").tuning(60) as store:
+        assert store.find(KERNELS, SUBJECT) is None
+        store.save(KERNELS, SUBJECT, RECORD)
     assert "Cannot write to" in caplog.text
+
+
+def find_while_tuning(folder, subject, patience_seconds=60):
+    with store_in(folder).tuning(patience_seconds) as store:
+        return store.find(WINNERS, subject)
+
+
+def test_a_tuning_waits_for_another_ones_records_but_only_on_a_miss_and_only_so_long(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "gpu")
+    with ThreadPoolExecutor(1) as pool:
+        with store_in(tmp_path / "new").tuning(60) as first:
+            assert first.find(WINNERS, "early") is None
+            first.save(WINNERS, "early", ("a",))
+            assert pool.submit(find_while_tuning, first.folder, "early").result() == ("a",)
+            assert "Waiting" not in caplog.text
+            second = pool.submit(find_while_tuning, first.folder, "late")
+            wait_for(lambda: "Waiting for another process" in caplog.text)
+            assert find_while_tuning(first.folder, "late", patience_seconds=0.1) is None
+            first.save(WINNERS, "late", ("b",))
+        assert second.result() == ("b",)
 
 
 WRITER = """
