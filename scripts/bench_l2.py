@@ -7,7 +7,6 @@ the rounds' paired differences, with its 95% interval.
 """
 
 import csv
-import multiprocessing
 import os
 import random
 import subprocess
@@ -24,6 +23,7 @@ import numpy as np
 from gpu.plan import l2_schemes
 from gpu.plan.l2_traffic import PATIENCE_BATCHES
 from gpu.plan.l2_verdict import interval
+from gpu.processes import spawn
 from gpu.runtime.arenas import recorded
 from gpu.runtime.discovery import open_gpu
 from gpu.runtime.driver import cu
@@ -192,7 +192,7 @@ def part_prefetch(gpu, folder):
     print_table("Pinning and prefetching, apart and together", HEADINGS, rows)
 
 
-def sweep_on_request(pipe, opener):
+def sweep_on_request(opener, pipe):
     with opener() as gpu, gpu.memory(nbytes := 2 * gpu.l2.cache_bytes) as address:
         while pipe.recv():
             gpu.fill(address, 1, nbytes)
@@ -203,9 +203,7 @@ def sweep_on_request(pipe, opener):
 @contextmanager
 def other_process(gpu):
     """A call that has another process sweep the cache."""
-    context = multiprocessing.get_context("spawn")
-    pipe, theirs = context.Pipe()
-    (process := context.Process(target=sweep_on_request, args=(theirs, gpu.opener()), daemon=True)).start()
+    process, pipe = spawn(partial(sweep_on_request, gpu.opener()))
 
     def sweep():
         gpu.synchronize()

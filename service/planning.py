@@ -20,7 +20,7 @@ from gpu.runtime.fitting import fit
 from gpu.runtime.interpreter import InterpreterDevice
 from gpu.runtime.planning import Planner
 from service.console import progress_bars
-from service.engine.loading import Loader, session_options
+from service.engine.loading import Loader, refuse_cpu, session_options
 from service.engine.messages import ModelInfo
 from service.engine.opened import open_model
 from service.ipc.view import ModelKey
@@ -76,8 +76,7 @@ def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> Planned
 
 def tune_models(sources: Sequence[ModelSource], settings: Settings) -> list[str]:
     """Returns a summary. With no GPU, or a model that cannot use one, there is nothing to tune."""
-    if settings.devices[0] == "cpu":
-        raise UserError("tune measures time on a GPU, so it cannot run with --device cpu")
+    refuse_cpu(settings, "tune")
     device = "cuda" if settings.device == "auto" else settings.device
     tuning = settings.model_copy(update={"planner": "tuned", "frozen_plans": False, "device": device})
     where = f"The measurements are in {settings.plan_folder}. Serve with --planner tuned to use them."

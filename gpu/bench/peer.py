@@ -5,7 +5,6 @@ Each case lives in a process of its own, out of reach of this process's L2 set-a
 by side, but each has the GPU to itself while it picks its algorithms and while it is timed.
 """
 
-import multiprocessing
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,6 +18,7 @@ from gpu.bench.listing import Listing
 from gpu.errors import UserError
 from gpu.graph.tensors import Array
 from gpu.kernels.precision import Precision
+from gpu.processes import spawn
 from gpu.runtime.timing import time_calls
 
 _EXIT_SECONDS = 10
@@ -36,11 +36,7 @@ class Case:
 
 class Peer:
     def __init__(self, case: Case) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,))
-        self._process.start()
-        theirs.close()
+        self._process, self._pipe = spawn(_serve)
         self._pipe.send(case)
 
     def wait_until_compiled(self) -> None:

@@ -21,7 +21,7 @@ from gpu.kernels.resample import Picture, Recipe
 from gpu.plan.program import staging_bytes
 from gpu.runtime.arenas import SharedArenas
 from gpu.runtime.finite import scan_outputs
-from gpu.runtime.loaded import LoadedProgram, Transfer, Work, with_starts
+from gpu.runtime.loaded import LoadedProgram, Transfer, Work, inward, outward, with_starts
 from gpu.runtime.pictures import Darkroom
 from gpu.runtime.queues import Mark
 
@@ -55,7 +55,7 @@ class Conveyor:
         if is_behind and staging_bytes(program.inputs):
             self._upload_staged(loaded.uploads(batch))
         else:
-            main.copy([copy for transfer in loaded.uploads(batch) for copy in transfer.inward()])
+            main.copy(inward(loaded.uploads(batch)))
         self._develop(recipe, loaded, batch)
         transfers = loaded.downloads(batch, loaded.execute(batch))
         flag, rows = None, sum(work.rows or 0 for work in batch) or None
@@ -64,7 +64,7 @@ class Conveyor:
             main.copy([(flag.ctypes.data, self._shared.workspace.address, flag.nbytes)])
         if staging_bytes(program.outputs):
             return Flight(self._download_staged(transfers), flag)
-        main.copy([copy for transfer in transfers for copy in transfer.outward()])
+        main.copy(outward(transfers))
         return Flight(main.mark(), flag)
 
     def _develop(self, recipe: Recipe | None, loaded: LoadedProgram, batch: Sequence[Work]) -> None:
@@ -81,7 +81,7 @@ class Conveyor:
         main, inbound, _ = self._shared.device.queues
         if pairs := _staged(transfers, self._shared.inbound.address):
             inbound.follow(self._inbound_vacant)
-            inbound.copy([copy for _, staged in pairs for copy in staged.inward()])
+            inbound.copy(inward(staged for _, staged in pairs))
             main.follow(inbound.mark())
             main.copy([(real.address, staged.address, real.nbytes) for real, staged in pairs])
             self._inbound_vacant = main.mark()
@@ -92,7 +92,7 @@ class Conveyor:
         main.follow(self._outbound_vacant)
         main.copy([(staged.address, real.address, real.nbytes) for real, staged in pairs])
         outbound.follow(main.mark())
-        outbound.copy([copy for _, staged in pairs for copy in staged.outward()])
+        outbound.copy(outward(staged for _, staged in pairs))
         self._outbound_vacant = outbound.mark()
         return self._outbound_vacant
 

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -54,11 +54,13 @@ class Transfer(NamedTuple):
     def nbytes(self) -> int:
         return self.parts[-1][0] + self.parts[-1][1].nbytes
 
-    def inward(self) -> list[Copy]:
-        return [(self.address + offset, array.ctypes.data, array.nbytes) for offset, array in self.parts]
 
-    def outward(self) -> list[Copy]:
-        return [(array.ctypes.data, self.address + offset, array.nbytes) for offset, array in self.parts]
+def inward(transfers: Iterable[Transfer]) -> list[Copy]:
+    return [(start + offset, x.ctypes.data, x.nbytes) for start, parts in transfers for offset, x in parts]
+
+
+def outward(transfers: Iterable[Transfer]) -> list[Copy]:
+    return [(host, device, nbytes) for device, host, nbytes in inward(transfers)]
 
 
 @dataclass(frozen=True)
@@ -76,9 +78,8 @@ class LoadedProgram:
         contiguous = {name: np.asarray(x, order="C") for name, x in inputs.items()}
         batch, main = [Work(contiguous, dict.fromkeys(self.program.outputs), rows)], self.device.queues.main
         with self.device.turn:
-            main.copy([copy for transfer in self.uploads(batch) for copy in transfer.inward()])
-            transfers = self.downloads(batch, self.execute(batch))
-            main.copy([copy for transfer in transfers for copy in transfer.outward()])
+            main.copy(inward(self.uploads(batch)))
+            main.copy(outward(self.downloads(batch, self.execute(batch))))
             self.device.synchronize()
         return {name: array for name, array in batch[0].outputs.items() if array is not None}
 

@@ -1,8 +1,6 @@
 """Checking and timing candidates in a child process, which a bad kernel may take down with it."""
 
-import multiprocessing
 import os
-import signal
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +12,7 @@ from typing import Any
 from gpu.errors import UserError
 from gpu.kernels.problems import ConvProblem
 from gpu.plan.program import Choice, Ranked
-from gpu.processes import die_with
+from gpu.processes import spawn
 from gpu.progress import silent
 from gpu.runtime.device import Opener
 from gpu.runtime.testbed import Example, Testbed, comparison, tolerance
@@ -59,11 +57,7 @@ def run_trials(
 
 class _Child:
     def __init__(self, opener: Opener, jobs: Sequence[Job]) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, os.getpid()))
-        self._process.start()
-        theirs.close()
+        self._process, self._pipe = spawn(_serve)
         self._pipe.send((opener, [job for job in jobs if job.candidates]))
 
     def receive(self, seconds: float) -> Any:
@@ -82,9 +76,7 @@ class _Child:
         self._pipe.close()
 
 
-def _serve(pipe: Connection, parent_pid: int) -> None:
-    die_with(parent_pid)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
+def _serve(pipe: Connection) -> None:
     opener, jobs = pipe.recv()
     try:
         with opener() as device:

@@ -207,9 +207,13 @@ def open_device(settings: Settings) -> "CudaDevice":
     return open_gpu(int(settings.devices[0].partition(":")[2] or 0), settings.cache_dir)
 
 
-def require_device(settings: Settings, command: str) -> "CudaDevice":
+def refuse_cpu(settings: Settings, command: str) -> None:
     if settings.devices[0] == "cpu":
         raise UserError(f"{command} measures time on a GPU, so it cannot run with --device cpu")
+
+
+def require_device(settings: Settings, command: str) -> "CudaDevice":
+    refuse_cpu(settings, command)
     try:
         return open_device(settings)
     except NoDeviceError as error:

@@ -34,12 +34,12 @@ class Layout:
 
     @classmethod
     def of(cls, settings: Settings) -> "Layout":
-        engines = len(settings.devices)
+        engines, cores = len(settings.devices), usable_cores()
         has_gpu = settings.devices[0] != "cpu" and any(Path("/dev", n).exists() for n in ("nvidiactl", "dxg"))
-        workers = settings.workers or default_workers(usable_cores(), engines, has_gpu)
+        workers = settings.workers or default_workers(cores, engines, has_gpu)
         # As JSON, an element can take a quarter of the bytes that it takes in memory.
         overflow_mib = max(256, math.ceil(4 * settings.max_body_size / _MIB))
-        spin_seconds = _SPIN_SECONDS if has_gpu and usable_cores() >= _FEWEST_CORES_TO_SPIN else 0
+        spin_seconds = _SPIN_SECONDS if has_gpu and cores >= _FEWEST_CORES_TO_SPIN else 0
         return cls(workers, engines, max(64, 256 // workers) * _MIB, overflow_mib * _MIB, spin_seconds)
 
     @property

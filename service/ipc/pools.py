@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from weakref import WeakValueDictionary
 
+from gpu.plan.memory import align
 from service.errors import RequestError, unavailable
 from service.ipc.layout import Layout
 from service.ipc.memory import SharedMemory
@@ -16,7 +17,7 @@ ALIGNMENT_BYTES = 64
 
 
 def aligned(nbytes: int) -> int:
-    return max(1, -(-nbytes // ALIGNMENT_BYTES)) * ALIGNMENT_BYTES
+    return align(max(1, nbytes), ALIGNMENT_BYTES)
 
 
 class Allocator:
