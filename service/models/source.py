@@ -141,8 +141,10 @@ def _resolve(name: str, where: str, settings: Settings) -> list[ModelSource]:
         path, folder = download(HubReference.parse(where))
     elif is_model_folder(local := _absolute(where)) and not any(local.glob("*.onnx")):
         return resolve_versions(name, local, settings)
-    elif model_folders([local] if is_repository(local) else []):
-        raise UserError(f"{where} is a repository, whose models have their own names; give it as an argument")
+    elif folders := model_folders([local] if is_repository(local) else []):
+        if name not in folders:
+            raise UserError(f"{where} is a repository with no {name!r}; name one of {list(folders)}, or none")
+        return resolve_versions(name, folders[name], settings)
     else:
         path, folder = _local(local)
     own = settings.for_model(name)

@@ -75,6 +75,7 @@ def test_a_repository_goes_beside_other_models_and_one_of_its_folders_is_a_model
     assert titles(str(file), folder) == ["lone", "net/1", "other/1"]
     assert titles(folder, load_model="other") == ["other/1"]
     assert titles(f"renamed={folder}/net") == ["renamed/1"]
+    assert titles(f"other={folder}") == ["other/1"]
 
 
 def test_the_file_may_have_another_name_or_be_a_folder_and_side_files_lie_at_either_level(tmp_path):
@@ -119,7 +120,7 @@ def test_names_that_clash_or_are_missing_are_refused(tmp_path):
         ([one, two], {}, "two models are named 'net'"),
         ([one, f"{two}/net"], {}, "two models are named 'net'"),
         ([one], {"load_model": "nett"}, r"--load-model names 'nett', but the repositories have \['net'\]"),
-        ([f"all={one}"], {}, "is a repository"),
+        ([f"all={one}"], {}, r"is a repository with no 'all'; name one of \['net'\]"),
         ([str(tmp_path / "empty")], {}, "has no model"),
     ]:
         with pytest.raises(UserError, match=message):
