@@ -12,16 +12,16 @@ import typer
 from rich.console import Console
 
 from gpu.errors import UserError
+from service import __version__
 from service.console import configure_logging, progress_bars, say
 from service.flags import with_settings
 from service.ipc.children import Family
 from service.ipc.layout import Layout
 from service.settings import FLAGS, Settings
+from service.supervisor.notify import notify
 
 app = typer.Typer(
-    help="An inference server for convolutional ONNX models.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # the help has square brackets of its own
 )
@@ -44,10 +44,29 @@ class Peer(StrEnum):
     TORCH = "torch"
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"convserve {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """An inference server for convolutional ONNX models."""
+
+
 @app.command()
 @with_settings(FLAGS)
 def serve(settings: Settings, models: Models = None) -> None:
     """Serve models. With none named: those of the config file, or else microsoft/resnet-50."""
+    run_server(settings, models)
+
+
+def run_server(settings: Settings, models: Models) -> None:
     configure_logging(settings.log_format)
     with closing(Family(Layout.of(settings))) as family:
         from service.supervisor import server
@@ -169,12 +188,13 @@ def doctor(settings: Settings) -> None:
         raise typer.Exit(1)
 
 
-def main() -> None:
+def main(commands: typer.Typer = app) -> None:
     configure_logging()
     try:
-        app(prog_name="convserve")
+        commands(prog_name="convserve")
     except UserError as error:
         say(f"error: {error}", logging.ERROR)
+        notify(STATUS=error)
         sys.exit(1)
 
 

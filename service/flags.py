@@ -46,9 +46,14 @@ def _flag(name: str) -> inspect.Parameter:
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     default = False if field.default_factory or field.default is None else str(field.default)
     metavar = "|".join(choices) or name.rpartition("_")[2].upper()
-    return _parameter(
-        name, str, typer.Option(flag, metavar=metavar, help=field.description, show_default=default)
+    option = typer.Option(
+        flag,
+        metavar=metavar,
+        help=field.description,
+        show_default=default,
+        autocompletion=(lambda: list(choices)) if choices else None,
     )
+    return _parameter(name, str, option)
 
 
 def _parameter(name: str, kind: Any, option: Any) -> inspect.Parameter:

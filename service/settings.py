@@ -44,6 +44,11 @@ def _names(value: object) -> object:
     return [name.strip() for text in texts for name in text.split(",") if name.strip()]
 
 
+def _switch(value: object) -> object:
+    """YAML reads a bare on or off as true or false."""
+    return ("on" if value else "off") if isinstance(value, bool) else value
+
+
 def _default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "convserve"  # noqa: PTH111
 
@@ -63,7 +68,12 @@ class RunSettings(_Strict):
     precision: Literal["auto", "fp32", "tf32", "fp16", "bf16"] = Field(
         "auto", description="Arithmetic on a GPU. auto is fp16 for an FP16 file, else tf32."
     )
-    max_batch_size: int = Field(32, ge=1, le=MOST_BATCH_SIZE, description="Most rows in one run.")
+    max_batch_size: int = Field(
+        32,
+        ge=1,
+        le=MOST_BATCH_SIZE,
+        description="Most rows in one run. Buckets are powers of two, and this.",
+    )
     max_batch_delay: Duration = Field(
         "0ms",  # type: ignore[assignment]
         description="How long a request may wait for others to join it.",
@@ -71,7 +81,9 @@ class RunSettings(_Strict):
     shape: Annotated[tuple[tuple[tuple[int, ...], ...], ...], BeforeValidator(parse_shapes)] = Field(
         (), description="An input shape to plan at load, such as 3x48x320. Repeat it for more."
     )
-    max_shapes: int = Field(64, ge=1, description="Most shapes that stay planned, of those that come later.")
+    max_shapes: int = Field(
+        64, ge=1, description="Most shapes of a model that stay planned, of those that come later."
+    )
     sample_input: Folder | None = Field(
         None, description="A picture, .npy or .npz file for the check at load, in place of noise."
     )
@@ -118,7 +130,7 @@ class Settings(RunSettings):
         None, description="Where measurements are kept, in place of plans/ in the cache."
     )
     frozen_plans: bool = Field(False, description="Refuse to start rather than measure anything.")
-    l2_pinning: Literal["auto", "on", "off"] = Field(
+    l2_pinning: Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch)] = Field(
         "auto", description="Pin weights in a Hopper GPU's L2 cache. auto measures whether it pays."
     )
     l2_budget: Size | None = Field(
@@ -141,7 +153,7 @@ class Settings(RunSettings):
     max_body_size: Size = Field(
         "64MiB",  # type: ignore[assignment]
         gt=0,
-        description="Largest request body, also once decompressed.",
+        description="Largest request body, also once decompressed. It sizes the memory for requests.",
     )
     client_timeout: Duration = Field(
         "30s",  # type: ignore[assignment]
@@ -170,7 +182,8 @@ class Settings(RunSettings):
     log_format: Literal["text", "json"] = Field("text", description="json is one object a line.")
     access_log: bool = Field(False, description="Log every request, with its id.")
     cache_dir: Folder = Field(
-        default_factory=_default_cache_dir, description="Where compiled kernels and plans are kept."
+        default_factory=_default_cache_dir,
+        description="For compiled kernels and plans. By default, under $XDG_CACHE_HOME or ~/.cache.",
     )
     models: dict[str, ModelSettings] = Field(default_factory=dict)
     _outside_file: frozenset[str] = PrivateAttr(frozenset())

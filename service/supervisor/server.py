@@ -29,6 +29,7 @@ from service.supervisor.desk import Desk
 from service.supervisor.keepers import Keepers
 from service.supervisor.listener import address_of, deal, listen, reserve_for_grpc
 from service.supervisor.metrics import Metrics
+from service.supervisor.notify import notify
 
 log = logging.getLogger(__name__)
 
@@ -113,12 +114,14 @@ class _Server:
             staff = " and ".join(f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items())
             staff += f"; gRPC at {address_of(self.grpc, to_connect=True)}" if self.grpc else ""
             say(start_up_summary(crew.engines[0].snapshot, crew.catalog.sources, url, f"with {staff}"))
+            notify(READY=1, STATUS=f"Ready at {url}")
 
     async def _stop(self, signals: asyncio.Semaphore) -> None:
         """The first signal drains, and a second one cuts that short."""
         await signals.acquire()
         crew, seconds = self.keepers.crew, self.keepers.settings.drain_timeout
         log.info("Stopping, once the requests under way are answered.")
+        notify(STOPPING=1, STATUS="Draining")
         crew.is_draining = True
         crew.tell()
         ends = [asyncio.create_task(end) for end in (crew.ask_workers(Drain()), signals.acquire())]

@@ -2,6 +2,8 @@ import json
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -29,6 +31,24 @@ def failure(*arguments):
 def test_each_command_has_help(command):
     result = CliRunner().invoke(app, [command, "--help"])
     assert (result.exit_code, "--cache-dir" in result.stdout) == (0, True)
+
+
+def test_version_is_the_distributions():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"convserve {version('convserve')}\n"
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("se", ["serve"]), ("serve --l2-p", ["--l2-pinning"]), ("plan --l2-pinning o", ["on", "off"])],
+)
+def test_bash_completes_commands_flags_and_values(typed, offered):
+    script = convserve(_CONVSERVE_COMPLETE="source_bash").stdout
+    script += f"""
+        COMP_WORDS=(convserve {typed}) COMP_CWORD={len(typed.split())}
+        _convserve_completion {Path(sys.executable).with_name("convserve")}
+        echo "${{COMPREPLY[@]}}"
+    """
+    assert subprocess.check_output(["bash", "-c", script], text=True).split() == offered
 
 
 def test_plan_prints_json_alone_on_stdout(path):

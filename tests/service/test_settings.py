@@ -35,6 +35,12 @@ def test_deny_is_repeated_or_separated_by_commas():
     assert (settings.deny, settings.frozen_plans) == (("a", "b"), True)
 
 
+@pytest.mark.parametrize(("text", "mode"), [("true", "on"), ("false", "off")])
+def test_pinning_may_be_given_as_a_boolean(tmp_path, text, mode):
+    (tmp_path / "c.toml").write_text(f"l2_pinning = {text}")
+    assert load_settings({}, {}, tmp_path / "c.toml").l2_pinning == mode
+
+
 def test_kubernetes_service_variables_do_no_harm():
     environment = {"CONVSERVE_PORT": "tcp://10.0.0.1:80", "CONVSERVE_PORT_80_TCP_PROTO": "tcp"}
     assert load_settings({}, environment, None).port == 8000

@@ -1,0 +1,30 @@
+"""Telling whoever started the server how it is doing, by systemd's protocol (sd_notify)."""
+
+import logging
+import os
+import socket
+
+log = logging.getLogger(__name__)
+
+SOCKET_VARIABLE = "NOTIFY_SOCKET"
+_MOST_CHARACTERS = 900  # as UTF-8, within the 4,096 bytes that systemd reads
+
+
+def notify(**fields: object) -> None:
+    """It does nothing unless a socket is named. One that starts with @ is in the abstract namespace."""
+    if not (address := os.environ.get(SOCKET_VARIABLE)):
+        return
+    lines = (f"{name}={' '.join(str(value).split())[:_MOST_CHARACTERS]}" for name, value in fields.items())
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as end:
+        try:
+            end.sendto(
+                "\n".join(lines).encode(errors="replace"),
+                "\0" + address[1:] if address[0] == "@" else address,
+            )
+        except OSError as error:
+            log.warning("Could not notify %s: %s", address, error)
+
+
+def read_notice(end: socket.socket) -> dict[str, str]:
+    """The next one that has reached a bound socket."""
+    return dict(line.split("=", 1) for line in end.recv(4096).decode().split("\n"))
