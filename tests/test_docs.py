@@ -1,6 +1,6 @@
 """The reference pages name everything that the code offers."""
 
-from pathlib import Path
+import re
 from typing import get_args
 
 import pytest
@@ -8,24 +8,16 @@ import pytest
 from gpu.graph.probe import PROBE_LENGTHS
 from gpu.plan.l2 import L2Reason, SchemeKind
 from gpu.plan.tuned import FAILURES
-from gpu.runtime.nvml import READINGS
-from scripts.operator_table import PAGE, with_table
+from scripts.reference import DOCS, with_tables
 from service.engine.messages import DeviceReason
 from service.models.image_settings import ImageSettings
 from service.settings import FLAGS
-from service.supervisor import metrics, triton_metrics
-from service.supervisor.plan_metrics import PLAN_GAUGES
+from service.supervisor.series import SERIES
 
+PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 NAMES = {
     "settings": [f"--{flag.replace('_', '-')}" for flag in FLAGS],
-    "metrics": [
-        *PLAN_GAUGES,
-        *(f"gpu_{name}" for name in READINGS),
-        *(f"{name}_total" for name in metrics.COUNTERS),
-        *metrics.HISTOGRAMS,
-        *triton_metrics.COUNTS,
-        *triton_metrics.GPU_READINGS,
-    ],
+    "metrics": [name + "_total" * (series.kind == "counter") for name, series in SERIES.items()],
     "shapes": list(map(str, PROBE_LENGTHS)),
     "models": [*get_args(DeviceReason), *ImageSettings.model_fields],
     "planning": FAILURES,
@@ -35,9 +27,20 @@ NAMES = {
 
 @pytest.mark.parametrize("page", NAMES)
 def test_a_page_leaves_nothing_out(page):
-    text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text()
+    text = (DOCS / f"{page}.md").read_text()
     assert [name for name in NAMES[page] if f"`{name}`" not in text] == []
 
 
-def test_the_operator_table_is_the_codes():
-    assert PAGE.read_text() == with_table(PAGE.read_text()), "run scripts/operator_table.py"
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_tables_are_the_codes(page):
+    assert page.read_text() == with_tables(page.read_text()), "run python -m scripts.reference"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]

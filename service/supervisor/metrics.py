@@ -7,34 +7,31 @@ from typing import Any
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.metrics_core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client.metrics_core import Metric
 
 from gpu.graph.tensors import Array
-from gpu.runtime.nvml import READINGS, Monitor
+from gpu.runtime.nvml import Monitor
 from service.engine.messages import ShapePlanned
 from service.ipc import ledger
 from service.ipc.ledger import Ledger
 from service.supervisor import plan_metrics, triton_metrics
 from service.supervisor.crew import Crew
-from service.supervisor.plan_metrics import MODEL, PREFIX
+from service.supervisor.series import MODEL, PREFIX, SERIES, Sample, families, family
 
-# From the ledger. A counter has a cell for each value of its own label, if it has one.
-COUNTERS: dict[str, tuple[str, str, Mapping[Any, int]]] = {
-    "requests": ("Inference and image requests", "outcome", ledger.OUTCOMES),
-    "pictures": ("Pictures decoded", "decoder", {"gpu": ledger.GPU_PICTURES, "cpu": ledger.CPU_PICTURES}),
-    "graph_replays": ("CUDA graph replays, one for each batch", "", {"": ledger.REPLAYS}),
-    "non_finite_outputs": ("Answers with NaN or infinity to finite inputs", "", {"": ledger.NON_FINITE}),
+# The ledger's cells, by a metric's name and the value of its own label.
+_CELLS: dict[tuple[str, ...], int] = {
+    **{("requests", outcome): cell for outcome, cell in ledger.OUTCOMES.items()},
+    ("pictures", "gpu"): ledger.GPU_PICTURES,
+    ("pictures", "cpu"): ledger.CPU_PICTURES,
+    ("graph_replays",): ledger.REPLAYS,
+    ("non_finite_outputs",): ledger.NON_FINITE,
+    ("queue_depth",): ledger.WAITING,
 }
-HISTOGRAMS = {
-    "request_seconds": ("From a request's headers to its answer, if ok", ledger.REQUEST_SECONDS),
-    "queue_seconds": ("How long a request waited in the engine", ledger.QUEUE_SECONDS),
-    "compute_seconds": ("How long a batch took, copies included", ledger.COMPUTE_SECONDS),
-    "batch_size": ("Rows in a batch", ledger.BATCH_SIZE),
+_HISTOGRAMS = {
+    "request_seconds": ledger.REQUEST_SECONDS,
+    "queue_seconds": ledger.QUEUE_SECONDS,
+    "compute_seconds": ledger.COMPUTE_SECONDS,
+    "batch_size": ledger.BATCH_SIZE,
 }
 
 
@@ -58,7 +55,7 @@ class Metrics:
         for (name, version), totals in self._totals().items():
             outcomes = {outcome: float(totals[cell]) for outcome, cell in ledger.OUTCOMES.items()}
             model: dict[str, Any] = {"name": name, "version": version, "requests_total": outcomes}
-            for title, (_, histogram) in HISTOGRAMS.items():
+            for title, histogram in _HISTOGRAMS.items():
                 model[f"{title}_count"], model[f"{title}_sum"] = (
                     histogram.count(totals),
                     histogram.total(totals),
@@ -73,11 +70,11 @@ class Metrics:
         readings = {uuid: self._monitor(uuid).read() for uuid in {gpu.uuid for gpu in gpus}}
         yield from _of_ledger(totals)
         yield from self._late.collect(set(totals))
-        yield from _of_processes(self._crew)
-        yield from plan_metrics.families(snapshots)
-        for name, (meaning, _) in READINGS.items():
-            if found := {gpu.name: readings[gpu.uuid][name] for gpu in gpus if name in readings[gpu.uuid]}:
-                yield _by_device(GaugeMetricFamily, f"gpu_{name}", meaning, found)
+        yield from families(_of_processes(self._crew))
+        yield from families(sample for snapshot in snapshots for sample in plan_metrics.samples(snapshot))
+        yield from families(
+            ((f"gpu_{name}", gpu.name), value) for gpu in gpus for name, value in readings[gpu.uuid].items()
+        )
         if self._with_triton_names:
             yield from triton_metrics.families(totals, readings)
 
@@ -90,17 +87,9 @@ class _LateShapes:
 
     def __init__(self) -> None:
         self._models: set[tuple[str, str]] = set()
-        labels = (*MODEL, "provider", "algorithm")
-        self._convolutions = Counter(
-            "late_conv_plans", "Convolutions planned after load", labels, PREFIX, registry=None
-        )
-        self._evictions = Counter(
-            "shape_evictions", "Shapes that left the cache to make room", MODEL, PREFIX, registry=None
-        )
-        meaning = "How long a shape took to plan after load"
-        self._seconds = Histogram(
-            "shape_plan_seconds", meaning, MODEL, PREFIX, registry=None, buckets=ledger.SECONDS
-        )
+        self._convolutions = Counter(**_definition("late_conv_plans"))
+        self._evictions = Counter(**_definition("shape_evictions"))
+        self._seconds = Histogram(**_definition("shape_plan_seconds"), buckets=ledger.SECONDS)
 
     def count(self, shape: ShapePlanned) -> None:
         self._models.add(model := shape.model.labels)
@@ -122,50 +111,32 @@ class _LateShapes:
             yield from metric.collect()
 
 
+def _definition(name: str) -> dict[str, Any]:
+    meaning, labels, _ = SERIES[name]
+    return {"name": f"{PREFIX}_{name}", "documentation": meaning, "labelnames": labels, "registry": None}
+
+
 def _of_ledger(models: Mapping[tuple[str, str], Array]) -> Iterator[Metric]:
-    for name, (meaning, label, cells) in COUNTERS.items():
-        counter = CounterMetricFamily(f"{PREFIX}_{name}", meaning, labels=(*MODEL, label) if label else MODEL)
+    yield from families(
+        ((name, *model, *own), totals[cell])
+        for (name, *own), cell in _CELLS.items()
+        for model, totals in models.items()
+    )
+    for name, histogram in _HISTOGRAMS.items():
+        buckets = family(name)
         for model, totals in models.items():
-            for value, cell in cells.items():
-                counter.add_metric((*model, value) if label else model, totals[cell])
-        yield counter
-    for name, (meaning, histogram) in HISTOGRAMS.items():
-        family = HistogramMetricFamily(f"{PREFIX}_{name}", meaning, labels=MODEL)
-        for model, totals in models.items():
-            family.add_metric(model, histogram.buckets(totals), histogram.total(totals))
-        yield family
-    depth = GaugeMetricFamily(f"{PREFIX}_queue_depth", "Requests read and not yet answered", labels=MODEL)
-    for model, totals in models.items():
-        depth.add_metric(model, totals[ledger.WAITING])
-    yield depth
+            buckets.add_metric(model, histogram.buckets(totals), histogram.total(totals))
+        yield buckets
 
 
-def _of_processes(crew: Crew) -> Iterator[Metric]:
-    up = sum(worker.is_up for worker in list(crew.workers.values()))
-    yield GaugeMetricFamily(f"{PREFIX}_workers", "Workers that take requests", up)
-    yield CounterMetricFamily(f"{PREFIX}_worker_restarts", "Workers that were replaced", crew.worker_restarts)
-    engines = {device: engine for engine in crew.engines for device in engine.devices}
-    running = {device: engine.is_running for device, engine in engines.items()}
-    yield _by_device(GaugeMetricFamily, "engine_up", "1 if the engine takes requests", running)
-    restarts = {device: engine.restarts for device, engine in engines.items()}
-    yield _by_device(
-        CounterMetricFamily, "engine_restarts", "Times that the engine was started again", restarts
-    )
-    gpus = [(gpu, engine) for engine in crew.engines if (gpu := engine.snapshot.gpu)]
-    switches = {gpu.name: engine.l2_switches for gpu, engine in gpus}
-    yield _by_device(
-        CounterMetricFamily, "l2_switches", "Times that the set-aside changed its size", switches
-    )
-    made = {gpu.name: gpu.allocations for gpu, _ in gpus}
-    yield _by_device(
-        GaugeMetricFamily, "device_allocations", "Device allocations since the engine started", made
-    )
-
-
-def _by_device(
-    kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, meaning: str, values: Mapping[str, float]
-) -> Metric:
-    family = kind(f"{PREFIX}_{name}", meaning, labels=["device"])
-    for device, value in values.items():
-        family.add_metric([device], value)
-    return family
+def _of_processes(crew: Crew) -> Iterator[Sample]:
+    yield ("ready",), bool(crew.running) and crew.is_live and not crew.is_draining
+    yield ("workers",), sum(worker.is_up for worker in list(crew.workers.values()))
+    yield ("worker_restarts",), crew.worker_restarts
+    for engine in crew.engines:
+        for device in engine.devices:
+            yield ("engine_up", device), engine.is_running
+            yield ("engine_restarts", device), engine.restarts
+        if gpu := engine.snapshot.gpu:
+            yield ("l2_switches", gpu.name), engine.l2_switches
+            yield ("device_allocations", gpu.name), gpu.allocations

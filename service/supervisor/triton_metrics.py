@@ -8,7 +8,7 @@ from gpu.graph.tensors import Array
 from service.errors import Outcome
 from service.ipc import ledger
 from service.ipc.ledger import OUTCOMES
-from service.supervisor.plan_metrics import MODEL
+from service.supervisor.series import MODEL
 
 # These are typed "unknown", since a counter's name would get "_total" at its end.
 COUNTS: dict[str, tuple[str, Callable[[Array], float]]] = {

@@ -9,7 +9,7 @@ from service.ipc.view import ModelKey
 from service.models.source import resolve_models
 from service.planning import plan_for_h100
 from service.settings import Settings
-from service.supervisor import plan_metrics
+from service.supervisor import plan_metrics, series
 from service.supervisor.planned import Snapshot
 from tests.onnx_models import random_inputs, residual_network
 from tests.service.conftest import MODELS
@@ -65,7 +65,8 @@ def test_names_from_a_models_file_stay_text_in_labels_even_if_they_are_not_utf8(
     (path := tmp_path / "net.onnx").write_bytes(model.SerializeToString().replace(b"LATIN", b"caf\xe9s"))
     settings = Settings(max_batch_size=1)
     [(_, info)] = plan_for_h100(resolve_models([str(path)], settings), settings).models
-    gauges = SimpleNamespace(collect=lambda: plan_metrics.families([Snapshot({ModelKey("net", "1"): info})]))
+    samples = plan_metrics.samples(Snapshot({ModelKey("net", "1"): info}))
+    gauges = SimpleNamespace(collect=lambda: series.families(samples))
     families = text_string_to_metric_families(generate_latest(gauges).decode())
     layers = {sample.labels.get("layer") for family in families for sample in family.samples}
     assert {odd, "caf\ufffds"} <= layers

@@ -1,0 +1,124 @@
+"""Every metric of convserve's own, defined once. The manual's tables are written from this."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+from prometheus_client.metrics_core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from gpu.runtime.nvml import READINGS
+
+PREFIX = "convserve"
+MODEL = ("model", "version")
+_DEVICE = ("device",)
+_PLACED = (*MODEL, "device")
+_LAYER = (*MODEL, "shape", "layer")
+_FAMILIES = {"gauge": GaugeMetricFamily, "counter": CounterMetricFamily, "histogram": HistogramMetricFamily}
+# A gauge's or a counter's name and label values, and its value.
+Sample = tuple[tuple[str, ...], float]
+
+
+class Series(NamedTuple):
+    meaning: str
+    labels: tuple[str, ...] = ()
+    kind: Literal["gauge", "counter", "histogram"] = "gauge"
+
+
+PLANS = {
+    "model_info": Series("Where a model runs, and why there", (*_PLACED, "precision", "reason")),
+    "conv_plan_info": Series(
+        "A convolution's kernel in a shape of the load; fused layers name the same one",
+        (*_LAYER, "provider", "algorithm", "math"),
+    ),
+    "conv_workspace_bytes": Series("The workspace that a convolution's kernel needs", _LAYER),
+    "host_node_info": Series("A node that ONNX Runtime runs, in a model on the GPU", (*MODEL, "node", "op")),
+    "precision_error": Series(
+        "The error against ONNX Runtime at load, also of a precision that gave way", (*MODEL, "precision")
+    ),
+    "precision_fallback": Series("1 if it runs in tf32 because the precision asked for failed", MODEL),
+    "rejected_kernels": Series("Candidates that failed the tuner's checks", (*MODEL, "reason")),
+}
+MEMORY = {
+    "workspace_bytes": Series("The workspace that all layers and models share", _DEVICE),
+    "activation_bytes": Series("The activation arena that all models share", _DEVICE),
+    "weight_bytes": Series("A model's weight arena", _PLACED),
+    "memory_predicted_bytes": Series("What all models take, beyond the context and the libraries", _DEVICE),
+    "memory_limit_bytes": Series("--memory-limit, if it is set", _DEVICE),
+    "memory_given_up": Series("1 if it gave up workspace or buckets to fit that limit", (*MODEL, "what")),
+    "max_batch_size": Series("The most rows in one run, after what the memory limit took", MODEL),
+    "device_allocations": Series("Since the engine started; only a load or a new shape adds any", _DEVICE),
+}
+LATER_SHAPES = {
+    "cached_shapes": Series("Shapes that came after load, and are planned now", MODEL),
+    "shape_plan_seconds": Series("The time to plan such a shape, compiling included", MODEL, "histogram"),
+    "shape_evictions": Series(
+        "Shapes that left the cache; if it keeps rising, raise --max-shapes", MODEL, "counter"
+    ),
+    "late_conv_plans": Series(
+        "Convolutions planned after load, by kind of kernel", (*MODEL, "provider", "algorithm"), "counter"
+    ),
+}
+L2 = {
+    "l2_info": Series("The pinning mode, and the reason for the decision", ("device", "mode", "reason")),
+    "l2_pinning_active": Series("1 if the decision is to pin", _DEVICE),
+    "l2_requested_bytes": Series("The set-aside that was asked for, also where auto gave it back", _DEVICE),
+    "l2_set_aside_bytes": Series(
+        "The set-aside, read back from the driver; its default while nothing is pinned", _DEVICE
+    ),
+    "l2_max_set_aside_bytes": Series("The largest set-aside that the device grants", _DEVICE),
+    "l2_window_bytes": Series("The access-policy window, read back from a model's graph", _PLACED),
+    "l2_window_persisting_ratio": Series("The share of that window that persists (CUDA's hitRatio)", _PLACED),
+    "l2_pinned_bytes": Series(
+        "A model's share of the set-aside, for weights and for the shared activations", (*_PLACED, "what")
+    ),
+    "l2_largest_pinned_batch": Series("Pinning is let go for larger batches", _PLACED),
+    "l2_measured_gain_ratio": Series(
+        "The share of the time that the best scheme saves with a warm or swept cache; negative for a loss",
+        (*_PLACED, "batch", "cache"),
+    ),
+    "l2_switches": Series("Changes of the set-aside's size, as it follows the traffic", _DEVICE, "counter"),
+}
+TRAFFIC = {
+    "requests": Series("Inference and image requests", (*MODEL, "outcome"), "counter"),
+    "request_seconds": Series("From a request's headers to its answer, if that is ok", MODEL, "histogram"),
+    "queue_seconds": Series("How long a request waited in the engine", MODEL, "histogram"),
+    "compute_seconds": Series("How long a batch took, copies included", MODEL, "histogram"),
+    "batch_size": Series("Rows in a batch; a request that must run alone counts as one", MODEL, "histogram"),
+    "queue_depth": Series("Requests that are read and not yet answered", MODEL),
+    "graph_replays": Series("CUDA graph replays, one for each batch on the GPU", MODEL, "counter"),
+    "non_finite_outputs": Series(
+        "Answers with NaN or infinity to finite inputs; the log has the first, and each doubling",
+        MODEL,
+        "counter",
+    ),
+    "pictures": Series("Pictures decoded, by the gpu or the cpu", (*MODEL, "decoder"), "counter"),
+}
+PROCESSES = {
+    "ready": Series("1 if the server takes requests"),
+    "engine_up": Series("1 if the engine takes requests", _DEVICE),
+    "engine_restarts": Series("Times that the engine was started again", _DEVICE, "counter"),
+    "workers": Series("Workers that take requests"),
+    "worker_restarts": Series("Workers that were replaced", (), "counter"),
+}
+GPU = {f"gpu_{name}": Series(meaning, _DEVICE) for name, (meaning, _) in READINGS.items()}
+SERIES = PLANS | MEMORY | LATER_SHAPES | L2 | TRAFFIC | PROCESSES | GPU
+
+
+def family(name: str) -> Any:
+    """With no samples yet."""
+    meaning, labels, kind = SERIES[name]
+    return _FAMILIES[kind](f"{PREFIX}_{name}", meaning, labels=labels)
+
+
+def families(samples: Iterable[Sample]) -> Iterable[Metric]:
+    """Of samples with the same name and labels, the last stands."""
+    found: dict[str, Any] = {}
+    for (name, *labels), value in dict(samples).items():
+        if name not in found:
+            found[name] = family(name)
+        found[name].add_metric(labels, value)
+    return found.values()
