@@ -29,6 +29,12 @@ def why_no_gpu():
     return None
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """The `gpu` tests read the whole card's memory and time its cache, so they run one at a time."""
+    return None if why_no_gpu() else 0
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and why_no_gpu():
         pytest.skip(why_no_gpu())

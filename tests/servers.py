@@ -39,35 +39,10 @@ def wait_for(condition, seconds=60):
     return result
 
 
-class Server:
-    def __init__(self, process, log_path):
-        self.process, self._log_path = process, log_path
-        wait_for(lambda: "  try  " in self.log or process.poll() is not None, 300)
-        assert process.poll() is None, self.log
-        self.url = re.search(r"ready at ([^\s\\]+)", self.log)[1]
-        self.port = int(self.url.rpartition(":")[2])
-        self.grpc_address = next(iter(re.findall(r"gRPC at ([\d.:]+)", self.log)), None)
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
-
-    @property
-    def log(self):
-        return self._log_path.read_text()
-
-    @property
-    def engine_pid(self):
-        [pid] = self.pids("engine")
-        return pid
-
-    def pids(self, role=""):
-        """Of its engines, its workers, or both."""
-        found = []
-        for path in Path(f"/proc/{self.process.pid}/task").glob("*/children"):
-            with suppress(FileNotFoundError, ProcessLookupError):
-                pids = map(int, path.read_text().split())
-                found += [
-                    pid for pid in pids if f"\0service.{role}" in Path(f"/proc/{pid}/cmdline").read_text()
-                ]
-        return sorted(set(found))
+class Client:
+    def __init__(self, url):
+        self.url, self.port = url, int(url.rpartition(":")[2])
+        self.http = httpx.Client(base_url=url, timeout=60, trust_env=False)
 
     def status(self, path):
         return self.http.get(path).status_code
@@ -91,10 +66,42 @@ class Server:
         return sample.value
 
 
-@contextmanager
+class Server(Client):
+    def __init__(self, process, log_path):
+        self.process, self._log_path = process, log_path
+        wait_for(lambda: "  try  " in self.log or process.poll() is not None, 300)
+        assert process.poll() is None, self.log
+        super().__init__(re.search(r"ready at ([^\s\\]+)", self.log)[1])
+        self.grpc_address = next(iter(re.findall(r"gRPC at ([\d.:]+)", self.log)), None)
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    @property
+    def engine_pid(self):
+        [pid] = self.pids("engine")
+        return pid
+
+    def pids(self, role=""):
+        """Of its engines, its workers, or both."""
+        found = []
+        for path in Path(f"/proc/{self.process.pid}/task").glob("*/children"):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                pids = map(int, path.read_text().split())
+                found += [
+                    pid for pid in pids if f"\0service.{role}" in Path(f"/proc/{pid}/cmdline").read_text()
+                ]
+        return sorted(set(found))
+
+
 def serving(*arguments, cwd=None, **environment):
+    return started([*COMMAND, "serve", "--port", "0", *map(str, arguments)], cwd, **environment)
+
+
+@contextmanager
+def started(command, cwd=None, **environment):
     with tempfile.NamedTemporaryFile() as log:
-        command = [*COMMAND, "serve", "--port", "0", *map(str, arguments)]
         process = subprocess.Popen(command, stdout=log, stderr=log, cwd=cwd, env=os.environ | environment)
         try:
             server = Server(process, Path(log.name))

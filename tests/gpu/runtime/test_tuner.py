@@ -95,6 +95,7 @@ def test_wrong_kernels_are_rejected_untimed_recorded_and_counted(device, offer, 
     assert sum("rejected" in entry for entry in json.loads(record.read_text())["value"]) == 4
 
 
+@pytest.mark.slow
 def test_tuning_goes_on_past_a_crash_and_a_stall_and_never_tries_them_again(
     device, offer, tmp_path, monkeypatch
 ):
@@ -112,6 +113,7 @@ def test_a_kernel_that_writes_to_a_bad_address_takes_down_the_child_alone(device
     assert verdicts(tune(device)[1]) == {"bad_address": "crashed"}
 
 
+@pytest.mark.slow
 def test_a_kernel_that_is_right_but_not_repeatable_is_quarantined(device, offer, tmp_path):
     offer("rare_race")
     tune(device, store=tmp_path, replays=0)
