@@ -1,0 +1,1 @@
+- targets: ["convserve:8000"]
