@@ -1,0 +1,29 @@
+"""The application that `serve run` and `serve deploy` build, as service.ray_serve.app:build."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray import serve
+
+from service.ray_serve.replica import Replica
+from service.settings import Settings
+
+
+def build(args: Mapping[str, Any]) -> Any:
+    """`arguments` are those of `convserve serve`. Each GPU that the cluster has now gets a replica."""
+    arguments = args.get("arguments", "")
+    if args.keys() - {"arguments"} or not isinstance(arguments, str):
+        raise ValueError(f'give one text, such as arguments="model.onnx --precision fp16", not {dict(args)}')
+    gpus, most_waiting = int(ray.cluster_resources().get("GPU", 0)), Settings().max_queue
+    deployment = serve.deployment(
+        name="convserve",
+        num_replicas=gpus or 1,
+        ray_actor_options={"num_gpus": 1} if gpus else {},
+        # Ray's default of 5 would leave the engine nothing to batch.
+        max_ongoing_requests=most_waiting,
+        max_queued_requests=most_waiting,
+        health_check_period_s=2,
+    )
+    return deployment(Replica).bind(shlex.split(arguments))
