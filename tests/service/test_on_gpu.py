@@ -45,7 +45,9 @@ def resnet():
 
 @pytest.fixture(scope="module")
 def servers():
-    with serving(*FLAGS, "--l2-pinning", "on") as on, serving(*FLAGS, "--l2-pinning", "off") as off:
+    # With no delay, the GPU answers each request before a Python client sends the next, and none merge.
+    pinned = ("--l2-pinning", "on", "--max-batch-delay", "20ms")
+    with serving(*FLAGS, *pinned) as on, serving(*FLAGS, "--l2-pinning", "off") as off:
         yield {"on": on, "off": off}
 
 
