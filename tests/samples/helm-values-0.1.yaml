@@ -5,7 +5,7 @@ config:
   l2_pinning: on
   max_queue: 1000000
   models:
-    net: { max_batch_size: 4, labels: [a, b, c, d, e, f, g, h, i, j] }
+    net: { max_batch_size: 4, image: { size: 16 }, labels: [a, b, c, d, e, f, g, h, i, j] }
 env: [{ name: CONVSERVE_ACCESS_LOG, value: "1" }]
 apiKeySecret: keys
 replicas: 2

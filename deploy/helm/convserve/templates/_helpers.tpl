@@ -33,5 +33,6 @@ labels:
   "drain_timeout" (printf "%ds" (int .Values.drainSeconds)) -}}
 {{- if .Values.service.grpcPort }}{{ $_ := set $own "grpc_port" 8001 }}{{ end -}}
 {{- if .Values.apiKeySecret }}{{ $_ := set $own "api_key_file" "/run/secrets/convserve/keys" }}{{ end -}}
-{{- merge $own .Values.config | toToml -}}
+{{- /* Helm reads every number of a values file as a float. */ -}}
+{{- regexReplaceAll "(?m)( = -?[0-9]+)\\.0$" (merge $own .Values.config | toToml) "${1}" -}}
 {{- end -}}
