@@ -9,9 +9,10 @@ import ray
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from ray import serve
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from yarl import URL
 
+from service.api.gate import error_response
 from service.errors import unavailable
 from service.ray_serve.local_server import LocalServer
 from service.ray_serve.scrapes import merge
@@ -42,7 +43,7 @@ class Replica:
             return await self._forward(request, path)
         except (aiohttp.ClientError, TimeoutError):
             error = unavailable("a replica's server did not answer")
-            return JSONResponse({"error": str(error)}, error.status, {"Retry-After": "1"})
+            return error_response(error.status, str(error))
 
     async def scrape(self) -> tuple[str, str]:
         async with self._http.get(f"{self._url}/metrics", timeout=_QUICK, raise_for_status=True) as answer:
