@@ -9,7 +9,6 @@ import io
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -28,7 +27,7 @@ from scripts.bench_models import path_of, print_table
 from scripts.bench_soak import soak, with_stamp
 from tests import photos
 from tests.onnx_models import relative_error
-from tests.servers import convserve, raw_post, serving, wait_for
+from tests.servers import convserve, free_port, raw_post, serving, wait_for
 
 MODEL = "resnet50"
 FLAGS = ("--device", "cuda", "--precision", "fp16", "--planner", "tuned")
@@ -75,8 +74,7 @@ def ours(folder, *flags, path=None):
 @contextmanager
 def peer(kind, *arguments):
     """Its port, and its group of processes."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     process = subprocess.Popen([*PEERS, kind, *map(str, (port, *arguments))], start_new_session=True)
     try:
         yield port, process.pid

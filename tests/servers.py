@@ -39,6 +39,19 @@ def wait_for(condition, seconds=60):
     return result
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
+
+
+def write_certificate(folder):
+    """key.pem, and cert.pem for 127.0.0.1, signed by that key."""
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        f"{command} -keyout key.pem -out cert.pem".split(), cwd=folder, check=True, capture_output=True
+    )
+
+
 class Client:
     def __init__(self, url):
         self.url, self.port = url, int(url.rpartition(":")[2])

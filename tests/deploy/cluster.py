@@ -9,8 +9,8 @@ from pathlib import Path
 
 import httpx
 
-from tests.deploy.programs import free_port, run, running
-from tests.servers import wait_for
+from tests.deploy.programs import run, running
+from tests.servers import free_port, wait_for, write_certificate
 
 # Stand-ins for the operators' own definitions: these take any spec.
 _CUSTOM_KINDS = {
@@ -51,21 +51,20 @@ def local_cluster(folder):
     store, peer, url = (f"{scheme}://127.0.0.1:{free_port()}" for scheme in ("http", "http", "https"))
     token, cluster = secrets.token_hex(), Cluster(folder)
     (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
-    request = "req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test"
-    run("openssl", *request.split(), "-addext", "subjectAltName=IP:127.0.0.1", cwd=folder)
+    write_certificate(folder)
     etcd = f"""etcd --listen-client-urls={store} --advertise-client-urls={store} --listen-peer-urls={peer}
         --initial-advertise-peer-urls={peer} --initial-cluster=default={peer}"""
     api_server = f"""kube-apiserver --etcd-servers={store}
         --bind-address=127.0.0.1 --advertise-address=127.0.0.1
         --secure-port={url.rpartition(":")[2]} --endpoint-reconciler-type=none --token-auth-file=tokens
-        --tls-cert-file=cert --tls-private-key-file=key --service-cluster-ip-range=10.96.0.0/24
-        --service-account-key-file=key --service-account-signing-key-file=key --service-account-issuer=test
-        --disable-admission-plugins=ServiceAccount"""
+        --tls-cert-file=cert.pem --tls-private-key-file=key.pem --service-cluster-ip-range=10.96.0.0/24
+        --service-account-key-file=key.pem --service-account-signing-key-file=key.pem
+        --service-account-issuer=test --disable-admission-plugins=ServiceAccount"""
     with ExitStack() as stack:
         for command in (etcd, api_server):
             stack.enter_context(running(folder, *command.split()))
         trusting, headers = (
-            ssl.create_default_context(cafile=folder / "cert"),
+            ssl.create_default_context(cafile=folder / "cert.pem"),
             {"Authorization": f"Bearer {token}"},
         )
         http = stack.enter_context(
@@ -78,7 +77,7 @@ def local_cluster(folder):
 
         wait_for(is_up, 120)
         cluster.kubectl(
-            "config", "set-cluster", "c", f"--server={url}", f"--certificate-authority={folder}/cert"
+            "config", "set-cluster", "c", f"--server={url}", f"--certificate-authority={folder}/cert.pem"
         )
         cluster.kubectl("config", "set-credentials", "u", f"--token={token}")
         cluster.kubectl("config", "set-context", "c", "--cluster=c", "--user=u")

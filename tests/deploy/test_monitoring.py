@@ -16,8 +16,8 @@ import yaml
 
 from service.supervisor.series import SERIES
 from tests.deploy.conftest import answers_rightly
-from tests.deploy.programs import DEPLOY, ROOT, free_port, run, running
-from tests.servers import Server, serving, wait_for
+from tests.deploy.programs import DEPLOY, ROOT, run, running
+from tests.servers import Server, free_port, serving, wait_for
 
 pytestmark = pytest.mark.slow
 

@@ -2,7 +2,6 @@
 
 import json
 import ssl
-import subprocess
 
 import httpx
 import pytest
@@ -12,7 +11,7 @@ from gpu.errors import UserError
 from service.credentials import Credentials
 from service.settings import Settings
 from tests.onnx_models import random_inputs, reference, relative_error, residual_network, save
-from tests.servers import error_of, infer_body, outputs_of, serving, wait_for
+from tests.servers import error_of, infer_body, outputs_of, serving, wait_for, write_certificate
 from tests.service.test_tritonclient import connect, tensors_of, triton_grpc
 
 MODEL = residual_network()
@@ -24,10 +23,7 @@ KEY = {"authorization": "Bearer second-key"}
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("access")
     (folder / "keys").write_text("\ufeff# for the tests\r\nfirst-key\r\n\r\n  second-key \r\n")
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        f"{command} -keyout key.pem -out cert.pem".split(), cwd=folder, check=True, capture_output=True
-    )
+    write_certificate(folder)
     return folder
 
 
