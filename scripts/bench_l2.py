@@ -210,9 +210,11 @@ def other_process(gpu):
         pipe.send(True)
         pipe.recv()
 
-    yield sweep
-    pipe.send(False)
-    process.join()
+    try:
+        yield sweep
+    finally:
+        pipe.send(False)
+        process.join()
 
 
 def part_process(gpu, folder):
