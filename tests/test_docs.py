@@ -12,12 +12,17 @@ from scripts.reference import DOCS, with_tables
 from service.engine.messages import DeviceReason
 from service.models.image_settings import ImageSettings
 from service.settings import FLAGS
+from service.supervisor import triton_metrics
 from service.supervisor.series import SERIES
 
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 NAMES = {
     "settings": [f"--{flag.replace('_', '-')}" for flag in FLAGS],
-    "metrics": [name + "_total" * (series.kind == "counter") for name, series in SERIES.items()],
+    "metrics": [
+        *(name + "_total" * (series.kind == "counter") for name, series in SERIES.items()),
+        *triton_metrics.COUNTS,
+        *triton_metrics.GPU_READINGS,
+    ],
     "shapes": list(map(str, PROBE_LENGTHS)),
     "models": [*get_args(DeviceReason), *ImageSettings.model_fields],
     "planning": FAILURES,
