@@ -31,7 +31,7 @@ from gpu.runtime.l2_trials import Stopwatch, repeats_for
 from gpu.runtime.options import Options
 from gpu.runtime.session import open_session
 from scripts.bench_models import path_of, precision_of, print_table, request_for
-from service.settings import load_settings
+from service.config.settings import load_settings
 from tests.servers import serving
 
 ROUNDS = 100

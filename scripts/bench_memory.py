@@ -20,7 +20,7 @@ import pynvml
 from gpu.plan.budget import PAGE_BYTES
 from scripts.bench_models import REAL, path_of, print_table
 from tests.servers import convserve, resident_bytes, serving, traffic
-from tests.service.test_tritonclient import triton_infer
+from tests.service.worker.test_tritonclient import triton_infer
 
 ROWS = 32
 CYCLES = 50

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from gpu.graph.network import buckets
+from service.config.settings import ModelSettings, Settings
 from service.engine.opened import open_model
 from service.models.source import resolve_one
-from service.settings import ModelSettings, Settings
 from tests.onnx_models import perceptron, save
 
 REAL = ("resnet18", "resnet50", "efficientnet_b0", "mobilenet_v3_large")

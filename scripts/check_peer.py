@@ -14,9 +14,9 @@ from gpu.bench.listing import list_model
 from gpu.bench.measure import REPEATS, ROUNDS
 from gpu.bench.peer import Case, Peer, rebuild
 from gpu.kernels.precision import Precision
+from service.config.settings import Settings
 from service.engine.opened import open_model
 from service.models.source import resolve_models
-from service.settings import Settings
 
 
 def torchvision_model(architecture="resnet50"):

@@ -13,9 +13,9 @@ import torch
 import transformers
 
 from gpu.graph.onnx_file import signature
-from service.api import pictures, preprocess
+from service.config.settings import Settings
 from service.models.source import resolve_models
-from service.settings import Settings
+from service.tasks import images, preprocess
 
 
 def theirs(repo):
@@ -34,7 +34,7 @@ def distance(ours, expected):
 
 
 def main():
-    image = pictures.decode((Path(skimage.data.__file__).parent / "chelsea.png").read_bytes())
+    image = images.decode((Path(skimage.data.__file__).parent / "chelsea.png").read_bytes())
     for repo in ("microsoft/resnet-50", "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"):
         [source] = resolve_models([f"hf:{repo}"], Settings())
         model = source.read()

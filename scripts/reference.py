@@ -11,9 +11,9 @@ import numpy as np
 
 from gpu.graph.operators import FAMILIES
 from gpu.runtime.nvml import READINGS
+from service.config.settings import FLAGS, RunSettings, Settings
 from service.ipc.layout import ACCOUNT_BYTES
-from service.settings import FLAGS, RunSettings, Settings
-from service.supervisor import series, triton_metrics
+from service.metrics import series, triton_metrics
 
 DOCS = Path(__file__).parents[1] / "docs"
 _BLOCK = re.compile(r"(<!-- scripts/reference.py: (\w+) -->\n)(?:\|.*\n)*")

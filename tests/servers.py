@@ -16,7 +16,7 @@ import httpx
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from service.tensors import DATATYPES
+from service.protocol.tensors import DATATYPES
 
 COMMAND = [sys.executable, "-m", "service"]
 

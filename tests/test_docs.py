@@ -9,11 +9,11 @@ from gpu.graph.probe import PROBE_LENGTHS
 from gpu.plan.l2 import L2Reason, SchemeKind
 from gpu.plan.tuned import FAILURES
 from scripts.reference import DOCS, with_tables
-from service.engine.messages import DeviceReason
-from service.models.image_settings import ImageSettings
-from service.settings import FLAGS
-from service.supervisor import triton_metrics
-from service.supervisor.series import SERIES
+from service.config.image import ImageSettings
+from service.config.settings import FLAGS
+from service.ipc.engine_messages import DeviceReason
+from service.metrics import triton_metrics
+from service.metrics.series import SERIES
 
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 NAMES = {

@@ -24,13 +24,13 @@ from gpu.runtime.options import Options
 from gpu.runtime.pictures import Darkroom, open_darkroom
 from gpu.runtime.planning import ModelRequest
 from gpu.runtime.session import Resident, Session
-from service.api.preprocess import gpu_recipe
-from service.engine.messages import DeviceReason, GpuState, ModelInfo
+from service.config.settings import Settings
 from service.engine.opened import OpenedModel, check_labels, open_model
 from service.engine.runners import CpuRunner, GpuRunner, Runner
+from service.ipc.engine_messages import DeviceReason, GpuState, ModelInfo
 from service.ipc.view import ModelKey
 from service.models.source import ModelSource
-from service.settings import Settings
+from service.tasks.preprocess import gpu_recipe
 
 if TYPE_CHECKING:
     from gpu.runtime.cuda_device import CudaDevice

@@ -16,10 +16,10 @@ from gpu.graph.onnx_file import DYNAMIC, Signature, file_precision, signature
 from gpu.graph.probe import Probe, Tensors, probe_model
 from gpu.kernels.precision import Precision
 from gpu.runtime.planning import ModelRequest
-from service.api import preprocess
-from service.errors import RequestError
 from service.models import samples
 from service.models.source import ModelSource
+from service.protocol.errors import RequestError
+from service.tasks import preprocess
 
 
 @dataclass(frozen=True)
@@ -84,11 +84,11 @@ def _sample(source: ModelSource, declared: Signature) -> Tensors | None:
         return None
     if samples.is_tensor_file(path):
         return samples.read_tensors(path, declared)
-    from service.api import pictures  # its decoders are slow to import, and seldom needed here
+    from service.tasks import images  # its decoders are slow to import, and seldom needed here
 
     try:
         target = preprocess.image_input(declared)
-        picture = pictures.decode(path.read_bytes())
+        picture = images.decode(path.read_bytes())
         return {target.name: np.ascontiguousarray(preprocess.to_tensor(picture, target, source.image))}
     except OSError as error:
         raise ModelError(f"cannot read the sample {path}: {error.strerror}") from error

@@ -5,14 +5,14 @@ import sys
 from contextlib import ExitStack, closing
 
 from gpu.errors import UserError
-from service.console import configure_logging, progress_bars
-from service.engine.fleet import Fleet, return_host_memory
+from service.config.logs import configure_logging, progress_bars
+from service.engine.core import Fleet, return_host_memory
 from service.engine.loading import Loader
-from service.engine.messages import LoadFailed, Start
-from service.engine.switchboard import Switchboard
+from service.engine.worker_connections import Switchboard
 from service.ipc.channel import BlockingChannel
 from service.ipc.children import Ends
-from service.ipc.ledger import Ledger
+from service.ipc.counters import Ledger
+from service.ipc.engine_messages import LoadFailed, Start
 from service.ipc.memory import SharedMemory
 
 _SWITCH_SECONDS = 1e-4

@@ -19,7 +19,7 @@ from gpu.runtime.loaded import Work, with_starts
 from gpu.runtime.pinning import L2Owner
 from gpu.runtime.queues import Mark
 from gpu.runtime.shapes import ShapeCache
-from service.engine.messages import ShapePlanned
+from service.ipc.engine_messages import ShapePlanned
 from service.ipc.view import ModelKey
 
 # Finishes, on the thread that runs the batches, what was prepared beside it.

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from service.errors import RequestError, server_failed, unavailable
+from service.protocol.errors import RequestError, server_failed, unavailable
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from service.settings import Settings
+from service.config.settings import Settings
 
 MOST_MODELS = 1024
 # What the ledger keeps of one model for one process.

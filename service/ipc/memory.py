@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu.graph.tensors import Array
-from service.tensors import STRINGS, from_bytes, name_of
+from service.protocol.tensors import STRINGS, from_bytes, name_of
 
 OWN_BLOCK = -1
 

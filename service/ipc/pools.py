@@ -8,10 +8,10 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from gpu.plan.memory import align
-from service.errors import RequestError, unavailable
+from service.config.units import format_size
 from service.ipc.layout import Layout
 from service.ipc.memory import SharedMemory
-from service.units import format_size
+from service.protocol.errors import RequestError, unavailable
 
 ALIGNMENT_BYTES = 64
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from gpu.graph.onnx_file import Signature
 from gpu.graph.tensors import Dims
-from service.errors import RequestError, unavailable
+from service.config.image import ImageSettings
 from service.ipc.memory import Region
-from service.models.image_settings import ImageSettings
+from service.protocol.errors import RequestError, unavailable
 
 
 class ModelKey(NamedTuple):

@@ -11,7 +11,7 @@ import orjson
 from gpu.graph.tensors import Array
 from gpu.kernels.resample import Cut
 from service.ipc.memory import SharedTensor
-from service.tensors import from_bytes, to_bytes
+from service.protocol.tensors import from_bytes, to_bytes
 
 _LENGTHS = struct.Struct("<IQ")
 

@@ -6,8 +6,8 @@ from pathlib import Path, PurePosixPath
 
 from gpu.errors import ModelError
 from gpu.graph.onnx_file import external_files, read_structure
+from service.config.text_files import read_json_object
 from service.models.resnet import WEIGHTS_FILE, is_resnet
-from service.text_files import read_json_object
 
 _REFERENCE = re.compile(r"hf:([\w.-]+/([\w.-]+))(?:/([^@]+\.onnx))?(?:@(.+))?")
 _SIDE_FILES = ("config.json", "preprocessor_config.json", "labels.txt")

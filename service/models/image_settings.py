@@ -1,47 +1,15 @@
 """How a picture becomes a model's input, from the files that are published beside models."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
+from typing import Any
 
 from gpu.errors import UserError
-from service.text_files import read_json_object
+from service.config.image import ImageSettings, Resample
+from service.config.text_files import read_json_object
 
-Resample = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 _PILLOW_ORDER: tuple[Resample, ...] = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 # From this size up, transformers' ConvNeXt processor stretches the picture and crops nothing.
 _CONVNEXT_STRETCHES_FROM = 384
-
-
-def _pair(value: object) -> object:
-    return (value, value) if isinstance(value, int) else value
-
-
-def _channels(value: object) -> object:
-    return (value,) if isinstance(value, int | float) else value
-
-
-class ImageSettings(BaseModel):
-    """Resize to `size / crop_fraction`, keep the middle `size`, then `(pixel * scale - mean) / std`.
-
-    `size` is (height, width), and counts only where the model's own is dynamic.
-    """
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    size: Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_pair)] | None = None
-    keep_aspect: bool = False
-    crop_fraction: float = Field(1.0, gt=0, le=1)
-    # Where the margin is odd, transformers starts the crop half a pixel early; timm rounds half to even.
-    crop_rounding: Literal["down", "even"] = "down"
-    resample: Resample = "bilinear"
-    channel_order: Literal["rgb", "bgr"] = "rgb"
-    scale: PositiveFloat = 1 / 255
-    mean: Annotated[tuple[float, ...], BeforeValidator(_channels), Field(min_length=1, max_length=3)] = (0.0,)
-    std: Annotated[
-        tuple[PositiveFloat, ...], BeforeValidator(_channels), Field(min_length=1, max_length=3)
-    ] = (1.0,)
 
 
 def read_image_settings(folder: Path, own: ImageSettings) -> ImageSettings:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gpu.errors import UserError
-from service.text_files import read_json_object, read_text
+from service.config.text_files import read_json_object, read_text
 
 # The ImageNet-1k class names (Deng et al., after WordNet), as microsoft/resnet-50 lists them.
 _IMAGENET = Path(__file__).with_name("imagenet_labels.txt")

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 from gpu.errors import ModelError
 from gpu.graph.onnx_file import refuse_lfs_pointer
 from gpu.graph.tensors import Array
-from service.text_files import read_json_object
+from service.config.text_files import read_json_object
 
 WEIGHTS_FILE = "model.safetensors"
 INPUT, OUTPUT = "pixel_values", "logits"

@@ -10,14 +10,15 @@ import onnx
 
 from gpu.errors import ModelError, UserError
 from gpu.graph.onnx_file import read_model
+from service.config.image import ImageSettings
+from service.config.settings import ModelSettings, Settings
+from service.config.text_files import read_json_object
 from service.models.hub import HubReference, download
-from service.models.image_settings import ImageSettings, read_image_settings
+from service.models.image_settings import read_image_settings
 from service.models.labels import read_labels
 from service.models.repository import is_model_folder, is_repository, model_folders, served_versions
 from service.models.resnet import WEIGHTS_FILE, build_resnet, is_resnet
 from service.models.triton_config import FILE_NAME, read_triton_config
-from service.settings import ModelSettings, Settings
-from service.text_files import read_json_object
 
 log = logging.getLogger(__name__)
 

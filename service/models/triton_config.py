@@ -8,8 +8,8 @@ from typing import Any
 from google.protobuf import text_format
 
 from gpu.errors import ModelError
-from service.settings import MOST_BATCH_SIZE
-from service.text_files import read_text
+from service.config.settings import MOST_BATCH_SIZE
+from service.config.text_files import read_text
 
 FILE_NAME = "config.pbtxt"
 _USED = {

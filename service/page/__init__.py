@@ -14,9 +14,9 @@ from gpu.errors import UserError
 from gpu.plan.budget import describe_concessions
 from gpu.plan.report import plan_document
 from service import __version__
-from service.api.preprocess import takes_images
-from service.engine.messages import ModelInfo
+from service.ipc.engine_messages import ModelInfo
 from service.models.source import ModelSource
+from service.tasks.preprocess import takes_images
 
 _SCRIPTS = ("dom", "device", "layers", "arena", "pinning", "traffic", "photo", "main")
 Models = Sequence[tuple[ModelSource, ModelInfo]]

@@ -7,8 +7,8 @@ from typing import Any
 import ray
 from ray import serve
 
+from service.config.settings import Settings
 from service.ray_serve.replica import Replica
-from service.settings import Settings
 
 
 def build(args: Mapping[str, Any]) -> Any:

@@ -22,7 +22,7 @@ class LocalServer:
         # A replica that was given a GPU must not fall back to the CPU unless it is told to.
         environment = ({"CONVSERVE_DEVICE": "cuda"} if has_gpu else {}) | dict(os.environ)
         environment[SOCKET_VARIABLE] = "@" + self._notices.getsockname()[1:].decode()
-        command = [sys.executable, "-P", "-m", "service.ray_serve", str(os.getpid()), *arguments]
+        command = [sys.executable, "-P", "-m", "service.cli.replica", str(os.getpid()), *arguments]
         self._process = subprocess.Popen(command, env=environment)
         self._is_wanted = True
 

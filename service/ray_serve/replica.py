@@ -12,10 +12,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from yarl import URL
 
-from service.api.gate import error_response
-from service.errors import unavailable
+from service.protocol.errors import unavailable
 from service.ray_serve.local_server import LocalServer
 from service.ray_serve.scrapes import merge
+from service.worker.middleware import error_response
 
 _OF_ONE_CONNECTION = {b"connection", b"keep-alive", b"transfer-encoding", b"upgrade", b"expect"}
 # Ray's proxy adds the last two itself.

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping
 
 from gpu.errors import UserError
+from service.ipc.counters import Ledger
 from service.ipc.layout import MOST_MODELS
-from service.ipc.ledger import Ledger
 from service.ipc.view import ModelKey
 from service.models.source import ModelSource
 

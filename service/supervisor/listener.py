@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gpu.errors import UserError
-from service.ipc.ledger import Ledger
-from service.supervisor.crew import Crew
+from service.ipc.counters import Ledger
+from service.supervisor.process_group import Crew
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ import os
 import stat
 from pathlib import Path
 
-from service.engine.messages import KeepRegions
-from service.errors import RequestError
+from service.ipc.engine_messages import KeepRegions
 from service.ipc.memory import Region
-from service.ipc.questions import RegisterRegion
-from service.supervisor.crew import Crew
+from service.ipc.worker_messages import RegisterRegion
+from service.protocol.errors import RequestError
+from service.supervisor.process_group import Crew
 
 MOST_REGIONS = 1024
 _FOLDER = Path("/dev/shm")

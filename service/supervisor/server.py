@@ -5,31 +5,31 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import uvloop
 
 from gpu.errors import UserError
-from service.console import say
-from service.credentials import Credentials
-from service.engine.messages import ShapePlanned
+from service.config.credentials import Credentials
+from service.config.logs import say
+from service.config.settings import Settings
 from service.ipc.children import Family
-from service.ipc.ledger import Ledger
+from service.ipc.counters import Ledger
+from service.ipc.engine_messages import ShapePlanned
 from service.ipc.memory import SharedMemory
-from service.ipc.questions import Begin, Drain
-from service.ipc.view import View
-from service.models.source import repositories_among, resolve_models
-from service.settings import Settings
-from service.summary import start_up_summary
+from service.ipc.snapshot import Snapshot
+from service.ipc.view import ModelKey, View
+from service.ipc.worker_messages import Begin, Drain
+from service.metrics.collector import Metrics
+from service.models.source import ModelSource, repositories_among, resolve_models
 from service.supervisor.catalog import Catalog
-from service.supervisor.control import ModelControl
-from service.supervisor.crew import Crew
-from service.supervisor.desk import Desk
-from service.supervisor.keepers import Keepers
+from service.supervisor.control_handler import Desk
 from service.supervisor.listener import address_of, deal, listen, reserve_for_grpc
-from service.supervisor.metrics import Metrics
+from service.supervisor.model_control import ModelControl
+from service.supervisor.monitor import Keepers
 from service.supervisor.notify import notify
+from service.supervisor.process_group import Crew
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +37,11 @@ log = logging.getLogger(__name__)
 _LAST_WORDS_SECONDS = 5
 # What a worker gets beyond --drain-timeout to send its last answers, and an engine to release the GPU.
 _FLUSH_SECONDS, _EXIT_SECONDS = 3, 10
+# Words the start-up summary, from the first engine's state, the models, the URL and a line on the processes.
+Summarize = Callable[[Snapshot, Mapping[ModelKey, ModelSource], str, str], str]
 
 
-def serve(family: Family, models: Sequence[str], settings: Settings) -> None:
+def serve(family: Family, models: Sequence[str], settings: Settings, summarize: Summarize) -> None:
     credentials, repositories = Credentials.read(settings), repositories_among(models)
     if settings.model_control and not repositories:
         raise UserError("--model-control needs a repository among the models: a folder of NAME/1/model.onnx")
@@ -52,9 +54,8 @@ def serve(family: Family, models: Sequence[str], settings: Settings) -> None:
         crew = Crew(settings, Catalog(resolve_models(models, settings), ledger), family.layout.workers)
         metrics = Metrics(crew, ledger, settings.triton_metrics)
         desk = Desk(crew, metrics, ModelControl(crew, repositories, settings))
-        uvloop.run(
-            _Server(Keepers(family, crew, ledger, settings), metrics, desk, credentials, http, grpc).run()
-        )
+        keepers = Keepers(family, crew, ledger, settings)
+        uvloop.run(_Server(keepers, metrics, desk, credentials, http, grpc, summarize).run())
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class _Server:
     credentials: Credentials
     http: socket.socket
     grpc: socket.socket | None
+    summarize: Summarize
 
     async def run(self) -> None:
         crew, signals = self.keepers.crew, asyncio.Semaphore(0)
@@ -113,7 +115,7 @@ class _Server:
             counts = {"worker": len(crew.workers), "engine": len(crew.engines)}
             staff = " and ".join(f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items())
             staff += f"; gRPC at {address_of(self.grpc, to_connect=True)}" if self.grpc else ""
-            say(start_up_summary(crew.engines[0].snapshot, crew.catalog.sources, url, f"with {staff}"))
+            say(self.summarize(crew.engines[0].snapshot, crew.catalog.sources, url, f"with {staff}"))
             notify(READY=1, STATUS=f"Ready at {url}")
 
     async def _stop(self, signals: asyncio.Semaphore) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 
 from gpu.errors import UserError
 from service.ipc.children import Child
-from service.ipc.ledger import Account
+from service.ipc.counters import Account
 
 _TICK_SECONDS = 0.25
 _STABLE_SECONDS = 60

@@ -10,11 +10,11 @@ from uvicorn.config import Config
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
-from service.api.exchange import SCOPE_KEY, Exchange, exchange_of
-from service.api.gate import error_response
-from service.api.protocol import HEADER_LENGTH
-from service.api.state import State
-from service.errors import RequestError, client_too_slow
+from service.protocol.errors import RequestError, client_too_slow
+from service.protocol.http_codec import HEADER_LENGTH
+from service.worker.exchange import SCOPE_KEY, Exchange, exchange_of
+from service.worker.middleware import error_response
+from service.worker.state import State
 
 # Longer than the 60 s of common load balancers, which then never send on a connection that is closing.
 KEEP_ALIVE_SECONDS = 75

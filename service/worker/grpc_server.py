@@ -12,11 +12,11 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from gpu.errors import InputError
-from service.api import grpc_methods
-from service.api.gate import Passage
-from service.api.state import State
-from service.console import request_id
-from service.errors import RequestError, client_too_slow, server_failed
+from service.config.logs import request_id
+from service.protocol.errors import RequestError, client_too_slow, server_failed
+from service.worker import grpc_methods
+from service.worker.middleware import Passage
+from service.worker.state import State
 
 log = logging.getLogger(__name__)
 

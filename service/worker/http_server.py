@@ -11,10 +11,10 @@ from typing import cast
 from uvicorn.config import Config
 from uvicorn.server import ServerState
 
-from service.api.app import create_app
-from service.api.state import State
-from service.errors import RequestError
+from service.protocol.errors import RequestError
+from service.worker.app import create_app
 from service.worker.connection import KEEP_ALIVE_SECONDS, Connection, Receiver
+from service.worker.state import State
 
 MOST_CONNECTIONS = 2048
 

@@ -12,19 +12,19 @@ from typing import Any
 
 import uvloop
 
-from service.api.state import State
-from service.console import configure_logging
-from service.errors import unavailable
+from service.config.logs import configure_logging
 from service.ipc.channel import Channel, Dialogue
 from service.ipc.children import Chute, Ends
-from service.ipc.dispatcher import Dispatcher
+from service.ipc.counters import Ledger
 from service.ipc.layout import usable_cores
-from service.ipc.ledger import Ledger
 from service.ipc.memory import SharedMemory
 from service.ipc.pools import Pools
-from service.ipc.questions import Begin, Drain, Retire
 from service.ipc.view import View
+from service.ipc.worker_messages import Begin, Drain, Retire
+from service.protocol.errors import unavailable
+from service.worker.dispatcher import Dispatcher
 from service.worker.http_server import HttpServer
+from service.worker.state import State
 
 _TICK_SECONDS = 0.2
 _LAST_ANSWERS_SECONDS = 1

@@ -20,7 +20,7 @@ from tests.deploy.conftest import MODEL, answers_rightly
 from tests.deploy.programs import DEPLOY, run
 from tests.onnx_models import random_inputs, reference, relative_error
 from tests.servers import Client, error_of, infer_body, is_running, outputs_of, traffic, wait_for
-from tests.service.test_tritonclient import triton_infer
+from tests.service.worker.test_tritonclient import triton_infer
 
 RAY, SERVE = (Path(sys.executable).with_name(name) for name in ("ray", "serve"))
 
@@ -41,7 +41,7 @@ def servers():
     found = {}
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with suppress(OSError):
-            if (words := path.read_text().split("\0"))[3:4] == ["service.ray_serve"]:
+            if (words := path.read_text().split("\0"))[3:4] == ["service.cli.replica"]:
                 found[int(words[4])] = int(path.parent.name)
     return found
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from service import __version__
-from service.settings import load_settings
+from service.config.settings import load_settings
 from tests.deploy.programs import DEPLOY, run
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from service import __version__
-from service.settings import load_settings
+from service.config.settings import load_settings
 from tests.deploy.cluster import local_cluster
 from tests.deploy.conftest import answers_rightly
 from tests.deploy.programs import DEPLOY, ROOT

@@ -14,7 +14,7 @@ import httpx
 import pytest
 import yaml
 
-from service.supervisor.series import SERIES
+from service.metrics.series import SERIES
 from tests.deploy.conftest import answers_rightly
 from tests.deploy.programs import DEPLOY, ROOT, run, running
 from tests.servers import Server, free_port, serving, wait_for

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from service.settings import load_settings
+from service.config.settings import load_settings
 from tests.deploy.conftest import answers_rightly
 from tests.deploy.programs import DEPLOY, run
 from tests.servers import convserve, started

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from service.api import pictures, preprocess
+from service.config.settings import Settings
 from service.models.source import resolve_models
-from service.settings import Settings
+from service.tasks import images, preprocess
 from tests import photos
 from tests.devices import TOLERANCE, loaded
 from tests.onnx_models import (
@@ -22,7 +22,7 @@ from tests.onnx_models import (
     save,
 )
 from tests.servers import convserve, outputs_of, serving, traffic
-from tests.service.test_tritonclient import call_concurrently, triton_infer
+from tests.service.worker.test_tritonclient import call_concurrently, triton_infer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hub]
 
@@ -35,7 +35,7 @@ def resnet():
     """The model, the photos as its input, and ONNX Runtime's logits for them."""
     [source] = resolve_models([RESNET], Settings())
     target = preprocess.ImageInput("pixel_values", "float32", 1, 3, (224, 224), channels_last=False)
-    images = [pictures.decode((photos.FOLDER / name).read_bytes()) for name in photos.NAMES]
+    images = [images.decode((photos.FOLDER / name).read_bytes()) for name in photos.NAMES]
     inputs = {
         target.name: np.concatenate([preprocess.to_tensor(image, target, source.image) for image in images])
     }

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from service.api import pictures, preprocess
-from service.models.image_settings import ImageSettings
+from service.config.image import ImageSettings
+from service.tasks import images, preprocess
 from tests.onnx_models import Builder, random_inputs, reference, relative_error, residual_network, save
 from tests.servers import error_of, outputs_of, serving, wait_for
-from tests.service.api.test_jpeg import CAT, LEFT_TO_PILLOW, MOST_DIFFERENCE, turned
-from tests.service.test_tritonclient import call_concurrently
+from tests.service.tasks.test_jpeg import CAT, LEFT_TO_PILLOW, MOST_DIFFERENCE, turned
+from tests.service.worker.test_tritonclient import call_concurrently
 
 pytestmark = pytest.mark.gpu
 
@@ -35,7 +35,7 @@ def test_jpegs_share_batches_with_other_pictures_and_a_damaged_one_fails_alone(t
             if data is LEFT_TO_PILLOW["cut off"]:
                 assert "cut off" in error_of(answer, 400)
                 continue
-            expected = preprocess.to_tensor(pictures.decode(data), target, ImageSettings())
+            expected = preprocess.to_tensor(images.decode(data), target, ImageSettings())
             assert 255 * np.abs(outputs_of(answer)["y"] - expected).max() <= MOST_DIFFERENCE
         assert [server.metric("pictures_total", decoder=decoder) for decoder in ("gpu", "cpu")] == [120, 60]
         assert server.metric("batch_size_count") < 180

@@ -10,7 +10,7 @@ from gpu.graph.onnx_file import read_model
 from tests import ocr
 from tests.onnx_models import Builder, recurrent_network, reference, relative_error, save, skip_network
 from tests.servers import error_of, outputs_of, serving
-from tests.service.test_tritonclient import triton_infer
+from tests.service.worker.test_tritonclient import triton_infer
 
 pytestmark = pytest.mark.gpu
 

@@ -3,8 +3,8 @@
 import pytest
 
 from gpu.errors import UserError
+from service.config.settings import Settings, load_settings
 from service.models.source import resolve_models
-from service.settings import Settings, load_settings
 from tests.onnx_models import perceptron, save
 
 CONFIG = """

@@ -3,9 +3,9 @@ import pytest
 from PIL import Image
 
 from gpu.errors import UserError
+from service.config.settings import load_settings
 from service.engine.opened import open_model
 from service.models.source import resolve_models
-from service.settings import load_settings
 from tests.onnx_models import save, skip_network, two_way_network
 
 

@@ -5,10 +5,10 @@ import pytest
 from safetensors.numpy import save_file
 
 from gpu.errors import UserError
-from service.api import pictures, preprocess
+from service.config.settings import Settings
 from service.models.hub import HubReference
 from service.models.source import resolve_models
-from service.settings import Settings
+from service.tasks import images, preprocess
 from tests import photos
 from tests.devices import network_of
 from tests.onnx_models import reference, residual_network, save
@@ -112,5 +112,5 @@ def test_a_hub_resnet_and_its_folder_name_a_cat_and_fit_the_gpu_path(repo, convo
     network = network_of(model)
     assert sum(node.op_type == "Conv" for node in network.graph(network.probe.shapes).nodes) == convolutions
     target = preprocess.image_input(network.signature)
-    x = preprocess.to_tensor(pictures.decode(photos.CAT.read_bytes()), target, source.image)
+    x = preprocess.to_tensor(images.decode(photos.CAT.read_bytes()), target, source.image)
     assert "cat" in source.labels[reference(model, {target.name: x})["logits"].argmax()]

@@ -1,0 +1,84 @@
+"""`convserve doctor`: what is on this machine, and what to fix."""
+
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Literal
+
+from gpu.errors import NoDeviceError
+from gpu.plan.l2 import obstacle
+from gpu.runtime.discovery import count_gpus, open_gpu
+from gpu.runtime.nvml import driver_version
+from service import __version__
+from service.config.settings import Settings
+from service.config.units import format_size
+
+_PACKAGES = ("onnx", "onnxruntime", "cuda-bindings")
+_LOCKED = {"triton": "3.6.", "nvidia-cudnn-cu13": "9.19.", "nvidia-cudnn-frontend": "1.28."}
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Literal["ok", "note", "fix"]
+    subject: str
+    text: str
+
+
+def examine(settings: Settings) -> Iterator[Finding]:
+    yield Finding("ok", "convserve", f"{__version__} on Python {platform.python_version()}")
+    for package in (*_PACKAGES, *_LOCKED):
+        yield _package(package)
+    existing = next(
+        path for path in (settings.cache_dir, *settings.cache_dir.absolute().parents) if path.exists()
+    )
+    if existing.is_dir() and os.access(existing, os.W_OK):
+        yield Finding("ok", "cache", str(settings.cache_dir))
+    else:
+        yield Finding("fix", "cache", f"{settings.cache_dir} cannot be written; set --cache-dir")
+    driver = driver_version()
+    if driver:
+        yield Finding("ok", "driver", driver)
+    try:
+        count = count_gpus()
+    except NoDeviceError as error:
+        expected = driver or settings.device.startswith("cuda")
+        yield Finding("fix" if expected else "note", "GPU", f"{error}; --device auto serves on the CPU")
+        return
+    for index in range(count):
+        yield from _gpu(index, settings)
+
+
+def _package(name: str) -> Finding:
+    try:
+        version = metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return Finding("note", name, "not installed; only a GPU needs it")
+    if not version.startswith(_LOCKED.get(name, "")):
+        return Finding("fix", name, f"{version} is untested; install {_LOCKED[name]}x")
+    return Finding("ok", name, version)
+
+
+def _gpu(index: int, settings: Settings) -> Iterator[Finding]:
+    try:
+        with open_gpu(index, settings.cache_dir) as gpu:
+            name, l2 = gpu.name, gpu.l2
+            capability = "compute capability {}.{}".format(*l2.capability)
+            yield Finding(
+                "ok", name, f"{gpu.description}, {capability}, {format_size(gpu.free_bytes())} free"
+            )
+    except NoDeviceError as error:
+        yield Finding("fix", f"cuda:{index}", str(error))
+        return
+    if blocked := obstacle("auto", l2):
+        yield Finding(
+            "note", f"{name} L2", f"{format_size(l2.cache_bytes)}; pinning does nothing: {blocked[1]}"
+        )
+        return
+    limits = (
+        f"{format_size(l2.cache_bytes)}; up to {format_size(l2.max_set_aside_bytes)} can be set aside "
+        f"({format_size(l2.default_set_aside_bytes)} by default), "
+        f"in windows of up to {format_size(l2.max_window_bytes)}"
+    )
+    yield Finding("ok", f"{name} L2", limits)

@@ -1,0 +1,18 @@
+"""`convserve serve`: starts the child processes, then runs the supervisor."""
+
+from contextlib import closing
+
+from service.config.logs import configure_logging
+from service.config.settings import Settings
+from service.ipc.children import Family
+from service.ipc.layout import Layout
+
+
+def run_server(settings: Settings, models: list[str] | None) -> None:
+    """Serves until stopped. The children start first, so that their imports overlap the supervisor's."""
+    configure_logging(settings.log_format)
+    with closing(Family(Layout.of(settings))) as family:
+        from service.cli.summary import start_up_summary
+        from service.supervisor import server
+
+        server.serve(family, models or [], settings, start_up_summary)

@@ -1,0 +1,157 @@
+"""A loaded model and its plan, in words and tables for the terminal."""
+
+import shlex
+from collections import Counter
+from collections.abc import Mapping
+from urllib.parse import quote
+
+from rich import box
+from rich.table import Table
+
+from gpu.graph.ir import format_shapes
+from gpu.graph.onnx_file import DYNAMIC
+from gpu.plan.budget import Footprint, describe_concessions
+from gpu.plan.program import Check, ModelPlan, Program
+from service.config.units import format_size
+from service.ipc.engine_messages import ModelInfo
+from service.ipc.snapshot import Snapshot
+from service.ipc.view import ModelKey
+from service.models.source import ModelSource
+from service.tasks.preprocess import takes_images
+
+
+def start_up_summary(
+    snapshot: Snapshot, sources: Mapping[ModelKey, ModelSource], url: str, staff: str
+) -> str:
+    lines = ["", f"convserve is ready at {url}", staff]
+    for key, source in sources.items():
+        info = snapshot.models[key]
+        route = f"{url}/v2/models/{quote(source.name)}" + f"/versions/{source.version}" * source.versioned
+        command = f"--data-binary @photo.jpg {shlex.quote(route + '/image')}"
+        command = command if takes_images(info.signature) else shlex.quote(route)
+        gpu = snapshot.gpu.description if snapshot.gpu else ""
+        lines += ["", *describe(source, info, gpu), f"  try      curl {command}"]
+    if not sources:
+        lines += ["", "No model is loaded.", f"  try      curl -X POST {url}/v2/repository/index"]
+    if snapshot.gpu:
+        lines += ["", describe_memory(snapshot.gpu.memory)]
+    return "\n".join([*lines, ""])
+
+
+def describe_memory(memory: Footprint) -> str:
+    parts = {
+        "weights": memory.weight_bytes,
+        "shared activations": memory.activation_bytes,
+        "shared workspace": memory.workspace_bytes,
+        "staging": memory.inbound_bytes + memory.outbound_bytes,
+        "graphs": memory.graph_bytes,
+    }
+    listed = ", ".join(f"{format_size(nbytes)} of {name}" for name, nbytes in parts.items())
+    limit = "" if memory.limit_bytes is None else f" of the {format_size(memory.limit_bytes)} allowed"
+    return (
+        f"GPU memory: {format_size(memory.total_bytes)}{limit}, beyond the context and libraries ({listed})"
+    )
+
+
+def describe(source: ModelSource, info: ModelInfo, gpu: str) -> list[str]:
+    plan = info.plan
+    if plan.programs:
+        device = f"{plan.device} ({gpu}) in {plan.precision}"
+        memory = (
+            f"{format_size(plan.weight_bytes)} of weights, "
+            f"{format_size(max(program.activation_bytes for program in plan.programs))} of activations, "
+            f"{format_size(max(program.workspace_bytes for program in plan.programs))} of workspace"
+        )
+    else:
+        device = f"cpu (ONNX Runtime) in the file's own {plan.precision}: {info.detail}"
+        memory = "none on a GPU"
+    given_up, ignored = describe_concessions(plan.concessions), ", ".join(source.ignored_fields)
+    batching = "requests are merged" if info.mergeable else "each request runs alone"
+    if plan.programs and info.mergeable:
+        batching += ", at batch " + ", ".join(dict.fromkeys(str(program.batch) for program in plan.programs))
+    return [
+        source.title,
+        f"  device   {device}",
+        f"  memory   {memory}",
+        *([f"  gave up  {given_up}, to fit --memory-limit"] if given_up else []),
+        f"  batches  {batching}",
+        *_shapes(info),
+        *_kernels(plan),
+        *_host_nodes(plan),
+        *map(_check, plan.checks),
+        f"  L2       {_l2(plan)}",
+        *([f"  ignored  in config.pbtxt: {ignored}"] if ignored else []),
+    ]
+
+
+def steps_table(plan: ModelPlan, program: Program) -> Table:
+    profile = plan.profiles.get(program.shape)
+    table = Table(
+        "step",
+        "op",
+        "output",
+        "provider",
+        "algorithm",
+        "math",
+        "µs",
+        "workspace",
+        "rejected",
+        box=box.SIMPLE_HEAD,
+    )
+    table.title, table.title_justify = f"{plan.name}, input {program.shape}", "left"
+    for column in table.columns:
+        column.overflow = "fold"
+    for index, step in enumerate(program.steps):
+        choice, time_us = step.choice, profile[index] if profile else step.choice.time_us
+        rejected = Counter(ranked.rejected for ranked in choice.ranking if ranked.rejected)
+        table.add_row(
+            step.name + (f" (+{len(step.nodes) - 1} fused)" if len(step.nodes) > 1 else ""),
+            step.op_type,
+            "x".join(map(str, y.dims)) if (y := step.problem.operands().get("y")) else "",
+            choice.provider,
+            choice.algorithm,
+            choice.math,
+            f"{time_us:.1f}" if time_us else "",
+            format_size(choice.workspace_bytes) if choice.workspace_bytes else "",
+            ", ".join(f"{count} {reason}" for reason, count in rejected.items()),
+        )
+    return table
+
+
+def _shapes(info: ModelInfo) -> list[str]:
+    first = int(info.mergeable)
+    if not info.plan.programs or not any(
+        DYNAMIC in (spec.dims or (DYNAMIC,))[first:] for spec in info.signature.inputs
+    ):
+        return []
+    planned = dict.fromkeys(format_shapes(dims[first:] for dims in p.shapes) for p in info.plan.programs)
+    return [f"  shapes   {' and '.join(planned)} now; others as they come (--shape names them ahead)"]
+
+
+def _host_nodes(plan: ModelPlan) -> list[str]:
+    nodes = {s.name: s.op_type for p in plan.programs for s in p.steps if s.runs_on_host}
+    counts = ", ".join(f"{count} {op_type}" for op_type, count in Counter(nodes.values()).most_common())
+    return [f"  host     ONNX Runtime runs {counts}"] if nodes else []
+
+
+def _check(check: Check) -> str:
+    verdict = "within" if check.passed else "over"
+    data = "the sample" if check.on_sample else "noise"
+    found = f"{check.error:.2g} in {check.precision} on {data}"
+    return f"  error    {found}, {verdict} the tolerance of {check.tolerance:g}"
+
+
+def _kernels(plan: ModelPlan) -> list[str]:
+    steps = Counter(step.choice.provider for program in plan.programs for step in program.steps)
+    counts = [f"{count} {provider} steps" for provider, count in steps.most_common()]
+    counts += [f"{count} candidates rejected as {reason}" for reason, count in plan.failed_kernels.items()]
+    return [f"  kernels  {plan.planner}: {', '.join(counts)}"] if steps else []
+
+
+def _l2(plan: ModelPlan) -> str:
+    l2, share = plan.l2, plan.l2.share(plan.name)
+    if not l2.active:
+        return f"not pinned ({l2.reason}): {l2.detail}"
+    parts = {"weights": share.weight_bytes, "activations": share.activation_bytes}
+    pinned = " and ".join(f"{format_size(n)} of {name}" for name, n in parts.items() if n) or "nothing of it"
+    return f"{pinned} pinned in a set-aside of {format_size(l2.set_aside_bytes)} ({l2.reason}): {l2.detail}"

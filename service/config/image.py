@@ -1,0 +1,37 @@
+"""A model's image settings: how an image becomes its input."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
+
+Resample = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+
+
+def _pair(value: object) -> object:
+    return (value, value) if isinstance(value, int) else value
+
+
+def _channels(value: object) -> object:
+    return (value,) if isinstance(value, int | float) else value
+
+
+class ImageSettings(BaseModel):
+    """Resize to `size / crop_fraction`, keep the middle `size`, then `(pixel * scale - mean) / std`.
+
+    `size` is (height, width), and counts only where the model's own is dynamic.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    size: Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_pair)] | None = None
+    keep_aspect: bool = False
+    crop_fraction: float = Field(1.0, gt=0, le=1)
+    # Where the margin is odd, transformers starts the crop half a pixel early; timm rounds half to even.
+    crop_rounding: Literal["down", "even"] = "down"
+    resample: Resample = "bilinear"
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    scale: PositiveFloat = 1 / 255
+    mean: Annotated[tuple[float, ...], BeforeValidator(_channels), Field(min_length=1, max_length=3)] = (0.0,)
+    std: Annotated[
+        tuple[PositiveFloat, ...], BeforeValidator(_channels), Field(min_length=1, max_length=3)
+    ] = (1.0,)

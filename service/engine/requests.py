@@ -1,0 +1,74 @@
+"""A request inside the engine: its tensors, its pieces' results, and its reply."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from gpu.errors import InputError
+from gpu.graph.tensors import Array
+from gpu.kernels.resample import Picture
+from gpu.runtime.loaded import Work
+from service.engine.batcher import Piece
+from service.ipc.memory import SharedMemory
+from service.ipc.wire import Infer, Reply
+from service.protocol.errors import UndecodableError
+
+_STRETCH = 1 << 15
+
+
+class Job:
+    """Raises KeyError if a region that it names is gone."""
+
+    def __init__(self, request: Infer, memory: SharedMemory) -> None:
+        self.request, cut = request, request.cut
+        self._inputs = {
+            name: Picture(memory.raw(tensor), cut, tensor.shape) if cut else memory.view(tensor)
+            for name, tensor in request.inputs.items()
+        }
+        self._outputs = {name: memory.view(y) if y else None for name, y in request.outputs.items()}
+        # Each piece's outputs that have no place in shared memory.
+        self._parts: list[dict[str, Array]] = []
+
+    def work(self, piece: Piece) -> Work:
+        if piece.start == 0 and piece.is_last:
+            return Work(self._inputs, dict(self._outputs), self.request.rows)
+        rows = slice(piece.start, piece.stop)
+        inputs = {name: x if isinstance(x, Picture) else x[rows] for name, x in self._inputs.items()}
+        return Work(
+            inputs, {name: y if y is None else y[rows] for name, y in self._outputs.items()}, piece.rows
+        )
+
+    def answer(self, piece: Piece, work: Work) -> Reply | None:
+        """None until its last piece."""
+        unshared = {n: y for n, y in work.outputs.items() if y is not None and self._outputs[n] is None}
+        self._parts.append(unshared)
+        if not piece.is_last:
+            return None
+        if self._parts[1:]:
+            unshared = {name: np.concatenate([part[name] for part in self._parts]) for name in unshared}
+        return Reply(self.request.id, "ok", outputs=unshared)
+
+    def refuse(self, model: str, error: Exception) -> Reply:
+        request = self.request
+        if isinstance(error, UndecodableError):
+            return Reply(request.id, "undecodable")
+        if not isinstance(error, InputError):
+            return Reply(request.id, "failed", f"{model} failed: {error}")
+        shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in request.inputs.items())
+        return Reply(request.id, "invalid", f"the model cannot take {shapes}: {error}")
+
+
+def is_undecoded(work: Work) -> bool:
+    return any(isinstance(x, Picture) and x.failed for x in work.inputs.values())
+
+
+def lost_finiteness(work: Work) -> bool:
+    """Whether finite inputs gave NaN or infinity."""
+    return not _all_finite(work.outputs.values()) and _all_finite(work.tensors.values())
+
+
+def _all_finite(arrays: Iterable[Array | None]) -> bool:
+    """In stretches, to stop early: perf_analyzer sends megabytes of random bits, many of them NaN."""
+    floats = (array.reshape(-1) for array in arrays if array is not None and array.dtype.kind == "f")
+    stretches = (x[start : start + _STRETCH] for x in floats for start in range(0, x.size, _STRETCH))
+    return all(np.isfinite(stretch).all() for stretch in stretches)

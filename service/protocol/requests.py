@@ -1,0 +1,140 @@
+"""A request to run a model, checked against the model's signature. HTTP and gRPC both make these."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from gpu.errors import InputError
+from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec
+from gpu.graph.tensors import Array
+from gpu.kernels.resample import Picture
+from service.protocol.json_data import from_json
+from service.protocol.schemas import InferRequest, RequestInput, RequestOutput, first_problem
+from service.protocol.tensors import DATATYPES, STRINGS, from_bytes
+
+# Clients' shared memory by name; None where that is off.
+Regions = Mapping[str, Array] | None
+
+
+class Wanted(NamedTuple):
+    """How an output goes back: as its best `classes` unless that is 0, and into any `window` of a region."""
+
+    binary: bool = False
+    classes: int = 0
+    window: Array | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    inputs: Mapping[str, Array | Picture]
+    outputs: Mapping[str, Wanted]
+    id: str | None = None
+    timeout_seconds: float | None = None
+
+
+def validated(document: object) -> InferRequest:
+    try:
+        return InferRequest.model_validate(document)
+    except ValidationError as error:
+        example = '{"inputs": [{"name": …, "shape": […], "datatype": …, "data": […]}]}'
+        raise InputError(f"{first_problem(error)}. A request looks like {example}") from None
+
+
+def make_call(
+    request: InferRequest, blobs: Sequence[memoryview | None], signature: Signature, regions: Regions
+) -> Call:
+    """`blobs` has each input's bytes, if it came as bytes."""
+    specs = {spec.name: spec for spec in signature.inputs}
+    _check_names("input", [tensor.name for tensor in request.inputs], list(specs))
+    if missing := specs.keys() - {tensor.name for tensor in request.inputs}:
+        raise InputError(f"the request lacks the inputs {sorted(missing)}")
+    inputs = {}
+    for tensor, blob in zip(request.inputs, blobs, strict=True):
+        try:
+            inputs[tensor.name] = _input(tensor, specs[tensor.name], blob, regions)
+        except InputError as error:
+            raise InputError(f"input {tensor.name!r}: {error}") from None
+    timeout_us = _count(request.parameters, "timeout")
+    return Call(inputs, _outputs(request, signature, regions), request.id, timeout_us / 1e6 or None)
+
+
+def _input(tensor: RequestInput, spec: TensorSpec, blob: memoryview | None, regions: Regions) -> Array:
+    if tensor.datatype != DATATYPES[spec.dtype]:
+        raise InputError(f"its datatype is {tensor.datatype[:40]!r}; send {DATATYPES[spec.dtype]}")
+    shape, window = tuple(tensor.shape), _window(tensor.parameters, regions)
+    _check_shape(shape, spec.dims)
+    if sum(source is not None for source in (tensor.data, blob, window)) != 1:
+        raise InputError(
+            "give it either data or the parameter binary_data_size, or else a shared_memory_region"
+        )
+    if window is not None:
+        return from_bytes(window.data, spec.dtype, shape)
+    return from_json(tensor.data, spec.dtype, shape) if blob is None else from_bytes(blob, spec.dtype, shape)
+
+
+def _check_shape(shape: tuple[int, ...], dims: tuple[int, ...] | None) -> None:
+    if dims is not None and (
+        len(shape) != len(dims)
+        or any(want not in (DYNAMIC, size) for size, want in zip(shape, dims, strict=True))
+    ):
+        advice = ", where -1 is any size" if DYNAMIC in dims else ""
+        if len(shape) == len(dims) - 1 and dims[0] in (DYNAMIC, 1):
+            advice += f"; with a batch axis, yours is {[1, *shape]}"
+        raise InputError(f"its shape is {list(shape)}; send {list(dims)}{advice}")
+    if math.prod(size for size in shape if size) >= 2**40:
+        raise InputError(f"its shape {list(shape)} is more than any body can hold (--max-body-size)")
+
+
+def _outputs(request: InferRequest, signature: Signature, regions: Regions) -> dict[str, Wanted]:
+    dtypes = {spec.name: spec.dtype for spec in signature.outputs}
+    binary = _flag(request.parameters, "binary_data_output", False)
+    if not request.outputs:
+        return dict.fromkeys(dtypes, Wanted(binary))
+    _check_names("output", [output.name for output in request.outputs], list(dtypes))
+
+    def wanted(output: RequestOutput) -> Wanted:
+        classes, window = _count(output.parameters, "classification"), _window(output.parameters, regions)
+        if classes and (window is not None or dtypes[output.name] == STRINGS):
+            raise InputError(f"output {output.name!r}: classification needs numbers, and no shared memory")
+        return Wanted(_flag(output.parameters, "binary_data", binary), classes, window)
+
+    return {output.name: wanted(output) for output in request.outputs}
+
+
+def _window(parameters: Mapping[str, Any] | None, regions: Regions) -> Array | None:
+    if not parameters or (name := parameters.get("shared_memory_region")) is None:
+        return None
+    if regions is None:
+        raise InputError("shared memory is off; start the server with --client-shared-memory")
+    if not isinstance(name, str) or (region := regions.get(name)) is None:
+        raise InputError(f"no shared memory region {name!r:.100} is registered")
+    offset, nbytes = _count(parameters, "shared_memory_offset"), _count(parameters, "shared_memory_byte_size")
+    if "shared_memory_byte_size" not in parameters or offset + nbytes > region.nbytes:
+        raise InputError(
+            f"give a shared_memory_byte_size that ends, after any offset, within the {region.nbytes} bytes "
+            f"of the region {name!r}"
+        )
+    return region[offset : offset + nbytes]
+
+
+def _check_names(kind: str, given: Sequence[str], known: Sequence[str]) -> None:
+    for index, name in enumerate(given):
+        if name not in known:
+            raise InputError(f"the model has no {kind} {name[:100]!r}; its {kind}s are {list(known)}")
+        if name in given[:index]:
+            raise InputError(f"the {kind} {name!r} is listed twice")
+
+
+def _flag(parameters: Mapping[str, Any] | None, name: str, default: bool) -> bool:
+    if not isinstance(value := (parameters or {}).get(name, default), bool):
+        raise InputError(f"the parameter {name} must be true or false")
+    return value
+
+
+def _count(parameters: Mapping[str, Any] | None, name: str) -> int:
+    if type(value := (parameters or {}).get(name, 0)) is not int or value < 0:
+        raise InputError(f"the parameter {name} must be a whole number, from 0 up")
+    return value

@@ -1,0 +1,103 @@
+"""Loading, reloading and unloading the models of the repositories, one change at a time."""
+
+import asyncio
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from gpu.errors import UserError
+from service.config.settings import Settings
+from service.ipc.engine_messages import Unload
+from service.ipc.view import ModelKey
+from service.models.repository import model_folders, versions_in
+from service.models.source import resolve_versions
+from service.protocol.errors import RequestError
+from service.supervisor.process_group import Crew
+
+log = logging.getLogger(__name__)
+
+ModelState = Literal["READY", "UNAVAILABLE", "LOADING", "UNLOADING"]
+
+
+class Entry(NamedTuple):
+    name: str
+    version: str
+    state: ModelState
+    reason: str
+
+
+class ModelControl:
+    def __init__(self, crew: Crew, repositories: Sequence[Path], settings: Settings) -> None:
+        self._crew, self._catalog = crew, crew.catalog
+        self._repositories, self._settings = repositories, settings
+        self._states: dict[str, tuple[ModelState, str]] = {}
+
+    async def index(self) -> list[Entry]:
+        """Every version that is on disk or is served. A `reason` tells of the last load that failed."""
+        on_disk = await asyncio.to_thread(
+            lambda: {name: versions_in(folder) for name, folder in self._folders().items()}
+        )
+        served = {key.labels: key for key in self._catalog.sources}
+        listed = {(name, v) for name, versions in on_disk.items() for v in [*map(str, versions)] or [""]}
+        entries = []
+        for name, version in sorted(listed | served.keys(), key=lambda pair: (pair[0], int(pair[1] or 0))):
+            state, reason = self._states.get(name, ("UNAVAILABLE", ""))
+            if key := served.get((name, version)):
+                state = "READY" if any(key in e.snapshot.models for e in self._crew.running) else "LOADING"
+            entries.append(Entry(name, version, state, reason or "unloaded" * (state == "UNAVAILABLE")))
+        return entries
+
+    async def load(self, name: str) -> None:
+        """The versions that were served go on until the new ones are ready, and stay if those fail."""
+        async with self._crew.changing():
+            folder, old = await self._folder_of(name), self._catalog.versions(name)
+            self._states[name], reason = ("LOADING", ""), ""
+            try:
+                new = self._catalog.keyed(
+                    await asyncio.to_thread(resolve_versions, name, folder, self._settings)
+                )
+                await self._crew.load(new, old)
+                self._catalog.replace(old, new)
+            except UserError as error:
+                reason = str(error)
+                log.error("%s was not loaded: %s", name, reason)
+                raise RequestError(400, reason + "; what was served is unchanged" * bool(old)) from error
+            finally:
+                self._states[name] = "UNAVAILABLE", reason
+            log.info("Loaded %s.", ", ".join(source.title for source in new.values()))
+            await self._retire(old)
+
+    async def unload(self, name: str) -> None:
+        """It returns once the requests that had been read are answered, and the memory is free."""
+        async with self._crew.changing():
+            old = self._catalog.versions(name)
+            if not any(self._catalog.sources[key].versioned for key in old):
+                await self._folder_of(name)
+            self._catalog.replace(old, {})
+            self._states[name] = "UNLOADING", ""
+            try:
+                await self._retire(old)
+            finally:
+                del self._states[name]
+            log.info("Unloaded %s.", name)
+
+    async def _retire(self, keys: Collection[ModelKey]) -> None:
+        await self._crew.retire([key.serial for key in keys])
+        if keys:
+            await self._crew.order(Unload(tuple(keys)))
+
+    async def _folder_of(self, name: str) -> Path:
+        """A name is only looked up in a listing, so it cannot lead out of a repository."""
+        folders = await asyncio.to_thread(self._folders)
+        if any(not self._catalog.sources[key].versioned for key in self._catalog.versions(name)):
+            raise RequestError(400, f"{name} is not from a repository, so only a restart changes it")
+        if name not in folders:
+            raise RequestError(404, f"no repository has a model {name[:100]!r}; they have {list(folders)}")
+        return folders[name]
+
+    def _folders(self) -> Mapping[str, Path]:
+        try:
+            return model_folders(self._repositories)
+        except UserError as error:
+            raise RequestError(400, str(error)) from error

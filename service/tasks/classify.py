@@ -1,0 +1,56 @@
+"""A classifier's answer."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from gpu.graph.tensors import Array
+from service.protocol.errors import RequestError
+from service.protocol.tensors import STRINGS
+
+
+def class_scores(outputs: Mapping[str, Array], rows: int) -> Array | None:
+    """The first row's scores, if the outputs are a classifier's: one float tensor of [rows, classes]."""
+    first, *others = outputs.values()
+    if others or first.ndim != 2 or first.dtype.kind != "f" or len(first) != rows or first.shape[1] < 2:
+        return None
+    scores: Array = first[0]
+    return scores
+
+
+def top_classes(
+    row: Array, are_probabilities: bool, labels: Mapping[int, str], count: int
+) -> list[dict[str, object]]:
+    scores = row.astype(np.float64)
+    if not are_probabilities:
+        with np.errstate(invalid="ignore"):
+            scores = np.exp(scores - scores.max())
+        scores /= scores.sum()
+    if not np.isfinite(scores).all():
+        raise RequestError(
+            500, "the model gave NaN or infinity for this image; try a wider --precision", "failed"
+        )
+    return [
+        {"index": index, "label": labels.get(index) or None, "score": float(scores[index])}
+        for index in _best(scores, count)
+    ]
+
+
+def classification(output: Array, count: int, has_batch: bool, labels: Mapping[int, str]) -> Array:
+    """Triton's form: "value:index:label" for the largest values of each row, or of the whole output."""
+    rows = output.reshape(len(output) if has_batch else 1, -1 if output.size else 0)
+    form = "f" if output.dtype.kind == "f" else "d"
+
+    def entry(row: Array, index: int) -> str:
+        return f"{row[index].item():{form}}:{index}" + (f":{labels[index]}" if labels.get(index) else "")
+
+    entries = [[entry(row, index) for index in _best(row.astype(np.float64), count)] for row in rows]
+    return np.array(entries if has_batch else entries[0], STRINGS)
+
+
+def _best(scores: Array, count: int) -> list[int]:
+    """Of equal scores the first wins, and NaN comes last."""
+    losses, near = -scores, np.arange(len(scores))
+    if count < len(scores):
+        near = np.flatnonzero(~(losses > np.partition(losses, count - 1)[count - 1]))
+    return list(near[np.argsort(losses[near], kind="stable")[:count]].tolist())

@@ -1,0 +1,66 @@
+"""Which JPEGs may go to the GPU. nvJPEG reports no damage, and decodes some rare kinds wrongly."""
+
+import io
+from contextlib import suppress
+
+import numpy as np
+import simplejpeg
+from PIL import ExifTags, Image
+
+from gpu.kernels.resample import MOST_PIXELS, Cut, Picture, upright_size
+from service.config.image import ImageSettings
+from service.tasks.preprocess import ImageInput, framing, tensor_shape
+
+_SHORTEST_SIDE = 16
+_BASELINE, _TABLES, _SCAN, _METADATA = 0xC0, 0xDB, 0xDA, 0xE1
+# Huffman tables, the restart interval, a comment, and the application segments.
+_HARMLESS = {0xC4, 0xDD, 0xFE, *range(0xE0, 0xF0)}
+_SUBSAMPLINGS = ("444", "422", "420", "Gray")
+
+
+def for_gpu(data: memoryview, target: ImageInput, settings: ImageSettings) -> Picture | None:
+    """None for all else, which Pillow then decodes or refuses."""
+    try:
+        if not (markers := _baseline_markers(data)):
+            return None
+        height, width, colours, subsampling = simplejpeg.decode_jpeg_header(data)
+        is_usual = colours in ("YCbCr", "Gray") and subsampling in _SUBSAMPLINGS
+        if not is_usual or min(height, width) < _SHORTEST_SIDE or height * width > MOST_PIXELS:
+            return None
+        # At an eighth of the size, this does little but read the whole scan. For one that is cut off,
+        # nvJPEG would leave an earlier caller's pixels in place.
+        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, strict=True)
+        orientation = _orientation(data) if _METADATA in markers else 1
+    except (ValueError, IndexError, KeyError, OSError):
+        return None
+    size, box = framing(upright_size(width, height, orientation), target, settings)
+    return Picture(
+        np.frombuffer(data, np.uint8), Cut(width, height, orientation, *box), tensor_shape(target, size)
+    )
+
+
+def _baseline_markers(data: memoryview) -> set[int]:
+    """Those before the scan, if the file is baseline with 8-bit tables and all its colours in that scan."""
+    markers: set[int] = set()
+    at, components = 2, 0
+    while bytes(data[:2]) == b"\xff\xd8" and data[at] == 0xFF and at < 1 << 20:
+        marker, length = data[at + 1], int.from_bytes(data[at + 2 : at + 4])
+        if marker == _SCAN:
+            return markers if data[at + 4] == components else set()
+        if marker == _BASELINE:
+            components = data[at + 9]
+        elif not (
+            max(data[at + 4 : at + 2 + length : 65]) < 16 if marker == _TABLES else marker in _HARMLESS
+        ):
+            break
+        markers.add(marker)
+        at += 2 + length
+    return set()
+
+
+def _orientation(data: memoryview) -> int:
+    # A damaged EXIF block is no reason to refuse the pixels.
+    with suppress(SyntaxError, ValueError, TypeError):
+        found = Image.open(io.BytesIO(data), formats=["JPEG"]).getexif().get(ExifTags.Base.Orientation, 1)
+        return int(found) if found in range(1, 9) else 1
+    return 1

@@ -1,0 +1,148 @@
+"""From a decoded picture to a model's input tensor."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from gpu.errors import InputError
+from gpu.graph.onnx_file import DYNAMIC, Signature
+from gpu.graph.tensors import Array
+from gpu.kernels.resample import FILTERS, Recipe
+from service.config.image import ImageSettings
+from service.protocol.errors import RequestError
+
+# For a model that takes pictures at their own size. As float32, this is 192 MiB.
+_MOST_UNRESIZED_PIXELS = 4096 * 4096
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """A model's one input, seen as a picture. A height or width may be DYNAMIC."""
+
+    name: str
+    dtype: str
+    batch: int
+    channels: int
+    size: tuple[int, int]
+    channels_last: bool
+
+
+def takes_images(signature: Signature) -> bool:
+    try:
+        image_input(signature)
+    except InputError:
+        return False
+    return True
+
+
+def image_input(signature: Signature) -> ImageInput:
+    spec = signature.inputs[0] if len(signature.inputs) == 1 else None
+    if (
+        spec
+        and spec.dims
+        and len(spec.dims) == 4
+        and (spec.dtype == "uint8" or spec.dtype.startswith("float"))
+    ):
+        n, a, b, c = spec.dims
+        if a in (1, 3) or (a == DYNAMIC and c not in (1, 3)):
+            return ImageInput(
+                spec.name, spec.dtype, max(1, n), 1 if a == 1 else 3, (b, c), channels_last=False
+            )
+        if c in (1, 3):
+            return ImageInput(spec.name, spec.dtype, max(1, n), c, (a, b), channels_last=True)
+    raise InputError(
+        "this model does not take one image, [N, C, H, W] or [N, H, W, C]; send tensors to /infer"
+    )
+
+
+def gpu_recipe(signature: Signature, settings: ImageSettings) -> Recipe | None:
+    """How the GPU makes the tensor that `to_tensor` does, where it can."""
+    if not takes_images(signature) or settings.resample not in FILTERS:
+        return None
+    if (target := image_input(signature)).batch > 1 or not _suits(settings, target):
+        return None
+    mean, std = (np.resize(values, target.channels) for values in (settings.mean, settings.std))
+    factors, shifts = (
+        ([1], [0]) if target.dtype == "uint8" else ((settings.scale / std).tolist(), (-mean / std).tolist())
+    )
+    bgr = settings.channel_order == "bgr"
+    return Recipe(
+        target.dtype,
+        target.channels,
+        target.channels_last,
+        bgr,
+        settings.resample,
+        tuple(factors),
+        tuple(shifts),
+    )
+
+
+def tensor_shape(target: ImageInput, size: tuple[int, int]) -> tuple[int, ...]:
+    """What `to_tensor` gives where the settings have this size."""
+    height, width = (given if own == DYNAMIC else own for given, own in zip(size, target.size, strict=True))
+    row = (height, width, target.channels) if target.channels_last else (target.channels, height, width)
+    return target.batch, *row
+
+
+def to_tensor(image: Image.Image, target: ImageInput, settings: ImageSettings) -> Array:
+    """A file with a fixed batch gets the picture in every row."""
+    (height, width), box = framing(image.size, target, settings)
+    image = image.convert("L") if target.channels == 1 else image
+    resized = image.resize((width, height), Image.Resampling[settings.resample.upper()], box)
+    pixels = np.asarray(resized).reshape(height, width, -1)
+    pixels = pixels[..., ::-1] if settings.channel_order == "bgr" else pixels
+    pixels = pixels if target.channels_last else np.ascontiguousarray(pixels.transpose(2, 0, 1))
+    if target.dtype != "uint8":
+        if not _suits(settings, target):
+            raise RequestError(
+                500, f"the model's image mean and std must have 1 or {target.channels} values", "failed"
+            )
+        axes = (-1,) if target.channels_last else (-1, 1, 1)
+        mean, std = (np.array(values, np.float32).reshape(axes) for values in (settings.mean, settings.std))
+        pixels = (pixels * np.float32(settings.scale) - mean) / std
+    return np.broadcast_to(pixels.astype(target.dtype, copy=False), (target.batch, *pixels.shape))
+
+
+def framing(
+    picture: tuple[int, int], target: ImageInput, settings: ImageSettings
+) -> tuple[tuple[int, int], tuple[float, float, float, float]]:
+    """For an upright picture's width and height: the tensor's height and width, and the box that fills it.
+
+    Resizing and cropping are one step, so that a long, thin picture never becomes a huge one.
+    """
+    (across, down), (height, width) = picture, _size(picture, target, settings)
+    full_height, full_width = (math.floor(side / settings.crop_fraction + 1e-6) for side in (height, width))
+    if settings.keep_aspect:
+        full_height, full_width = (
+            max(full_height, full_width * down // across),
+            max(full_width, full_height * across // down),
+        )
+    margins = (full_height - height, full_width - width)
+    top, left = (round(margin / 2) if settings.crop_rounding == "even" else margin // 2 for margin in margins)
+    xs = [x * across / full_width for x in (left, left + width)]
+    ys = [y * down / full_height for y in (top, top + height)]
+    return (height, width), (xs[0], ys[0], xs[1], ys[1])
+
+
+def _size(picture: tuple[int, int], target: ImageInput, settings: ImageSettings) -> tuple[int, int]:
+    """The model's own size, else the configured one, else the picture's, which keeps its aspect."""
+    (across, down), (height, width) = picture, target.size
+    if settings.size:
+        return (settings.size[0] if height == DYNAMIC else height), (
+            settings.size[1] if width == DYNAMIC else width
+        )
+    scale = height / down if height != DYNAMIC else width / across if width != DYNAMIC else 1
+    height = max(1, round(down * scale)) if height == DYNAMIC else height
+    width = max(1, round(across * scale)) if width == DYNAMIC else width
+    if DYNAMIC in target.size and height * width > _MOST_UNRESIZED_PIXELS:
+        limit = f"{_MOST_UNRESIZED_PIXELS:,} pixels"
+        raise RequestError(
+            413, f"the model would get {width}×{height}, over the limit of {limit}; send a smaller image"
+        )
+    return height, width
+
+
+def _suits(settings: ImageSettings, target: ImageInput) -> bool:
+    return {len(settings.mean), len(settings.std)} <= {1, target.channels}

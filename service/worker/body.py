@@ -1,0 +1,97 @@
+"""Bodies: reading one whatever its encoding, and compressing an answer."""
+
+import zlib
+from collections.abc import AsyncGenerator
+from typing import TypeVar
+
+from pydantic import BaseModel
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import Request
+from starlette.responses import Response
+
+from service.protocol import schemas
+from service.protocol.errors import RequestError
+from service.worker.exchange import exchange_of, too_large
+from service.worker.state import state_of
+
+Document = TypeVar("Document", bound=BaseModel)
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_FORMATS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+
+
+async def read_body(request: Request) -> memoryview:
+    """It lasts until the request is answered."""
+    encoding = request.headers.get("content-encoding", "identity").strip().lower()
+    if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
+        raise RequestError(415, f"Content-Encoding {encoding!r} is not supported; send gzip, deflate or none")
+    state, exchange = state_of(request), exchange_of(request.scope)
+    body = await exchange.body()
+    if encoding in ("", "identity"):
+        return body
+    expanded = await state.compute(lambda: _decompress(body, encoding, state.settings.max_body_size))
+    state.pools.charge(len(expanded), exchange.claims)
+    return memoryview(expanded)
+
+
+async def read_document(request: Request, kind: type[Document], advice: str) -> Document:
+    text = bytes(await read_body(request)).strip() or b"{}"
+    return schemas.checked(lambda: kind.model_validate_json(text), advice)
+
+
+async def refuse_other_sites(request: Request) -> None:
+    """Any web page can make its visitor's browser send a POST to a server on their machine."""
+    if request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        raise RequestError(403, "these routes take no request from another site's page")
+
+
+async def compressed(request: Request, response: Response) -> Response:
+    """Only for a client that asks for one encoding alone, as Triton's do. Most others offer a list without
+    being told to, and would be slowed down."""
+    if (encoding := request.headers.get("accept-encoding", "").lower()) in _FORMATS:
+        response.body = await state_of(request).compute(
+            lambda: zlib.compress(response.body, 1, _FORMATS[encoding])
+        )
+        response.headers.update({"content-encoding": encoding, "content-length": str(len(response.body))})
+    return response
+
+
+async def read_file(request: Request) -> memoryview:
+    """The body itself, or the one file of a multipart form."""
+    body = await read_body(request)
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return body
+
+    async def stream() -> AsyncGenerator[bytes]:
+        yield bytes(body)
+
+    parser = MultiPartParser(request.headers, stream(), max_files=1, max_fields=16)
+    parser.spool_max_size = len(body)  # never to disk
+    try:
+        form = await parser.parse()
+    except MultiPartException as error:
+        raise RequestError(400, f"send a form with one file. {error.message}") from error
+    try:
+        for _, value in form.multi_items():
+            if isinstance(value, UploadFile):
+                return memoryview(await value.read())
+    finally:
+        await form.close()
+    raise RequestError(400, "the form has no file; send one, as with curl -F file=@photo.jpg")
+
+
+def _decompress(data: memoryview, encoding: str, limit_bytes: int) -> bytes:
+    # Some clients send "deflate" without the zlib header that it should have.
+    bare = encoding == "deflate" and int.from_bytes(data[:2]) % 31 != 0
+    decompressor = zlib.decompressobj(-zlib.MAX_WBITS if bare else _GZIP_OR_ZLIB)
+    try:
+        body = decompressor.decompress(data, limit_bytes + 1)
+    except zlib.error as error:
+        raise RequestError(400, f"the body is not valid {encoding}: {error}") from error
+    if len(body) > limit_bytes:
+        raise too_large("the decompressed body", limit_bytes)
+    if not decompressor.eof or decompressor.unused_data:
+        raise RequestError(
+            400, f"the body must be one whole {encoding} stream; it is cut off or has more after it"
+        )
+    return body

@@ -1,0 +1,132 @@
+"""A worker's sockets to the engines, and the requests that are out on them."""
+
+import asyncio
+import itertools
+import socket
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from typing import NamedTuple, cast
+
+from service.ipc import wire
+from service.ipc.memory import OWN_BLOCK
+from service.ipc.pools import Claims
+from service.ipc.wire import Cancel, Infer, Reply
+from service.protocol.errors import RequestError, unavailable
+
+
+class _Pending(NamedTuple):
+    """`serials` are those of its model and its regions."""
+
+    reply: asyncio.Future[Reply]
+    claims: Claims
+    serials: Collection[int]
+    rows: int
+
+
+class _Link(asyncio.Protocol):
+    def __init__(self, dispatcher: "Dispatcher", engine: int) -> None:
+        self._dispatcher, self._engine, self._decoder = dispatcher, engine, wire.Decoder()
+        self.pending: dict[int, _Pending] = {}
+        self.rows = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._dispatcher.links.append(self)
+
+    def send(self, order: Infer | Cancel) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(wire.encode_order(order))
+
+    def data_received(self, data: bytes) -> None:
+        for reply in self._decoder.replies(data):
+            pending = self._close(reply.id)
+            pending.claims.let_go()
+            if not pending.reply.done():
+                pending.reply.set_result(reply)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._dispatcher.links.remove(self)
+        self.fail(unavailable("the engine ended before it answered", "failed"))
+        self._dispatcher.quarantine[self._engine] += [self._close(id).claims for id in list(self.pending)]
+
+    def fail(self, error: RequestError) -> None:
+        for pending in self.pending.values():
+            _fail(pending.reply, error)
+
+    def _close(self, request_id: int) -> _Pending:
+        pending = self.pending.pop(request_id)
+        self.rows -= pending.rows
+        self._dispatcher.uses.subtract(pending.serials)
+        return pending
+
+
+class Dispatcher:
+    """An engine that was cut off may still write, so its requests' memory stays in `quarantine` until the
+    next one has started. `uses` counts the requests for each serial of a model or a region."""
+
+    def __init__(self, worker: int, workers: int, spin_seconds: float) -> None:
+        self.ids, self._spin_seconds = itertools.count(worker, workers), spin_seconds
+        self.links: list[_Link] = []
+        self.quarantine: defaultdict[int, list[Claims]] = defaultdict(list)
+        self.uses: Counter[int] = Counter()
+
+    async def link(self, engine: int, end: socket.socket) -> None:
+        await asyncio.get_running_loop().create_unix_connection(lambda: _Link(self, engine), sock=end)
+        for claims in self.quarantine.pop(engine, ()):
+            claims.let_go()
+
+    async def run(
+        self, request: Infer, claims: Claims, timeout_seconds: float | None, is_alone: bool
+    ) -> Reply:
+        """On the engine with the least to do. Cancelling drops the request unless it has started."""
+        if not self.links:
+            raise unavailable("the engine is restarting")
+        self.links.append(self.links.pop(0))
+        link, loop = min(self.links, key=lambda link: link.rows), asyncio.get_running_loop()
+        tensors = (*request.inputs.values(), *request.outputs.values())
+        regions = {tensor.block for tensor in tensors if tensor} - {OWN_BLOCK}
+        pending = _Pending(loop.create_future(), claims, (request.model, *regions), request.rows or 1)
+        link.pending[request.id] = pending
+        link.rows += pending.rows
+        self.uses.update(pending.serials)
+        claims.hold()
+        link.send(request)
+
+        def expire() -> None:
+            # A caller may use its region again once it has an answer, so that waits for the engine's word.
+            if regions:
+                link.send(Cancel(request.id))
+            else:
+                _fail(pending.reply, timed_out())
+
+        timer = None if timeout_seconds is None else loop.call_later(timeout_seconds, expire)
+        try:
+            deadline = time.monotonic() + self._spin_seconds
+            while is_alone and not pending.reply.done() and time.monotonic() < deadline:
+                await asyncio.sleep(0)
+            return await pending.reply
+        finally:
+            if timer:
+                timer.cancel()
+            if request.id in link.pending:
+                link.send(Cancel(request.id))
+
+    async def retire(self, serials: Collection[int]) -> None:
+        while any(self.uses[serial] for serial in serials):
+            await asyncio.sleep(0.002)
+        for serial in serials:
+            del self.uses[serial]
+
+    def fail(self, error: RequestError) -> None:
+        for link in self.links:
+            link.fail(error)
+
+
+def timed_out() -> RequestError:
+    return unavailable("the request's timeout expired")
+
+
+def _fail(reply: asyncio.Future[Reply], error: RequestError) -> None:
+    if not reply.done():
+        reply.set_exception(error)

@@ -1,0 +1,104 @@
+"""What every request goes through: its id, its key, the drain, and the access log."""
+
+import asyncio
+import itertools
+import logging
+import re
+import secrets
+import time
+from collections.abc import Mapping
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from service.config.logs import request_id
+from service.protocol.errors import CLIENT_GONE, RequestError, unavailable
+from service.worker.exchange import exchange_of
+from service.worker.state import State
+
+log = logging.getLogger(__name__)
+
+_OPEN_PATHS = ("/v2/health/live", "/v2/health/ready", "/metrics")
+_USABLE_ID = re.compile(r"[!-~]{1,128}")
+_OWN_PREFIX, _own_numbers = secrets.token_hex(6) + "-", itertools.count()
+_HEADERS = {
+    503: [(b"retry-after", b"1")],
+    401: [(b"www-authenticate", b"Bearer"), (b"www-authenticate", b'Basic realm="convserve"')],
+}
+
+
+def name_request(given: str | None) -> None:
+    """The first usable id that the caller gives stands. Until then, the request has one of the server's."""
+    known = request_id.get()
+    if given and (not known or known.startswith(_OWN_PREFIX)) and _USABLE_ID.fullmatch(given):
+        request_id.set(given)
+    elif not known:
+        request_id.set(f"{_OWN_PREFIX}{next(_own_numbers)}")
+
+
+class Passage:
+    """A context for one request. `admit` raises RequestError, and `status` is what the log will say."""
+
+    def __init__(self, state: State, method: str, path: str, given_id: str | None) -> None:
+        self._state, self._method, self._path = state, method, path
+        self._started, self._is_counted, self.status = time.perf_counter(), False, CLIENT_GONE
+        request_id.set(None)
+        name_request(given_id)
+
+    def __enter__(self) -> "Passage":
+        return self
+
+    def admit(self, authorization: bytes) -> None:
+        if not self._state.credentials.admits(authorization):
+            raise RequestError(401, "send a valid key, in the header Authorization: Bearer KEY")
+        if self._state.view.draining:
+            raise unavailable("the server is stopping")
+        self._state.under_way += 1
+        self._is_counted = True
+
+    def __exit__(self, *_: object) -> None:
+        self._state.under_way -= self._is_counted
+        if self._state.settings.access_log:
+            path, seconds = self._path[:200], round(time.perf_counter() - self._started, 6)
+            fields = {"method": self._method, "path": path, "status": self.status, "seconds": seconds}
+            log.info(
+                "%s %a %d %.1f ms", self._method, path, self.status, 1e3 * seconds, extra={"fields": fields}
+            )
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, state: State) -> None:
+        self._app, self._state = app, state
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange, headers = exchange_of(scope), dict(scope["headers"])
+        given_id = headers.get(b"x-request-id", b"").decode("latin-1")
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                passage.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", str(request_id.get()).encode())]
+            await send(message)
+
+        exchange.task = asyncio.current_task()
+        try:
+            with Passage(self._state, scope["method"], scope["path"], given_id) as passage:
+                app = self._app
+                try:
+                    if scope["path"] not in _OPEN_PATHS:
+                        passage.admit(headers.get(b"authorization", b""))
+                except RequestError as error:
+                    app = error_response(error.status, str(error))
+                if not exchange.is_gone:
+                    await app(scope, receive, send_with_id)
+        except asyncio.CancelledError:
+            if not exchange.is_gone:
+                raise
+        finally:
+            exchange.close()
+
+
+def error_response(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+    response = JSONResponse({"error": message.encode(errors="replace").decode()}, status, headers)
+    response.raw_headers += _HEADERS.get(status, ())
+    return response

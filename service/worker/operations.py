@@ -1,0 +1,177 @@
+"""All that HTTP and gRPC both offer, but for inference. The documents have the protocol's field names."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from gpu.graph.onnx_file import DYNAMIC, TensorSpec
+from service import __version__
+from service.ipc import counters, worker_messages
+from service.ipc.view import ModelKey
+from service.protocol import schemas
+from service.protocol.errors import RequestError, unavailable
+from service.protocol.tensors import DATATYPES
+from service.worker.state import State
+
+Document = dict[str, Any]
+_EXTENSIONS = ("binary_tensor_data", "classification", "model_configuration", "statistics")
+
+
+def require_live(state: State) -> None:
+    if not state.view.live:
+        raise RequestError(503, "the server has given up restarting a process; its log says why", "failed")
+
+
+def require_ready(state: State, model: str | None = None, version: str | None = None) -> None:
+    if model is not None:
+        state.view.model(model, version)
+    require_live(state)
+    if state.view.draining:
+        raise unavailable("the server is stopping")
+    if not state.dispatcher.links:
+        raise unavailable("the engine is loading its models")
+
+
+def server_metadata(state: State) -> Document:
+    switches = {
+        "model_repository": state.settings.model_control,
+        "system_shared_memory": state.settings.client_shared_memory,
+    }
+    extensions = [*_EXTENSIONS, *(name for name, is_on in switches.items() if is_on)]
+    return {"name": "convserve", "version": __version__, "extensions": extensions}
+
+
+def model_metadata(state: State, name: str, version: str | None) -> Document:
+    def tensors(specs: Sequence[TensorSpec]) -> list[Document]:
+        return [{"name": s.name, "datatype": DATATYPES[s.dtype], "shape": _dims(s)} for s in specs]
+
+    signature = state.view.model(name, version).signature
+    return {
+        "name": name,
+        "versions": [key.version for key in state.view.versions[name]],
+        "platform": "onnx_onnxv1",
+        "inputs": tensors(signature.inputs),
+        "outputs": tensors(signature.outputs),
+    }
+
+
+def model_config(state: State, name: str, version: str | None) -> Document:
+    """As in Triton, a model that batches has no batch axis in its `dims`, and any other has a size of 0."""
+    model = state.view.model(name, version)
+
+    def tensors(specs: Sequence[TensorSpec], **more: object) -> list[Document]:
+        types = {s.name: "TYPE_" + DATATYPES[s.dtype].replace("BYTES", "STRING") for s in specs}
+        return [
+            {"name": s.name, "data_type": types[s.name], "dims": _dims(s)[model.mergeable :], **more}
+            for s in specs
+        ]
+
+    def instance(device: str) -> Document:
+        kind, _, number = device.partition(".")[0].partition(":")
+        return {
+            "name": device,
+            "count": 1,
+            "kind": "KIND_CPU" if kind == "cpu" else "KIND_GPU",
+            "gpus": [int(number)] if number else [],
+        }
+
+    batching = {"max_queue_delay_microseconds": round(model.max_delay_seconds * 1e6)}
+    return {
+        "name": name,
+        "platform": "onnx_onnxv1",
+        "backend": "convserve",
+        "version_policy": {"specific": {"versions": [int(key.version) for key in state.view.versions[name]]}},
+        "max_batch_size": model.max_rows * model.mergeable,
+        "input": tensors(model.signature.inputs, format="FORMAT_NONE", optional=False),
+        "output": tensors(model.signature.outputs),
+        "instance_group": [instance(device) for device in model.devices],
+        **({"dynamic_batching": batching} if model.mergeable else {}),
+    }
+
+
+def statistics(state: State, name: str | None, version: str | None) -> Document:
+    """With no name, of every model; with no version, of every version."""
+    keys = list(state.view.loaded)
+    if name is not None:
+        found = state.view.find(name, version)
+        keys = [found] if version else list(state.view.versions[name])
+    return {"model_stats": [_statistics(state, key) for key in keys]}
+
+
+async def repository_index(state: State, only_ready: bool) -> list[Document]:
+    _require_control(state)
+    entries: list[Document] = await state.supervisor.ask(worker_messages.ListRepositories(only_ready))
+    return entries
+
+
+async def change_model(
+    state: State, action: Literal["load", "unload"], name: str, parameters: Mapping[str, Any] | None
+) -> None:
+    _require_control(state)
+    if parameters and action == "load":
+        raise RequestError(400, "a load takes no parameters; put the config and the files in the repository")
+    await state.supervisor.ask(worker_messages.ChangeModel(action, name))
+
+
+def region_status(state: State, name: str | None) -> list[Document]:
+    _require_shared_memory(state)
+    found = [region for region in state.view.regions.values() if name in (None, region.name)]
+    if name is not None and not found:
+        raise RequestError(404, f"no shared memory region {name[:100]!r} is registered")
+    return [{"name": r.name, "key": r.key, "offset": r.offset, "byte_size": r.nbytes} for r in found]
+
+
+async def register_region(state: State, name: str, region: schemas.RegionRequest) -> None:
+    _require_shared_memory(state)
+    if not 0 < len(name) < 256:
+        raise RequestError(400, "a region's name has from 1 to 255 characters")
+    await state.supervisor.ask(
+        worker_messages.RegisterRegion(name, region.key, region.offset, region.byte_size)
+    )
+
+
+async def unregister_region(state: State, name: str | None) -> None:
+    _require_shared_memory(state)
+    await state.supervisor.ask(worker_messages.UnregisterRegion(name))
+
+
+def _require_control(state: State) -> None:
+    if not state.settings.model_control:
+        raise RequestError(403, "the repository routes are off; start the server with --model-control")
+
+
+def _require_shared_memory(state: State) -> None:
+    if not state.settings.client_shared_memory:
+        raise RequestError(403, "shared memory is off; start the server with --client-shared-memory")
+
+
+def _dims(spec: TensorSpec) -> list[int]:
+    return [DYNAMIC] if spec.dims is None else list(spec.dims)
+
+
+def _statistics(state: State, key: ModelKey) -> Document:
+    """Copies overlap with other batches' kernels, so they count as part of `compute_infer`."""
+    totals = state.ledger.totals(key.slot)
+    failures = sum(int(totals[cell]) for outcome, cell in counters.OUTCOMES.items() if outcome != "ok")
+    ran = counters.QUEUE_SECONDS.count(totals)
+    durations = {
+        "success": (counters.REQUEST_SECONDS.count(totals), counters.REQUEST_SECONDS.total(totals)),
+        "fail": (failures, totals[counters.FAILED_SECONDS]),
+        "queue": (ran, counters.QUEUE_SECONDS.total(totals)),
+        "compute_input": (ran, 0),
+        "compute_infer": (ran, totals[counters.CALLER_SECONDS]),
+        "compute_output": (ran, 0),
+        "cache_hit": (0, 0),
+        "cache_miss": (0, 0),
+    }
+    return {
+        "name": key.name,
+        "version": key.version,
+        "last_inference": int(totals[counters.LAST_REQUEST_TIME] * 1e3),
+        "inference_count": int(counters.BATCH_SIZE.total(totals)),
+        "execution_count": counters.BATCH_SIZE.count(totals),
+        "inference_stats": {
+            name: {"count": n, "ns": int(seconds * 1e9)} for name, (n, seconds) in durations.items()
+        },
+        "batch_stats": [],
+        "memory_usage": [],
+    }

@@ -1,0 +1,87 @@
+"""Giving a call's tensors their places in shared memory. Those that already have one are not copied."""
+
+import itertools
+import math
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from gpu.errors import InputError
+from gpu.graph.tensors import Array, Dims
+from gpu.kernels.resample import Picture
+from service.ipc.memory import SharedTensor
+from service.ipc.pools import Claims, Pools, aligned
+from service.ipc.view import Served
+from service.ipc.wire import Infer
+from service.protocol.requests import Call
+from service.protocol.tensors import from_bytes, to_bytes
+
+
+async def place(number: int, model: Served, call: Call, pools: Pools, claims: Claims) -> Infer:
+    memory, rows = pools.memory, _common_rows(call.inputs) if model.mergeable else None
+    arrays = {name: x.jpeg if isinstance(x, Picture) else x for name, x in call.inputs.items()}
+    located = {name: memory.locate(array) for name, array in arrays.items()}
+    data = {name: to_bytes(array) for name, array in arrays.items() if not located[name]}
+    known = _known_outputs(model, call, rows)
+    inputs = {name: tensor for name, tensor in located.items() if tensor}
+    outputs: dict[str, SharedTensor | None] = dict.fromkeys(call.outputs)
+    for name, y in list(known.items()):
+        window = call.outputs[name].window
+        if window is not None and (own := memory.locate(fitted(name, window, y))):
+            outputs[name] = own
+            del known[name]
+    sizes = [*map(len, data.values()), *(y.nbytes for y in known.values())]
+    *starts, nbytes = itertools.accumulate(map(aligned, sizes), initial=0)
+    offset = await pools.for_tensors(nbytes, sum(sizes[: len(data)]), model.key, claims) if nbytes else 0
+    places = (offset + start for start in starts)
+    for name, blob in data.items():
+        inputs[name] = SharedTensor(arrays[name].dtype.name, arrays[name].shape, next(places), len(blob))
+        memory.raw(inputs[name]).data[:] = blob
+    outputs |= {name: y._replace(offset=next(places)) for name, y in known.items()}
+    cut = None
+    for name, x in call.inputs.items():
+        if isinstance(x, Picture):
+            inputs[name], cut = inputs[name]._replace(shape=x.shape), x.cut
+    return Infer(number, model.key.serial, rows, inputs, outputs, cut, time.perf_counter())
+
+
+def write_to(window: Array, name: str, array: Array) -> None:
+    data = to_bytes(array)
+    _require_room(name, window, len(data))
+    window.data[: len(data)] = data
+
+
+def fitted(name: str, window: Array, y: SharedTensor) -> Array:
+    _require_room(name, window, y.nbytes)
+    return from_bytes(window[: y.nbytes].data, y.dtype, y.shape)
+
+
+def _require_room(name: str, window: Array, nbytes: int) -> None:
+    if nbytes > window.nbytes:
+        raise InputError(
+            f"output {name!r} is {nbytes} bytes, but its shared_memory_byte_size is {window.nbytes}"
+        )
+
+
+def _known_outputs(model: Served, call: Call, rows: int | None) -> dict[str, SharedTensor]:
+    """Those whose size is known ahead, with no offset yet."""
+    batch: Dims = (rows,) if rows else ()
+    planned = model.outputs.get(
+        tuple(call.inputs[x.name].shape[len(batch) :] for x in model.signature.inputs), {}
+    )
+    known = {}
+    for spec in model.signature.outputs:
+        if spec.name in call.outputs and spec.name in planned:
+            shape = (*batch, *planned[spec.name])
+            known[spec.name] = SharedTensor(
+                spec.dtype, shape, 0, math.prod(shape) * np.dtype(spec.dtype).itemsize
+            )
+    return known
+
+
+def _common_rows(inputs: Mapping[str, Array | Picture]) -> int:
+    rows = {name: x.shape[0] for name, x in inputs.items()}
+    if len(set(rows.values())) > 1 or 0 in rows.values():
+        raise InputError(f"every input needs the same number of rows, and at least one; they have {rows}")
+    return next(iter(rows.values()))

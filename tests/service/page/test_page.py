@@ -1,0 +1,141 @@
+"""The status page and the report, in a real browser."""
+
+import base64
+import json
+import shutil
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+
+from gpu.plan.l2 import Finding, L2Window, Scheme, Share
+from gpu.plan.l2_verdict import decide, trial
+from service.cli.plan import plan_for_h100
+from service.config.settings import Settings
+from service.models.source import resolve_models
+from service.page import write_report
+from tests import photos
+from tests.onnx_models import random_inputs, residual_network, save
+from tests.servers import convserve, serving, traffic
+
+pytestmark = pytest.mark.browser
+
+MARKUP = '</script><img src=x onerror="document.title=1">&amp;$style'
+DROP = """([box, data, name]) => {
+  const dataTransfer = new DataTransfer();
+  dataTransfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], name));
+  box.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true, cancelable: true }));
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (
+        program := shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    ):
+        pytest.skip("no Chromium is on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=program)
+
+
+def expect(locator):
+    """Playwright is imported late, so that the `gpu` tests can be collected without it."""
+    from playwright.sync_api import expect
+
+    return expect(locator)
+
+
+@contextmanager
+def opened(browser, url):
+    """It must raise no error, break no rule of its own policy, and load nothing from elsewhere."""
+    page, problems, requested = browser.new_page(), [], []
+    page.on("pageerror", lambda error: problems.append(str(error)))
+    page.on("console", lambda message: "Failed to load" in message.text or problems.append(message.text))
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto(url)
+    yield page
+    assert problems == []
+    assert [address for address in requested if not address.startswith((url, "blob:"))] == []
+    page.close()
+
+
+def with_markup():
+    model = residual_network()
+    model.graph.node[0].name = MARKUP
+    return model
+
+
+def test_the_report_shows_each_buckets_layers_and_buffers_with_names_as_text(browser, tmp_path):
+    path, report = save(with_markup(), tmp_path / "<b>net.onnx"), tmp_path / "plan.html"
+    result = convserve("plan", path, "--for-h100", "--max-batch-size", "2", "--html", report, "--json")
+    assert result.returncode == 0, result.stderr
+    with opened(browser, report.as_uri()) as page:
+        for program in json.loads(result.stdout)["programs"]:
+            page.get_by_role("button", name=program["shape"]).click()
+            kernels = [f"{step['provider']} {step['algorithm']}" for step in program["steps"]]
+            expect(page.locator("#layers tbody code")).to_have_text(kernels)
+            expect(page.locator("#arena .buffer")).to_have_count(len(program["layout"]))
+        expect(page.locator("#layers")).to_contain_text(MARKUP)
+        expect(page.locator("#memory")).to_contain_text("<b>net")
+        expect(page.locator("img, #photo, #traffic")).to_have_count(0)
+        assert page.title() == "convserve"
+
+
+def test_the_report_shows_times_shares_and_what_each_size_of_the_l2_did(browser, tmp_path):
+    settings = Settings(max_batch_size=1)
+    sources = resolve_models([str(save(residual_network(), tmp_path / "net.onnx"))], settings)
+    [(source, info)] = plan_for_h100(sources, settings).models
+    findings = tuple(
+        Finding(
+            Scheme("weights", size << 20, (Share("net", L2Window(size << 20, 1.0)),)),
+            tuple(trial("net", 1, cache, [100] * 10, [100 - size] * 10) for cache in ("warm", "swept")),
+            final=size == 9,
+        )
+        for size in (3, 6, 9)
+    )
+    l2 = replace(
+        decide(findings, {"net": 0}),
+        set_aside_bytes=9 << 20,
+        max_set_aside_bytes=30 << 20,
+        cache_bytes=50 << 20,
+    )
+    [program] = info.plan.programs
+    times = (30.0, 10.0, *[0.0] * (len(program.steps) - 2))
+    plan = replace(info.plan, l2=l2, profiles={program.shape: times})
+    write_report(tmp_path / "plan.html", [(source, replace(info, plan=plan))], "a GPU")
+    with opened(browser, (tmp_path / "plan.html").as_uri()) as page:
+        expect(page.locator("#layers tbody tr").first).to_contain_text("30.075.0%")
+        expect(page.locator("#cache")).to_contain_text("9 MiB of 50 MiB set aside")
+        expect(page.locator("#pinning circle:not(.chosen)")).to_have_count(6)
+        expect(page.locator("#pinning g:has(.chosen)").first).to_contain_text("9 MiB: 100 to 91 µs, +9%")
+
+
+def test_the_live_page_follows_traffic_and_loads_and_classifies_a_dropped_photo(browser, tmp_path):
+    save(model := residual_network(), tmp_path / "a net?" / "1" / "model.onnx")
+    (tmp_path / "a net?" / "labels.txt").write_text("".join(f"{MARKUP} {index}\n" for index in range(10)))
+    with (
+        serving(tmp_path, "--model-control", "--device", "cpu") as server,
+        opened(browser, server.url) as page,
+    ):
+        expect(page.get_by_role("status").first).to_have_text("ready")
+        with traffic(lambda: server.infer("a net%3F", random_inputs(model)), 1) as answers:
+            expect(page.locator("#traffic .tiles b").nth(1)).to_contain_text(" ms")
+            expect(page.locator("#traffic .tiles b").first).not_to_have_text("0")
+        expect(page.locator("#traffic h2")).to_contain_text(f"{len(answers):,} answered, 0 not")
+
+        photo = photos.CAT.read_bytes()
+        [best, *_] = server.http.post("/v2/models/a net%3F/image", content=photo).json()["predictions"]
+        page.evaluate(DROP, [page.query_selector(".drop"), base64.b64encode(photo).decode(), "cat.png"])
+        expect(page.locator(".guess").first).to_have_text(f"{best['label']}{100 * best['score']:.1f}%")
+        page.set_input_files(".drop input", {"name": "a.txt", "mimeType": "text/plain", "buffer": b"text"})
+        expect(page.locator("#photo .bad")).to_contain_text("image")
+
+        save(model, tmp_path / "second" / "1" / "model.onnx")
+        server.change("load", "second")
+        expect(page.locator("#tabs button")).to_have_text(["a net?/1", "second/1"])
+        server.process.terminate()
+        expect(page.locator("#state")).to_contain_text("does not answer")

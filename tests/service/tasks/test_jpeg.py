@@ -1,0 +1,143 @@
+"""The GPU's path for JPEGs against Pillow's. In the interpreter, Pillow stands in for nvJPEG alone."""
+
+import ctypes
+import io
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec
+from gpu.kernels import resample
+from gpu.progress import silent
+from gpu.runtime.pictures import open_darkroom
+from service.config.image import ImageSettings
+from service.tasks import images, jpeg, preprocess
+from tests import photos
+from tests.service.tasks.test_images import encoded
+
+CAT = Image.open(photos.CAT).convert("RGB")
+SMALL = CAT.resize((45, 31))
+TARGET = preprocess.ImageInput("x", "float32", 1, 3, (8, 8), channels_last=False)
+# In levels of 255: what docs/api.md promises.
+MOST_DIFFERENCE, MEAN_DIFFERENCE = 4, 0.5
+
+
+class PillowDecoder:
+    def decode(self, batch, addresses):
+        for picture, address in zip(batch, addresses, strict=True):
+            pixels = Image.open(io.BytesIO(picture.jpeg)).convert("RGB").tobytes()
+            ctypes.memmove(address, pixels, len(pixels))
+        return True
+
+
+@contextmanager
+def decoder_of(device):
+    if device.name == "interpreter":
+        yield PillowDecoder()
+    else:
+        with device.jpeg_decoder() as decoder:
+            yield decoder
+
+
+def turned(image, orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    return encoded(image, "JPEG", exif=exif)
+
+
+def assert_paths_agree(device, files, dims=(3, 9, 12), dtype="float32", **fields):
+    settings, signature = ImageSettings(**fields), Signature((TensorSpec("x", dtype, (DYNAMIC, *dims)),), ())
+    target, recipe = preprocess.image_input(signature), preprocess.gpu_recipe(signature, settings)
+    expected = np.concatenate([preprocess.to_tensor(images.decode(data), target, settings) for data in files])
+    batch = [jpeg.for_gpu(memoryview(data), target, settings) for data in files]
+    actual = np.empty_like(expected)
+    device.require({resample.launch(recipe, 1, (1, 1)).kernel}, silent)
+    with (
+        decoder_of(device) as decoder,
+        open_darkroom(device, decoder) as darkroom,
+        device.memory(actual.nbytes) as y,
+    ):
+        darkroom.develop(recipe, dict(enumerate(batch)), y)
+        device.queues.main.copy([(actual.ctypes.data, y, actual.nbytes)])
+        device.synchronize()
+    assert not any(picture.failed for picture in batch)
+    levels = np.abs(actual.astype(float) - expected) / min(recipe.factors)
+    print(f"largest difference {levels.max():.2f}, mean {levels.mean():.3f}")
+    assert levels.max() <= MOST_DIFFERENCE + 0.2
+    assert levels.mean() <= MEAN_DIFFERENCE
+
+
+def test_every_orientation_comes_out_upright(device):
+    assert_paths_agree(device, [turned(SMALL, orientation) for orientation in range(10)], keep_aspect=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"resample": "bicubic", "crop_fraction": 0.875, "mean": (0.4, 0.5, 0.6), "std": (0.2, 0.2, 0.2)},
+        {"resample": "lanczos", "dims": (40, 50, 3), "dtype": "uint8", "channel_order": "bgr"},
+        {"resample": "bilinear", "dims": (1, 12, 9), "dtype": "float16"},
+        {"resample": "bilinear", "dims": (3, DYNAMIC, DYNAMIC)},
+    ],
+    ids=["cropped", "enlarged", "grey", "own size"],
+)
+def test_each_recipe_gives_pillows_tensor(device, options):
+    assert_paths_agree(device, [encoded(SMALL, "JPEG"), encoded(SMALL.convert("L"), "JPEG")], **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["bilinear", "bicubic"])
+def test_photos_of_every_subsampling_and_more_pixels_than_the_buffer_holds(cuda, kind):
+    images = [Image.open(photos.FOLDER / name).convert("RGB") for name in photos.NAMES]
+    files = [encoded(image, "JPEG", quality=90, subsampling=n) for image in images for n in range(3)]
+    files += [turned(CAT.resize((4000, 3000)), orientation) for orientation in (1, 6)]
+    files += [encoded(CAT, "JPEG", optimize=True, restart_marker_rows=1)]
+    assert_paths_agree(cuda, files, (3, 224, 224), resample=kind, keep_aspect=True, crop_fraction=0.875)
+
+
+WHOLE = encoded(CAT, "JPEG")
+LEFT_TO_PILLOW = {
+    "progressive": encoded(CAT, "JPEG", progressive=True),
+    "CMYK": encoded(CAT.convert("CMYK"), "JPEG"),
+    "RGB-coded": encoded(CAT, "JPEG", keep_rgb=True),
+    "16-bit tables": encoded(CAT, "JPEG", qtables=[[300] * 64] * 2),
+    "tiny": encoded(CAT.resize((40, 2)), "JPEG"),
+    "huge": encoded(Image.new("L", (4097, 4096)), "JPEG"),
+    "cut off": WHOLE[: len(WHOLE) // 2],
+    "cut off and closed": WHOLE[: len(WHOLE) // 2] + b"\xff\xd9",
+    "cut off in the header": WHOLE[:100],
+    "a stray marker": WHOLE[:5000] + b"\xff\xd3" + WHOLE[5000:],
+    "PNG": encoded(SMALL),
+    "empty": b"",
+}
+
+
+@pytest.mark.parametrize("kind", LEFT_TO_PILLOW)
+def test_rare_and_damaged_files_never_reach_the_gpu(kind):
+    assert jpeg.for_gpu(memoryview(LEFT_TO_PILLOW[kind]), TARGET, ImageSettings()) is None
+
+
+@pytest.mark.gpu
+def test_a_damaged_file_that_passes_the_check_shows_nothing_of_an_earlier_picture(cuda):
+    random, nbytes, passed = np.random.default_rng(0), 3 * CAT.width * CAT.height, 0
+    with cuda.jpeg_decoder() as decoder, cuda.memory(nbytes) as address:
+
+        def decoded_over(picture, level):
+            cuda.write(address, pixels := np.full(nbytes, level, np.uint8))
+            cuda.synchronize()
+            is_decoded = decoder.decode([picture], [address])
+            cuda.queues.inbound.copy([(pixels.ctypes.data, address, nbytes)])
+            cuda.queues.inbound.mark().wait()
+            return is_decoded and pixels.tobytes()
+
+        for trial in range(600):
+            data, at = bytearray(WHOLE), random.integers(20, len(WHOLE) - 8 if trial % 3 else 620)
+            # A run of ones is no code of any Huffman table.
+            patch = b"\xff\x00" * 3 if trial % 3 == 1 else random.bytes(1)
+            data[at : at + len(patch)] = patch
+            picture = jpeg.for_gpu(memoryview(data), TARGET, ImageSettings())
+            if picture and picture.cut.nbytes == nbytes:
+                passed += 1
+                assert decoded_over(picture, 1) == decoded_over(picture, 254), (trial, at)
+    assert passed > 50
