@@ -49,8 +49,8 @@ CASES = [
 class Bench:
     """Models in one session, whose own pinning is paused so that any scheme can be timed."""
 
-    def __init__(self, stack, gpu, folder, names, most_rows=1, mode="auto"):
-        requests = [request_for(folder, name, most_rows, int(name == names[0])) for name in names]
+    def __init__(self, stack, gpu, folder, names, max_rows=1, mode="auto"):
+        requests = [request_for(folder, name, max_rows, int(name == names[0])) for name in names]
         started = time.monotonic()
         self.session = session = stack.enter_context(open_session(gpu, requests, Options(l2_mode=mode)))
         self.load_seconds, self.policy, self.gpu, self._stack = (

@@ -55,13 +55,13 @@ def change(server, action, name):
     server.change(action, name, timeout=600).raise_for_status()
 
 
-def prediction_row(folder, names, most_rows):
-    with empty_server(folder, names, "--max-batch-size", most_rows) as server:
+def prediction_row(folder, names, max_rows):
+    with empty_server(folder, names, "--max-batch-size", max_rows) as server:
         # The workspace's first page is there from the start.
         empty = gpu_bytes(server.engine_pid) - PAGE_BYTES
         for name in names:
             change(server, "load", name)
-            triton_infer(server, name, {"x": np.repeat(IMAGE["x"], min(most_rows, ROWS), 0)})
+            triton_infer(server, name, {"x": np.repeat(IMAGE["x"], min(max_rows, ROWS), 0)})
         taken = gpu_bytes(server.engine_pid) - empty
         plans = [server.http.get(f"/v2/models/{name}/plan").json() for name in names]
     memory = plans[0]["memory"]
@@ -72,7 +72,7 @@ def prediction_row(folder, names, most_rows):
         taken,
     ]
     error = f"{memory['total_bytes'] / taken - 1:+.1%}"
-    return ", ".join(names), most_rows, *map(mebibytes, sizes), error, f"{waste:.3f}"
+    return ", ".join(names), max_rows, *map(mebibytes, sizes), error, f"{waste:.3f}"
 
 
 def part_prediction(folder):

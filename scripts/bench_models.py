@@ -26,9 +26,9 @@ def path_of(folder, name):
     return export(name, folder, dynamo=False)
 
 
-def request_for(folder, name, most_rows=1, priority=0):
+def request_for(folder, name, max_rows=1, priority=0):
     settings = Settings(precision=precision_of(name), models={name: ModelSettings(l2_priority=priority)})
-    return open_model(resolve_one(str(path_of(folder, name)), settings, "this")).request(buckets(most_rows))
+    return open_model(resolve_one(str(path_of(folder, name)), settings, "this")).request(buckets(max_rows))
 
 
 def print_table(title, headings, rows):

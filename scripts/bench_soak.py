@@ -22,7 +22,7 @@ from scripts.bench_models import print_table
 from tests.onnx_models import reference
 from tests.servers import wait_for
 
-REQUESTS, CONNECTIONS, PICTURES = 500_000, 64, 32
+REQUESTS, CONNECTIONS, IMAGES = 500_000, 64, 32
 TOLERANCE = 0.05
 # In base 256 and below 1, so that fp16 holds each exactly and the logits hardly notice.
 DIGITS = 4
@@ -44,12 +44,12 @@ def with_stamp(path):
 
 def soak(server, name, path):
     rng = np.random.default_rng(0)
-    pictures = rng.standard_normal((PICTURES, 3, 7, 7), np.float32).repeat(32, 2).repeat(32, 3)
-    pictures[:, 0, 0, :DIGITS] = 0.5
-    expected, _ = reference(onnx.load(path), {"x": pictures}).values()
-    arguments, rows = (server.port, [tensor_request(name, x[None]) for x in pictures], expected), []
+    images = rng.standard_normal((IMAGES, 3, 7, 7), np.float32).repeat(32, 2).repeat(32, 3)
+    images[:, 0, 0, :DIGITS] = 0.5
+    expected, _ = reference(onnx.load(path), {"x": images}).values()
+    arguments, rows = (server.port, [tensor_request(name, x[None]) for x in images], expected), []
     with in_processes() as pool:
-        jobs = [pool.submit(_keep_checking, *arguments, pictures[0].nbytes) for _ in range(PROCESSES)]
+        jobs = [pool.submit(_keep_checking, *arguments, images[0].nbytes) for _ in range(PROCESSES)]
         for share, victim in EVENTS.items():
             wait_for(
                 lambda due=share * REQUESTS: _next_number.value >= due or any(j.done() for j in jobs), 600
@@ -93,13 +93,13 @@ def _keep_checking(port, requests, expected, tensor_bytes):
         caller = Caller(port)
         for number in _numbers():
             stamp = (np.frombuffer(number.to_bytes(DIGITS), np.uint8) / np.float32(256)).tobytes()
-            request = own[picture := number % PICTURES]
+            request = own[image := number % IMAGES]
             request[-tensor_bytes : len(stamp) - tensor_bytes] = stamp
             body = _insist(caller, request, counts)
             times.append(time.monotonic())
             logits = np.frombuffer(body[-len(stamp) - expected[0].nbytes : -len(stamp)], np.float32)
-            error = np.sqrt(np.square(logits - expected[picture]).sum() / lengths[picture])
-            is_nearest = (lengths - 2 * np.einsum("ij,j->i", expected, logits)).argmin() == picture
+            error = np.sqrt(np.square(logits - expected[image]).sum() / lengths[image])
+            is_nearest = (lengths - 2 * np.einsum("ij,j->i", expected, logits)).argmin() == image
             counts["right" if body.endswith(stamp) and is_nearest and error < TOLERANCE else "wrong"] += 1
             worst = max(worst, error)
         return counts, times, worst

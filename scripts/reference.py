@@ -12,7 +12,7 @@ import numpy as np
 from gpu.graph.operators import FAMILIES
 from gpu.runtime.nvml import READINGS
 from service.config.settings import FLAGS, RunSettings, Settings
-from service.ipc.layout import ACCOUNT_BYTES
+from service.ipc.layout import COUNTER_ROW_BYTES
 from service.metrics import series, triton_metrics
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -68,7 +68,7 @@ def metrics(table):
 
 def triton_names():
     yield "metric", "labels", ""
-    models, gpus = {("", ""): np.zeros(ACCOUNT_BYTES // 8)}, {"": dict.fromkeys(READINGS, 0)}
+    models, gpus = {("", ""): np.zeros(COUNTER_ROW_BYTES // 8)}, {"": dict.fromkeys(READINGS, 0)}
     for family in triton_metrics.families(models, gpus):
         yield f"`{family.name}`", _labels(family.samples[0].labels), _prose(family.documentation)
 

@@ -37,7 +37,7 @@ Models = Annotated[list[str] | None, typer.Argument(help=_MODEL_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
 
-class Peer(StrEnum):
+class BenchPeer(StrEnum):
     TORCH = "torch"
 
 
@@ -130,7 +130,7 @@ def bench(
     model: Model,
     batch: Annotated[str, typer.Option(metavar="1,8,32", help="Batch sizes, in place of the buckets.")] = "",
     against: Annotated[
-        Peer | None, typer.Option(help="Also time the same graph in compiled PyTorch.")
+        BenchPeer | None, typer.Option(help="Also time the same graph in compiled PyTorch.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -143,7 +143,7 @@ def bench(
         raise UserError(f"--batch cannot be {batch!r}: give batch sizes such as 1,8,32")
     source = resolve_one(model, settings, "bench")
     with progress_bars() as progress:
-        rows = run_bench(source, settings, list(map(int, sizes)), against is Peer.TORCH, progress)
+        rows = run_bench(source, settings, list(map(int, sizes)), against is BenchPeer.TORCH, progress)
     report(as_json, rows, bench_table(rows))
 
 
@@ -151,11 +151,11 @@ def bench(
 @with_settings(["device", "cache_dir"])
 def doctor(settings: Settings) -> None:
     """Check the GPU, the driver, the libraries and the L2 limits. Exits with 1 if something needs fixing."""
-    from service.cli.doctor import examine
+    from service.cli.doctor import diagnose
 
-    findings = list(examine(settings))
-    print("\n".join(f"{finding.status:<5}{finding.subject:<23}{finding.text}" for finding in findings))
-    if any(finding.status == "fix" for finding in findings):
+    diagnostics = list(diagnose(settings))
+    print("\n".join(f"{each.status:<5}{each.subject:<23}{each.text}" for each in diagnostics))
+    if any(each.status == "fix" for each in diagnostics):
         raise typer.Exit(1)
 
 

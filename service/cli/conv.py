@@ -75,9 +75,9 @@ def candidates_table(rows: Sequence[dict[str, Any]]) -> Table:
     return table
 
 
-def _pair(flag: str, text: str, least: int) -> tuple[int, int]:
+def _pair(flag: str, text: str, minimum: int) -> tuple[int, int]:
     match = re.fullmatch(r"(\d{1,6})(?:[x×,](\d{1,6}))?", text.strip().lower())
     pair = (int(match[1]), int(match[2] or match[1])) if match else (-1, -1)
-    if min(pair) < least:
-        raise UserError(f"--{flag} cannot be {text!r}: give a number from {least} up, or HEIGHTxWIDTH")
+    if min(pair) < minimum:
+        raise UserError(f"--{flag} cannot be {text!r}: give a number from {minimum} up, or HEIGHTxWIDTH")
     return pair

@@ -20,59 +20,59 @@ _LOCKED = {"triton": "3.6.", "nvidia-cudnn-cu13": "9.19.", "nvidia-cudnn-fronten
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnostic:
     status: Literal["ok", "note", "fix"]
     subject: str
     text: str
 
 
-def examine(settings: Settings) -> Iterator[Finding]:
-    yield Finding("ok", "convserve", f"{__version__} on Python {platform.python_version()}")
+def diagnose(settings: Settings) -> Iterator[Diagnostic]:
+    yield Diagnostic("ok", "convserve", f"{__version__} on Python {platform.python_version()}")
     for package in (*_PACKAGES, *_LOCKED):
         yield _package(package)
     existing = next(
         path for path in (settings.cache_dir, *settings.cache_dir.absolute().parents) if path.exists()
     )
     if existing.is_dir() and os.access(existing, os.W_OK):
-        yield Finding("ok", "cache", str(settings.cache_dir))
+        yield Diagnostic("ok", "cache", str(settings.cache_dir))
     else:
-        yield Finding("fix", "cache", f"{settings.cache_dir} cannot be written; set --cache-dir")
+        yield Diagnostic("fix", "cache", f"{settings.cache_dir} cannot be written; set --cache-dir")
     driver = driver_version()
     if driver:
-        yield Finding("ok", "driver", driver)
+        yield Diagnostic("ok", "driver", driver)
     try:
         count = count_gpus()
     except NoDeviceError as error:
         expected = driver or settings.device.startswith("cuda")
-        yield Finding("fix" if expected else "note", "GPU", f"{error}; --device auto serves on the CPU")
+        yield Diagnostic("fix" if expected else "note", "GPU", f"{error}; --device auto serves on the CPU")
         return
     for index in range(count):
         yield from _gpu(index, settings)
 
 
-def _package(name: str) -> Finding:
+def _package(name: str) -> Diagnostic:
     try:
         version = metadata.version(name)
     except metadata.PackageNotFoundError:
-        return Finding("note", name, "not installed; only a GPU needs it")
+        return Diagnostic("note", name, "not installed; only a GPU needs it")
     if not version.startswith(_LOCKED.get(name, "")):
-        return Finding("fix", name, f"{version} is untested; install {_LOCKED[name]}x")
-    return Finding("ok", name, version)
+        return Diagnostic("fix", name, f"{version} is untested; install {_LOCKED[name]}x")
+    return Diagnostic("ok", name, version)
 
 
-def _gpu(index: int, settings: Settings) -> Iterator[Finding]:
+def _gpu(index: int, settings: Settings) -> Iterator[Diagnostic]:
     try:
         with open_gpu(index, settings.cache_dir) as gpu:
             name, l2 = gpu.name, gpu.l2
             capability = "compute capability {}.{}".format(*l2.capability)
-            yield Finding(
+            yield Diagnostic(
                 "ok", name, f"{gpu.description}, {capability}, {format_size(gpu.free_bytes())} free"
             )
     except NoDeviceError as error:
-        yield Finding("fix", f"cuda:{index}", str(error))
+        yield Diagnostic("fix", f"cuda:{index}", str(error))
         return
     if blocked := obstacle("auto", l2):
-        yield Finding(
+        yield Diagnostic(
             "note", f"{name} L2", f"{format_size(l2.cache_bytes)}; pinning does nothing: {blocked[1]}"
         )
         return
@@ -81,4 +81,4 @@ def _gpu(index: int, settings: Settings) -> Iterator[Finding]:
         f"({format_size(l2.default_set_aside_bytes)} by default), "
         f"in windows of up to {format_size(l2.max_window_bytes)}"
     )
-    yield Finding("ok", f"{name} L2", limits)
+    yield Diagnostic("ok", f"{name} L2", limits)

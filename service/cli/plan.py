@@ -24,7 +24,7 @@ from service.cli.summary import describe, describe_memory, steps_table
 from service.config.logs import progress_bars
 from service.config.settings import Settings
 from service.config.text_files import read_json_object
-from service.engine.loading import Loader, session_options
+from service.engine.loading import EngineLoader, session_options
 from service.engine.opened import open_model
 from service.ipc.engine_messages import ModelInfo
 from service.ipc.view import ModelKey
@@ -33,7 +33,7 @@ from service.page import write_report
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedModels:
     """`gpu` is its description, if there is one."""
 
     models: Sequence[tuple[ModelSource, ModelInfo]]
@@ -75,17 +75,17 @@ def run_plan(
     report(as_json, documents[0] if len(documents) == 1 else documents, *tables, *planned.summary())
 
 
-def plan_models(sources: Sequence[ModelSource], settings: Settings) -> Planned:
+def plan_models(sources: Sequence[ModelSource], settings: Settings) -> PlannedModels:
     """As serving them would."""
     keyed = {ModelKey(source.name, source.version): source for source in sources}
-    with progress_bars() as progress, closing(Loader(settings)) as loader:
+    with progress_bars() as progress, closing(EngineLoader(settings)) as loader:
         loaded, gpu = loader.load(keyed, progress), loader.gpu
-        return Planned(
+        return PlannedModels(
             [(keyed[key], model.info) for key, model in loaded.items()], gpu.description if gpu else ""
         )
 
 
-def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> Planned:
+def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> PlannedModels:
     """With no GPU, and so with no cuDNN, no check and no measurement."""
     options, opened = session_options(settings), [open_model(source) for source in sources]
     requests = [each.request(buckets(each.source.settings.max_batch_size)) for each in opened]
@@ -100,7 +100,7 @@ def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> Planned
             concessions=model.concessions,
         )  # fmt: skip
         models.append((source, ModelInfo.on_gpu(request.network, False, described)))
-    return Planned(models, "an H100, with convserve's own kernels alone")
+    return PlannedModels(models, "an H100, with convserve's own kernels alone")
 
 
 def diff_plan(source: ModelSource, settings: Settings, saved: Path | None) -> list[Change]:

@@ -4,15 +4,15 @@ from contextlib import closing
 
 from service.config.logs import configure_logging
 from service.config.settings import Settings
-from service.ipc.children import Family
-from service.ipc.layout import Layout
+from service.ipc.children import ChildProcesses
+from service.ipc.layout import ServerLayout
 
 
 def run_server(settings: Settings, models: list[str] | None) -> None:
     """Serves until stopped. The children start first, so that their imports overlap the supervisor's."""
     configure_logging(settings.log_format)
-    with closing(Family(Layout.of(settings))) as family:
+    with closing(ChildProcesses(ServerLayout.of(settings))) as children:
         from service.cli.summary import start_up_summary
         from service.supervisor import server
 
-        server.serve(family, models or [], settings, start_up_summary)
+        server.serve(children, models or [], settings, start_up_summary)

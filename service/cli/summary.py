@@ -14,16 +14,16 @@ from gpu.plan.budget import Footprint, describe_concessions
 from gpu.plan.program import Check, ModelPlan, Program
 from service.config.units import format_size
 from service.ipc.engine_messages import ModelInfo
-from service.ipc.snapshot import Snapshot
+from service.ipc.snapshot import EngineSnapshot
 from service.ipc.view import ModelKey
 from service.models.source import ModelSource
 from service.tasks.preprocess import takes_images
 
 
 def start_up_summary(
-    snapshot: Snapshot, sources: Mapping[ModelKey, ModelSource], url: str, staff: str
+    snapshot: EngineSnapshot, sources: Mapping[ModelKey, ModelSource], url: str, processes: str
 ) -> str:
-    lines = ["", f"convserve is ready at {url}", staff]
+    lines = ["", f"convserve is ready at {url}", processes]
     for key, source in sources.items():
         info = snapshot.models[key]
         route = f"{url}/v2/models/{quote(source.name)}" + f"/versions/{source.version}" * source.versioned

@@ -24,7 +24,7 @@ from service.config.text_files import read_text
 from service.config.units import parse_duration, parse_shapes, parse_size
 
 CONFIG_VERSION = 1
-MOST_BATCH_SIZE = 4096
+MAX_BATCH_SIZE = 4096
 ENVIRONMENT_PREFIX = "CONVSERVE_"
 # Kubernetes gives every pod variables such as CONVSERVE_PORT=tcp://10.0.0.1:8000 for a Service of this name.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
@@ -71,7 +71,7 @@ class RunSettings(_Strict):
     max_batch_size: int = Field(
         32,
         ge=1,
-        le=MOST_BATCH_SIZE,
+        le=MAX_BATCH_SIZE,
         description="Most rows in one run. Buckets are powers of two, and this.",
     )
     max_batch_delay: Duration = Field(

@@ -9,13 +9,13 @@ from service.ipc.wire import Infer
 
 
 @dataclass(frozen=True)
-class Limits:
+class BatchLimits:
     max_rows: int
     max_delay_seconds: float
 
 
 @dataclass(frozen=True)
-class Piece:
+class RequestSlice:
     """Rows `start` to `stop` of a request. One that must run alone is one piece, counted as one row."""
 
     request: Infer
@@ -38,13 +38,13 @@ class Batcher:
     its queues the one that has waited longest."""
 
     def __init__(self) -> None:
-        self._limits: dict[int, Limits] = {}
+        self._limits: dict[int, BatchLimits] = {}
         # How far each model is ahead of the one that ran last. Time that it did not want is not saved up.
         self._lead_seconds: dict[int, float] = {}
-        self._queues: dict[Hashable, deque[Piece]] = {}
+        self._queues: dict[Hashable, deque[RequestSlice]] = {}
         self._held: set[Hashable] = set()
 
-    def open(self, model: int, limits: Limits) -> None:
+    def open(self, model: int, limits: BatchLimits) -> None:
         self._limits[model], self._lead_seconds[model] = limits, 0
 
     def close(self, model: int) -> None:
@@ -57,9 +57,12 @@ class Batcher:
         self._lead_seconds[model] = seconds
 
     def add(self, request: Infer, now: float) -> None:
-        rows, most = request.rows or 1, self._limits[request.model].max_rows
-        pieces = (Piece(request, now, start, min(rows, start + most)) for start in range(0, rows, most))
-        self._queues.setdefault(_queue_of(request), deque()).extend(pieces)
+        rows, max_rows = request.rows or 1, self._limits[request.model].max_rows
+        parts = (
+            RequestSlice(request, now, start, min(rows, start + max_rows))
+            for start in range(0, rows, max_rows)
+        )
+        self._queues.setdefault(_queue_of(request), deque()).extend(parts)
 
     def hold(self, request: Infer) -> None:
         """Nothing more is taken from its queue until `release`, so a request's pieces keep their order."""
@@ -71,7 +74,7 @@ class Batcher:
     def cancel(self, request_id: int) -> bool:
         """Removes a request of which nothing has been taken yet."""
         for queue in self._queues.values():
-            if any(piece.request.id == request_id and piece.start == 0 for piece in queue):
+            if any(part.request.id == request_id and part.start == 0 for part in queue):
                 self.discard(request_id)
                 return True
         return False
@@ -82,14 +85,14 @@ class Batcher:
         }
         self._queues = {key: queue for key, queue in rest.items() if queue}
 
-    def take(self, now: float, accepts: Callable[[int, int, bool], bool] | None = None) -> list[Piece]:
+    def take(self, now: float, accepts: Callable[[int, int, bool], bool] | None = None) -> list[RequestSlice]:
         """A batch that is full or has waited long enough; empty if there is none. If `accepts` turns down its
         model, its rows and whether it is full, no other goes in its place."""
         for key in sorted(self._waiting(), key=self._precedence):
             queue = self._queues[key]
             count, closed = self._leading(queue)
             if closed or now >= self._deadline(queue):
-                rows = sum(piece.rows for piece in islice(queue, count))
+                rows = sum(part.rows for part in islice(queue, count))
                 if accepts and not accepts(queue[0].request.model, rows, closed):
                     return []
                 if count == len(queue):
@@ -107,16 +110,16 @@ class Batcher:
     def _waiting(self) -> list[Hashable]:
         return [key for key in self._queues if key not in self._held]
 
-    def _deadline(self, queue: deque[Piece]) -> float:
+    def _deadline(self, queue: deque[RequestSlice]) -> float:
         return queue[0].arrived + self._limits[queue[0].request.model].max_delay_seconds
 
-    def _leading(self, queue: deque[Piece]) -> tuple[int, bool]:
+    def _leading(self, queue: deque[RequestSlice]) -> tuple[int, bool]:
         """How many pieces from the front fit together, and whether no later one could join them."""
         room = self._limits[queue[0].request.model].max_rows
-        for index, piece in enumerate(queue):
-            if piece.request.rows is None or piece.rows > room:
+        for index, part in enumerate(queue):
+            if part.request.rows is None or part.rows > room:
                 return max(1, index), True
-            room -= piece.rows
+            room -= part.rows
         return len(queue), room == 0
 
 

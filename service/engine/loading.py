@@ -39,19 +39,19 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Loaded:
+class EngineModel:
     info: ModelInfo
     runner: Runner
 
 
 @dataclass(frozen=True)
-class _ForGpu:
+class _GpuPlacement:
     request: ModelRequest
     gives_probabilities: bool
     recipe: Recipe | None
 
 
-class Loader:
+class EngineLoader:
     """For one thread at a time. The GPU opens in the background, while the first model's file is read.
 
     `suffix` follows the device's name. One that is to serve gets the memory that requests will lie in.
@@ -60,7 +60,7 @@ class Loader:
     def __init__(self, settings: Settings, suffix: str = "", request_memory: Array | None = None) -> None:
         self._settings, self._suffix, self._request_memory = settings, suffix, request_memory
         self._stack = ExitStack()
-        self._conveyor: Conveyor | None = None
+        self._executor: Conveyor | None = None
         self._planner = ThreadPoolExecutor(1, "planner")
         self._session: Session | None = None
         self._opening = None if settings.devices[0] == "cpu" else self._planner.submit(self._open_gpu)
@@ -91,9 +91,9 @@ class Loader:
         progress: Progress,
         replacing: Collection[ModelKey] = (),
         skip_broken: bool = False,
-    ) -> dict[ModelKey, Loaded]:
+    ) -> dict[ModelKey, EngineModel]:
         """All of them or none, but for those whose files are broken if they may be skipped."""
-        placed: dict[ModelKey, Loaded | _ForGpu] = {}
+        placed: dict[ModelKey, EngineModel | _GpuPlacement] = {}
         for key, source in sources.items():
             try:
                 placed[key] = self._place(open_model(source))
@@ -101,8 +101,8 @@ class Loader:
                 if not skip_broken:
                     raise
                 log.error("Going on without %s: %s", source.title, error)
-        requests = [each.request for each in placed.values() if isinstance(each, _ForGpu)]
-        recipes = [each.recipe for each in placed.values() if isinstance(each, _ForGpu) and each.recipe]
+        requests = [each.request for each in placed.values() if isinstance(each, _GpuPlacement)]
+        recipes = [each.recipe for each in placed.values() if isinstance(each, _GpuPlacement) and each.recipe]
         old = [self._residents[key] for key in replacing if key in self._residents]
         if self.gpu and self._session and (requests or old or not self._residents):
             self.gpu.require({resample.launch(recipe, 1, (1, 1)).kernel for recipe in recipes}, progress)
@@ -111,7 +111,7 @@ class Loader:
             raise UserError("--jpeg-decoder is gpu, but no GPU is in use; set it to auto")
         self._is_first = False
         return {
-            key: self._on_gpu(key, sources[key], each) if isinstance(each, _ForGpu) else each
+            key: self._on_gpu(key, sources[key], each) if isinstance(each, _GpuPlacement) else each
             for key, each in placed.items()
         }
 
@@ -123,26 +123,26 @@ class Loader:
     def _open_gpu(self) -> "CudaDevice":
         gpu, options = self._stack.enter_context(open_device(self._settings)), session_options(self._settings)
         gpu.name += self._suffix
-        shared, darkroom = self._stack.enter_context(shared_arenas(gpu, options.memory_limit)), None
+        shared, preprocessor = self._stack.enter_context(shared_arenas(gpu, options.memory_limit)), None
         if self._request_memory is not None:
             self._stack.enter_context(gpu.pinned(self._request_memory))
-            darkroom = self._open_darkroom(gpu)
-        self._conveyor = self._stack.enter_context(open_conveyor(shared, darkroom))
+            preprocessor = self._open_preprocessor(gpu)
+        self._executor = self._stack.enter_context(open_conveyor(shared, preprocessor))
         self._session = self._stack.enter_context(closing(Session(shared, options)))
         self._stack.callback(gpu.make_current)
         return gpu
 
-    def _open_darkroom(self, gpu: "CudaDevice") -> Darkroom | None:
+    def _open_preprocessor(self, gpu: "CudaDevice") -> Darkroom | None:
         """nvJPEG allocates as it likes, so no limit on memory could be kept with it."""
-        wish = self._settings.jpeg_decoder
-        if wish == "cpu" or (wish == "auto" and self._settings.memory_limit):
+        decoder = self._settings.jpeg_decoder
+        if decoder == "cpu" or (decoder == "auto" and self._settings.memory_limit):
             return None
         try:
             return self._stack.enter_context(
                 open_darkroom(gpu, self._stack.enter_context(gpu.jpeg_decoder()))
             )
         except DeviceError as error:
-            if wish == "gpu":
+            if decoder == "gpu":
                 raise UserError(f"--jpeg-decoder is gpu, but {error}") from error
             log.info("JPEGs are decoded on the CPU: %s.", error)
             return None
@@ -155,7 +155,7 @@ class Loader:
             raise NoDeviceError(f"--device {self._settings.device} cannot be used: {error}") from error
         return error
 
-    def _place(self, opened: OpenedModel) -> Loaded | _ForGpu:
+    def _place(self, opened: OpenedModel) -> EngineModel | _GpuPlacement:
         source, cause = opened.source, self._no_gpu()
         if not self.gpu:
             return self._on_cpu(opened, cause)
@@ -167,13 +167,13 @@ class Loader:
                 raise ModelError(f"cannot load {source.title}: {error}; {advice}") from error
             return self._on_cpu(opened, error)
         check_labels(source, request.network.signature)
-        has_darkroom = self._conveyor and self._conveyor.darkroom
-        recipe = gpu_recipe(request.network.signature, source.image) if has_darkroom else None
-        return _ForGpu(request, ends_in_probabilities(opened.model), recipe)
+        has_preprocessor = self._executor and self._executor.darkroom
+        recipe = gpu_recipe(request.network.signature, source.image) if has_preprocessor else None
+        return _GpuPlacement(request, ends_in_probabilities(opened.model), recipe)
 
-    def _on_gpu(self, key: ModelKey, source: ModelSource, placed: _ForGpu) -> Loaded:
+    def _on_gpu(self, key: ModelKey, source: ModelSource, placed: _GpuPlacement) -> EngineModel:
         assert self._session
-        assert self._conveyor
+        assert self._executor
         resident = self._residents[key] = self._session.residents[source.title]
         network, plan = resident.settled.planned.request.network, self._session.plan(source.title)
         if given_up := describe_concessions(plan.concessions):
@@ -181,11 +181,13 @@ class Loader:
         info = replace(
             ModelInfo.on_gpu(network, placed.gives_probabilities, plan), decodes_jpeg=bool(placed.recipe)
         )
-        return Loaded(
-            info, GpuRunner(resident.cache, self._session.l2, self._conveyor, self._planner, placed.recipe)
+        return EngineModel(
+            info, GpuRunner(resident.cache, self._session.l2, self._executor, self._planner, placed.recipe)
         )
 
-    def _on_cpu(self, opened: OpenedModel, cause: NoDeviceError | UnsupportedModelError | None) -> Loaded:
+    def _on_cpu(
+        self, opened: OpenedModel, cause: NoDeviceError | UnsupportedModelError | None
+    ) -> EngineModel:
         reason: DeviceReason = cause.reason if cause else "requested"
         source, model, detail = opened.source, opened.model, str(cause or "--device is cpu")
         check_labels(source, declared := with_probed_outputs(signature(model), opened.probe))
@@ -200,7 +202,7 @@ class Loader:
         mergeable = bool(opened.probe and opened.probe.mergeable)
         rows = source.settings.max_batch_size if mergeable else 1
         info = ModelInfo(declared, mergeable, rows, ends_in_probabilities(model), plan, reason, detail)
-        return Loaded(info, CpuRunner(opened.on_host))
+        return EngineModel(info, CpuRunner(opened.on_host))
 
 
 def open_device(settings: Settings) -> "CudaDevice":

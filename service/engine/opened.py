@@ -56,8 +56,10 @@ def open_model(source: ModelSource) -> OpenedModel:
         sample = _sample(source, declared)
         if not shapes and sample is None:
             with suppress(InputError, ModelError):
-                pictured = _picture_shapes(source, declared)
-                return OpenedModel(source, model, on_host, pictured, probe_model(on_host, declared, pictured))
+                image_shapes = _image_shapes(source, declared)
+                return OpenedModel(
+                    source, model, on_host, image_shapes, probe_model(on_host, declared, image_shapes)
+                )
         return OpenedModel(source, model, on_host, shapes, probe_model(on_host, declared, shapes, sample))
 
 
@@ -72,7 +74,7 @@ def check_labels(source: ModelSource, declared: Signature) -> None:
         )
 
 
-def _picture_shapes(source: ModelSource, declared: Signature) -> list[InputShapes]:
+def _image_shapes(source: ModelSource, declared: Signature) -> list[InputShapes]:
     """The size that the image route will send, where the file leaves it open."""
     if not source.image.size or not any(DYNAMIC in (spec.dims or ())[1:] for spec in declared.inputs):
         raise InputError("the settings name no size")
@@ -88,8 +90,8 @@ def _sample(source: ModelSource, declared: Signature) -> Tensors | None:
 
     try:
         target = preprocess.image_input(declared)
-        picture = images.decode(path.read_bytes())
-        return {target.name: np.ascontiguousarray(preprocess.to_tensor(picture, target, source.image))}
+        image = images.decode(path.read_bytes())
+        return {target.name: np.ascontiguousarray(preprocess.to_tensor(image, target, source.image))}
     except OSError as error:
         raise ModelError(f"cannot read the sample {path}: {error.strerror}") from error
     except (InputError, RequestError) as error:

@@ -8,15 +8,15 @@ from gpu.errors import InputError
 from gpu.graph.tensors import Array
 from gpu.kernels.resample import Picture
 from gpu.runtime.loaded import Work
-from service.engine.batcher import Piece
+from service.engine.batcher import RequestSlice
 from service.ipc.memory import SharedMemory
 from service.ipc.wire import Infer, Reply
 from service.protocol.errors import UndecodableError
 
-_STRETCH = 1 << 15
+_CHUNK_ELEMENTS = 1 << 15
 
 
-class Job:
+class EngineRequest:
     """Raises KeyError if a region that it names is gone."""
 
     def __init__(self, request: Infer, memory: SharedMemory) -> None:
@@ -27,28 +27,30 @@ class Job:
         }
         self._outputs = {name: memory.view(y) if y else None for name, y in request.outputs.items()}
         # Each piece's outputs that have no place in shared memory.
-        self._parts: list[dict[str, Array]] = []
+        self._unshared: list[dict[str, Array]] = []
 
-    def work(self, piece: Piece) -> Work:
-        if piece.start == 0 and piece.is_last:
+    def work(self, part: RequestSlice) -> Work:
+        if part.start == 0 and part.is_last:
             return Work(self._inputs, dict(self._outputs), self.request.rows)
-        rows = slice(piece.start, piece.stop)
+        rows = slice(part.start, part.stop)
         inputs = {name: x if isinstance(x, Picture) else x[rows] for name, x in self._inputs.items()}
         return Work(
-            inputs, {name: y if y is None else y[rows] for name, y in self._outputs.items()}, piece.rows
+            inputs, {name: y if y is None else y[rows] for name, y in self._outputs.items()}, part.rows
         )
 
-    def answer(self, piece: Piece, work: Work) -> Reply | None:
+    def complete(self, part: RequestSlice, work: Work) -> Reply | None:
         """None until its last piece."""
         unshared = {n: y for n, y in work.outputs.items() if y is not None and self._outputs[n] is None}
-        self._parts.append(unshared)
-        if not piece.is_last:
+        self._unshared.append(unshared)
+        if not part.is_last:
             return None
-        if self._parts[1:]:
-            unshared = {name: np.concatenate([part[name] for part in self._parts]) for name in unshared}
+        if self._unshared[1:]:
+            unshared = {
+                name: np.concatenate([outputs[name] for outputs in self._unshared]) for name in unshared
+            }
         return Reply(self.request.id, "ok", outputs=unshared)
 
-    def refuse(self, model: str, error: Exception) -> Reply:
+    def fail(self, model: str, error: Exception) -> Reply:
         request = self.request
         if isinstance(error, UndecodableError):
             return Reply(request.id, "undecodable")
@@ -58,11 +60,11 @@ class Job:
         return Reply(request.id, "invalid", f"the model cannot take {shapes}: {error}")
 
 
-def is_undecoded(work: Work) -> bool:
+def failed_to_decode(work: Work) -> bool:
     return any(isinstance(x, Picture) and x.failed for x in work.inputs.values())
 
 
-def lost_finiteness(work: Work) -> bool:
+def became_non_finite(work: Work) -> bool:
     """Whether finite inputs gave NaN or infinity."""
     return not _all_finite(work.outputs.values()) and _all_finite(work.tensors.values())
 
@@ -70,5 +72,7 @@ def lost_finiteness(work: Work) -> bool:
 def _all_finite(arrays: Iterable[Array | None]) -> bool:
     """In stretches, to stop early: perf_analyzer sends megabytes of random bits, many of them NaN."""
     floats = (array.reshape(-1) for array in arrays if array is not None and array.dtype.kind == "f")
-    stretches = (x[start : start + _STRETCH] for x in floats for start in range(0, x.size, _STRETCH))
-    return all(np.isfinite(stretch).all() for stretch in stretches)
+    chunks = (
+        x[start : start + _CHUNK_ELEMENTS] for x in floats for start in range(0, x.size, _CHUNK_ELEMENTS)
+    )
+    return all(np.isfinite(chunk).all() for chunk in chunks)

@@ -23,7 +23,7 @@ from service.ipc.engine_messages import ShapePlanned
 from service.ipc.view import ModelKey
 
 # Finishes, on the thread that runs the batches, what was prepared beside it.
-Finish = Callable[[ModelKey], ShapePlanned]
+CommitShape = Callable[[ModelKey], ShapePlanned]
 
 
 class Runner(Protocol):
@@ -31,7 +31,7 @@ class Runner(Protocol):
     def overlaps(self) -> bool:
         """Whether `launch` returns before the batch has run."""
 
-    def prepare(self, batch: Sequence[Work]) -> Future[Finish] | None:
+    def prepare(self, batch: Sequence[Work]) -> Future[CommitShape] | None:
         """None if the batch can run at once."""
 
     def launch(self, batch: Sequence[Work], is_behind: bool = False, only: Work | None = None) -> Flight:
@@ -44,7 +44,7 @@ class GpuRunner:
 
     cache: ShapeCache
     l2: L2Owner
-    conveyor: Conveyor
+    executor: Conveyor
     planner: Executor
     recipe: Recipe | None = None
 
@@ -52,7 +52,7 @@ class GpuRunner:
     def overlaps(self) -> bool:
         return not any(program.graph for program in self.cache.planned.programs)
 
-    def prepare(self, batch: Sequence[Work]) -> Future[Finish] | None:
+    def prepare(self, batch: Sequence[Work]) -> Future[CommitShape] | None:
         shapes = self._shapes(batch)
         return None if self.cache.find(shapes) else self.planner.submit(self._plan, shapes)
 
@@ -60,9 +60,9 @@ class GpuRunner:
         if not (program := self.cache.find(self._shapes(batch))):
             raise RuntimeError("the batch was not prepared")
         self.l2.before(self.cache.planned.request.name, self.cache.model, program)
-        flight = self.conveyor.launch(program, [only] if only else batch, self.recipe, is_behind)
+        pending_batch = self.executor.launch(program, [only] if only else batch, self.recipe, is_behind)
         self.l2.after()
-        return flight
+        return pending_batch
 
     def _shapes(self, batch: Sequence[Work]) -> InputShapes:
         network, first = self.cache.planned.request.network, batch[0]
@@ -71,7 +71,7 @@ class GpuRunner:
             network.padded(with_rows(shapes, sum(work.rows or 0 for work in batch))) if first.rows else shapes
         )
 
-    def _plan(self, shapes: InputShapes) -> Finish:
+    def _plan(self, shapes: InputShapes) -> CommitShape:
         started = time.perf_counter()
         try:
             late = self.cache.plan(shapes)

@@ -18,12 +18,12 @@ from gpu.errors import DeviceError, InputError
 from gpu.runtime.conveyor import MOST_IN_FLIGHT, Flight
 from gpu.runtime.device import Device
 from gpu.runtime.loaded import Work
-from service.engine.batcher import Batcher, Limits, Piece
-from service.engine.requests import Job, is_undecoded, lost_finiteness
-from service.engine.runners import Finish, Runner
+from service.engine.batcher import Batcher, BatchLimits, RequestSlice
+from service.engine.requests import EngineRequest, became_non_finite, failed_to_decode
+from service.engine.runners import CommitShape, Runner
 from service.ipc import counters
-from service.ipc.counters import Account
-from service.ipc.engine_messages import Readings, Report
+from service.ipc.counters import CounterRow
+from service.ipc.engine_messages import EngineReport, GpuReadings
 from service.ipc.memory import SharedMemory
 from service.ipc.view import ModelKey
 from service.ipc.wire import Infer, Reply
@@ -39,43 +39,43 @@ class Inbox(Protocol):
     def wake(self) -> None: ...
 
 
-class Bell:
+class ThreadInbox:
     """The inbox of a lane whose requests come from other threads."""
 
     def __init__(self) -> None:
-        self._rung = threading.Event()
+        self._woken = threading.Event()
 
     def wait(self, seconds: float | None) -> None:
-        self._rung.wait(seconds)
-        self._rung.clear()
+        self._woken.wait(seconds)
+        self._woken.clear()
 
     def wake(self) -> None:
-        self._rung.set()
+        self._woken.set()
 
 
 @dataclass(frozen=True)
-class Tenant:
+class ModelInstance:
     key: ModelKey
     runner: Runner
-    account: Account
+    row: CounterRow
 
 
 @dataclass(frozen=True)
-class _Launched:
-    tenant: Tenant
-    pieces: Sequence[Piece]
+class _InFlightBatch:
+    instance: ModelInstance
+    parts: Sequence[RequestSlice]
     batch: Sequence[Work]
-    refusals: Sequence[Exception | None]
-    flight: Flight | None
+    errors: Sequence[Exception | None]
+    pending_batch: Flight | None
     started: float
 
     @property
     def rows(self) -> int:
-        return sum(piece.rows for piece in self.pieces)
+        return sum(part.rows for part in self.parts)
 
 
 @contextmanager
-def ending_the_process() -> Iterator[None]:
+def exit_on_error() -> Iterator[None]:
     """Many CUDA errors last as long as the process. The supervisor starts another."""
     try:
         yield
@@ -84,48 +84,56 @@ def ending_the_process() -> Iterator[None]:
         os._exit(1)
 
 
-class Lane:
+class Scheduler:
     def __init__(
         self,
         gpu: Device | None,
         memory: SharedMemory,
-        pulse: Account,
+        heartbeat: CounterRow,
         reply: Callable[[Sequence[Reply]], None],
-        report: Callable[[Report], None],
+        report: Callable[[EngineReport], None],
         inbox: Inbox,
     ) -> None:
-        self._gpu, self._memory, self._pulse, self._reply, self._report = gpu, memory, pulse, reply, report
-        self._tenants: dict[int, Tenant] = {}
-        self._jobs: dict[int, Job] = {}
+        self._gpu, self._memory, self._heartbeat, self._reply, self._report = (
+            gpu,
+            memory,
+            heartbeat,
+            reply,
+            report,
+        )
+        self._instances: dict[int, ModelInstance] = {}
+        self._requests: dict[int, EngineRequest] = {}
         self._batcher, self._inbox, self._lock = Batcher(), inbox, threading.Lock()
         self._answered = threading.Condition(self._lock)
         self._open = True
         # Batches whose shape was planned while others ran.
-        self._prepared: deque[tuple[Sequence[Piece], Future[Finish]]] = deque()
-        self._launched: deque[_Launched] = deque()
-        self._last_landing, self._readings = 0.0, Readings(0, 0)
-        self._thread = threading.Thread(target=self._serve, name="lane")
+        self._prepared: deque[tuple[Sequence[RequestSlice], Future[CommitShape]]] = deque()
+        self._in_flight: deque[_InFlightBatch] = deque()
+        self._last_completion, self._readings = 0.0, GpuReadings(0, 0)
+        self._thread = threading.Thread(target=self._serve, name="scheduler")
         self._thread.start()
 
-    def add(self, tenant: Tenant, limits: Limits) -> None:
+    def add(self, instance: ModelInstance, limits: BatchLimits) -> None:
         with self._lock:
-            self._tenants[tenant.key.serial] = tenant
-            self._batcher.open(tenant.key.serial, limits)
+            self._instances[instance.key.serial] = instance
+            self._batcher.open(instance.key.serial, limits)
 
     def remove(self, model: int) -> None:
         """Waits for its requests, which only a worker that has died leaves behind."""
         with self._answered:
-            self._answered.wait_for(lambda: all(job.request.model != model for job in self._jobs.values()))
-            del self._tenants[model]
+            self._answered.wait_for(
+                lambda: all(pending.request.model != model for pending in self._requests.values())
+            )
+            del self._instances[model]
             self._batcher.close(model)
 
     def submit(self, request: Infer) -> bool:
         """False if its model, or a region that it names, is gone."""
         try:
-            job = Job(request, self._memory)
+            pending = EngineRequest(request, self._memory)
             with self._lock:
                 self._batcher.add(request, request.sent_at or time.perf_counter())
-                self._jobs[request.id] = job
+                self._requests[request.id] = pending
         except KeyError:
             return False
         if threading.get_ident() != self._thread.ident:
@@ -134,9 +142,9 @@ class Lane:
 
     def cancel(self, request_id: int) -> None:
         with self._lock:
-            cancelled = request_id in self._jobs and self._batcher.cancel(request_id)
+            cancelled = request_id in self._requests and self._batcher.cancel(request_id)
         if cancelled:
-            self._finish([Reply(request_id, "cancelled")])
+            self._send_replies([Reply(request_id, "cancelled")])
 
     def close(self) -> None:
         self._open = False
@@ -144,113 +152,120 @@ class Lane:
         self._thread.join()
 
     def _serve(self) -> None:
-        with ending_the_process():
+        with exit_on_error():
             if self._gpu:
                 self._gpu.make_current()
-            while self._open or self._launched:
+            while self._open or self._in_flight:
                 self._step()
 
     def _step(self) -> None:
         """Apart from the loop, so that an idle lane keeps nothing of an unloaded model alive."""
         self._inbox.wait(0)
-        pieces, prepared = (self._take_ahead(), None) if self._launched else self._await_batch()
-        self._pulse[0] = time.monotonic()
-        if pieces:
-            tenant = self._tenants[pieces[0].request.model]
-            batch = [self._jobs[piece.request.id].work(piece) for piece in pieces]
-            if not prepared and (future := tenant.runner.prepare(batch)):
-                self._set_aside(pieces, future)
+        parts, prepared = (self._take_ahead(), None) if self._in_flight else self._await_batch()
+        self._heartbeat[0] = time.monotonic()
+        if parts:
+            instance = self._instances[parts[0].request.model]
+            batch = [self._requests[part.request.id].work(part) for part in parts]
+            if not prepared and (future := instance.runner.prepare(batch)):
+                self._defer(parts, future)
             else:
                 with self._gpu.turn if self._gpu else nullcontext():
-                    self._launched.append(self._launch(tenant, pieces, batch, prepared))
-        elif self._launched:
-            self._land(self._launched.popleft())
+                    self._in_flight.append(self._launch(instance, parts, batch, prepared))
+        elif self._in_flight:
+            self._complete(self._in_flight.popleft())
 
-    def _await_batch(self) -> tuple[Sequence[Piece], Future[Finish] | None]:
+    def _await_batch(self) -> tuple[Sequence[RequestSlice], Future[CommitShape] | None]:
         while self._open:
             with self._lock:
                 if self._prepared:
                     self._batcher.release(self._prepared[0][0][0].request)
                     return self._prepared.popleft()
-                if pieces := self._batcher.take(now := time.perf_counter()):
-                    return pieces, None
-                deadline, self._pulse[0] = self._batcher.next_deadline(), 0
+                if parts := self._batcher.take(now := time.perf_counter()):
+                    return parts, None
+                deadline, self._heartbeat[0] = self._batcher.next_deadline(), 0
             self._inbox.wait(None if deadline is None else deadline - now)
         return (), None
 
-    def _take_ahead(self) -> Sequence[Piece]:
+    def _take_ahead(self) -> Sequence[RequestSlice]:
         """A small batch does better to wait and grow, and one that would block must not hold up an answer."""
-        running = self._launched[-1]
-        has_room = len(self._launched) < MOST_IN_FLIGHT and self._open and not self._prepared
-        if not (has_room and running.tenant.runner.overlaps):
+        running = self._in_flight[-1]
+        has_room = len(self._in_flight) < MOST_IN_FLIGHT and self._open and not self._prepared
+        if not (has_room and running.instance.runner.overlaps):
             return ()
 
         def is_worth_it(model: int, rows: int, is_full: bool) -> bool:
-            return self._tenants[model].runner.overlaps and (is_full or rows >= running.rows)
+            return self._instances[model].runner.overlaps and (is_full or rows >= running.rows)
 
         with self._lock:
             return self._batcher.take(time.perf_counter(), is_worth_it)
 
-    def _set_aside(self, pieces: Sequence[Piece], future: Future[Finish]) -> None:
+    def _defer(self, parts: Sequence[RequestSlice], future: Future[CommitShape]) -> None:
         def resume(_: object) -> None:
-            self._prepared.append((pieces, future))
+            self._prepared.append((parts, future))
             self._inbox.wake()
 
         with self._lock:
-            self._batcher.hold(pieces[0].request)
+            self._batcher.hold(parts[0].request)
         future.add_done_callback(resume)
 
     def _launch(
-        self, tenant: Tenant, pieces: Sequence[Piece], batch: Sequence[Work], prepared: Future[Finish] | None
-    ) -> _Launched:
-        started, flight = time.perf_counter(), None
+        self,
+        instance: ModelInstance,
+        parts: Sequence[RequestSlice],
+        batch: Sequence[Work],
+        prepared: Future[CommitShape] | None,
+    ) -> _InFlightBatch:
+        started, pending_batch = time.perf_counter(), None
         try:
             if prepared:
-                self._report(prepared.result()(tenant.key))
-            refusals, flight = _attempt(tenant.runner, batch, bool(self._launched))
+                self._report(prepared.result()(instance.key))
+            errors, pending_batch = _try_launch(instance.runner, batch, bool(self._in_flight))
         except DeviceError:
             raise
         except Exception as error:
             if not isinstance(error, InputError):
-                log.exception("%s failed on a batch", tenant.key)
-            refusals = [error] * len(batch)
-        for index, (piece, work) in enumerate(zip(pieces, batch, strict=True)):
-            if piece.request.cut and is_undecoded(work):
-                refusals[index] = UndecodableError()
+                log.exception("%s failed on a batch", instance.key)
+            errors = [error] * len(batch)
+        for index, (part, work) in enumerate(zip(parts, batch, strict=True)):
+            if part.request.cut and failed_to_decode(work):
+                errors[index] = UndecodableError()
             # The reply frees a request's memory, so its later pieces must not run.
-            if refusals[index]:
+            if errors[index]:
                 with self._lock:
-                    self._batcher.discard(piece.request.id)
-        return _Launched(tenant, pieces, batch, refusals, flight, started)
+                    self._batcher.discard(part.request.id)
+        return _InFlightBatch(instance, parts, batch, errors, pending_batch, started)
 
-    def _land(self, launched: _Launched) -> None:
-        tenant, is_finite = launched.tenant, bool(launched.flight and launched.flight.land())
+    def _complete(self, launched: _InFlightBatch) -> None:
+        instance, is_finite = (
+            launched.instance,
+            bool(launched.pending_batch and launched.pending_batch.land()),
+        )
         now, replies, non_finite = time.perf_counter(), [], 0
         with self._lock:
-            self._batcher.charge(tenant.key.serial, now - max(launched.started, self._last_landing))
-        self._last_landing = now
-        for piece, work, refusal in zip(launched.pieces, launched.batch, launched.refusals, strict=True):
-            job = self._jobs[piece.request.id]
-            non_finite += not (refusal or is_finite) and lost_finiteness(work)
-            if reply := job.refuse(tenant.key.name, refusal) if refusal else job.answer(piece, work):
+            self._batcher.charge(instance.key.serial, now - max(launched.started, self._last_completion))
+        self._last_completion = now
+        for part, work, error in zip(launched.parts, launched.batch, launched.errors, strict=True):
+            pending = self._requests[part.request.id]
+            non_finite += not (error or is_finite) and became_non_finite(work)
+            if reply := pending.fail(instance.key.name, error) if error else pending.complete(part, work):
                 replies.append(reply)
         _count(launched, now - launched.started, non_finite, on_gpu=bool(self._gpu))
         if (gpu := self._gpu) and (
-            readings := Readings(gpu.allocations, gpu.set_aside_bytes)
+            readings := GpuReadings(gpu.allocations, gpu.set_aside_bytes)
         ) != self._readings:
             self._readings = readings
             self._report(readings)
-        self._finish(replies)
+        self._send_replies(replies)
 
-    def _finish(self, replies: Sequence[Reply]) -> None:
+    def _send_replies(self, replies: Sequence[Reply]) -> None:
         with self._answered:
             for reply in replies:
-                del self._jobs[reply.id]
+                del self._requests[reply.id]
             self._answered.notify_all()
         self._reply(replies)
 
 
-def _attempt(
+def _try_launch(
     runner: Runner, batch: Sequence[Work], is_behind: bool
 ) -> tuple[list[Exception | None], Flight | None]:
     """Each part's refusal, and what is left to wait for.
@@ -261,10 +276,10 @@ def _attempt(
     try:
         return [None] * len(batch), runner.launch(batch, is_behind)
     except InputError as error:
-        return [_refusal(runner, batch, work) for work in batch] if batch[1:] else [error], None
+        return [_run_alone(runner, batch, work) for work in batch] if batch[1:] else [error], None
 
 
-def _refusal(runner: Runner, batch: Sequence[Work], work: Work) -> InputError | None:
+def _run_alone(runner: Runner, batch: Sequence[Work], work: Work) -> InputError | None:
     try:
         runner.launch(batch, only=work).land()
     except InputError as error:
@@ -272,18 +287,18 @@ def _refusal(runner: Runner, batch: Sequence[Work], work: Work) -> InputError | 
     return None
 
 
-def _count(launched: _Launched, seconds: float, non_finite: int, on_gpu: bool) -> None:
-    account = launched.tenant.account
-    counters.BATCH_SIZE.observe(account, launched.rows)
-    counters.COMPUTE_SECONDS.observe(account, seconds)
-    account[counters.CALLER_SECONDS] += seconds * len(launched.pieces)
-    account[counters.REPLAYS] += on_gpu
-    for piece in (piece for piece in launched.pieces if piece.start == 0):
-        counters.QUEUE_SECONDS.observe(account, launched.started - piece.arrived)
-    before = int(account[counters.NON_FINITE])
-    account[counters.NON_FINITE] = total = before + non_finite
+def _count(launched: _InFlightBatch, seconds: float, non_finite: int, on_gpu: bool) -> None:
+    row = launched.instance.row
+    counters.BATCH_SIZE.observe(row, launched.rows)
+    counters.COMPUTE_SECONDS.observe(row, seconds)
+    row[counters.CALLER_SECONDS] += seconds * len(launched.parts)
+    row[counters.REPLAYS] += on_gpu
+    for part in (part for part in launched.parts if part.start == 0):
+        counters.QUEUE_SECONDS.observe(row, launched.started - part.arrived)
+    before = int(row[counters.NON_FINITE])
+    row[counters.NON_FINITE] = total = before + non_finite
     # At the first, and then each time that the count has doubled.
     if total.bit_length() > before.bit_length():
         advice = "If it runs in fp16, try --precision tf32."
-        key = launched.tenant.key
+        key = launched.instance.key
         log.warning("%s has answered finite inputs with NaN or infinity %d times. %s", key, total, advice)

@@ -16,50 +16,59 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from service.engine.scheduler import ending_the_process
+from service.engine.scheduler import exit_on_error
 from service.ipc import wire
-from service.ipc.children import Chute
-from service.ipc.counters import Account
-from service.ipc.engine_messages import Detached
+from service.ipc.children import SocketPasser
+from service.ipc.counters import CounterRow
+from service.ipc.engine_messages import WorkerDetached
 from service.ipc.wire import Infer, Reply
 
 _LONG_STEP_SECONDS = 0.02
 _READ_BYTES = 1 << 16
 
 
-class Requests(Protocol):
+class RequestSink(Protocol):
     def submit(self, request: Infer) -> None: ...
     def cancel(self, request_id: int) -> None: ...
 
 
 @dataclass(eq=False)
-class _Link:
+class _WorkerLink:
     worker: int
-    end: socket.socket
-    decoder: wire.Decoder = field(default_factory=wire.Decoder)
+    sock: socket.socket
+    decoder: wire.FrameDecoder = field(default_factory=wire.FrameDecoder)
     unanswered: set[int] = field(default_factory=set)
     backlog: bytearray = field(default_factory=bytearray)
     is_open: bool = True
-    is_clogged: bool = False
+    is_write_blocked: bool = False
 
 
-class Switchboard:
+class WorkerConnections:
     def __init__(
-        self, chute: Chute, pulse: Account, report: Callable[[Detached], None], spin_seconds: float
+        self,
+        passer: SocketPasser,
+        heartbeat: CounterRow,
+        report: Callable[[WorkerDetached], None],
+        spin_seconds: float,
     ) -> None:
-        self._chute, self._pulse, self._report, self._spin_seconds = chute, pulse, report, spin_seconds
+        self._passer, self._heartbeat, self._report, self._spin_seconds = (
+            passer,
+            heartbeat,
+            report,
+            spin_seconds,
+        )
         self._poll, self._lock = select.epoll(), threading.Lock()
-        self._links: dict[int, _Link] = {}
-        self._link_of: dict[int, _Link] = {}
+        self._links: dict[int, _WorkerLink] = {}
+        self._link_of: dict[int, _WorkerLink] = {}
         self._is_running, self._reading, self._unread_since = True, threading.Lock(), math.inf
-        self._bell = os.eventfd(0)
-        self._poll.register(self._bell, select.EPOLLIN)
+        self._wake_fd = os.eventfd(0)
+        self._poll.register(self._wake_fd, select.EPOLLIN)
 
     @contextmanager
-    def running(self, requests: Requests) -> Iterator[None]:
+    def running(self, requests: RequestSink) -> Iterator[None]:
         self._requests = requests
-        self._poll.register(self._chute.end, select.EPOLLIN)
-        thread = threading.Thread(target=self._stand_in, name="switchboard")
+        self._poll.register(self._passer.sock, select.EPOLLIN)
+        thread = threading.Thread(target=self._run_backup_reader, name="backup reader")
         thread.start()
         try:
             yield
@@ -70,9 +79,9 @@ class Switchboard:
     def close(self) -> None:
         """After its lane has."""
         for link in self._links.values():
-            link.end.close()
+            link.sock.close()
         self._poll.close()
-        os.close(self._bell)
+        os.close(self._wake_fd)
 
     def wait(self, seconds: float | None) -> None:
         self._unread_since = math.inf
@@ -81,15 +90,15 @@ class Switchboard:
                 # epoll would round the time up to whole milliseconds.
                 select.select([self._poll], [], [], seconds)
             if self._serve(self._await_events() if seconds is None else self._poll.poll(0)):
-                os.eventfd_read(self._bell)
+                os.eventfd_read(self._wake_fd)
         self._unread_since = time.monotonic()
 
     def wake(self) -> None:
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wake_fd, 1)
 
     def reply(self, replies: Iterable[Reply]) -> None:
         """From any thread."""
-        frames: defaultdict[_Link, list[bytes]] = defaultdict(list)
+        frames: defaultdict[_WorkerLink, list[bytes]] = defaultdict(list)
         with self._lock:
             for reply in replies:
                 (link := self._link_of.pop(reply.id)).unanswered.remove(reply.id)
@@ -99,12 +108,12 @@ class Switchboard:
                     link.backlog += b"".join(own)
                     self._flush(link)
                 elif not link.unanswered:
-                    self._report(Detached(link.worker))
+                    self._report(WorkerDetached(link.worker))
 
-    def _stand_in(self) -> None:
-        with ending_the_process():
+    def _run_backup_reader(self) -> None:
+        with exit_on_error():
             while self._is_running:
-                self._pulse[0] = now = time.monotonic()
+                self._heartbeat[0] = now = time.monotonic()
                 is_needed = now - self._unread_since > _LONG_STEP_SECONDS
                 if is_needed and self._reading.acquire(blocking=False):
                     self._serve(self._poll.poll(0))
@@ -121,7 +130,7 @@ class Switchboard:
     def _serve(self, found: list[tuple[int, int]]) -> bool:
         """Returns whether the bell has rung."""
         ready = dict(found)
-        has_rung = bool(ready.pop(self._bell, 0))
+        was_woken = bool(ready.pop(self._wake_fd, 0))
         for descriptor, events in ready.items():
             if not (link := self._links.get(descriptor)):
                 self._accept(events)
@@ -130,46 +139,46 @@ class Switchboard:
                     self._flush(link)
             else:
                 self._read(link)
-        return has_rung
+        return was_woken
 
     def _accept(self, events: int) -> None:
-        for worker, end in self._chute.take():
-            end.setblocking(False)
-            self._links[end.fileno()] = _Link(worker, end)
-            self._poll.register(end, select.EPOLLIN)
+        for worker, sock in self._passer.receive():
+            sock.setblocking(False)
+            self._links[sock.fileno()] = _WorkerLink(worker, sock)
+            self._poll.register(sock, select.EPOLLIN)
         if events & select.EPOLLHUP:
-            self._poll.unregister(self._chute.end)
+            self._poll.unregister(self._passer.sock)
 
-    def _read(self, link: _Link) -> None:
+    def _read(self, link: _WorkerLink) -> None:
         try:
-            data = link.end.recv(_READ_BYTES)
+            data = link.sock.recv(_READ_BYTES)
         except ConnectionError:
             data = b""
         if not data:
             self._drop(link)
-        for order in link.decoder.orders(data):
-            if isinstance(order, Infer):
-                self._link_of[order.id] = link
-                link.unanswered.add(order.id)
-                self._requests.submit(order)
+        for message in link.decoder.requests(data):
+            if isinstance(message, Infer):
+                self._link_of[message.id] = link
+                link.unanswered.add(message.id)
+                self._requests.submit(message)
             else:
-                self._requests.cancel(order.id)
+                self._requests.cancel(message.id)
 
-    def _drop(self, link: _Link) -> None:
+    def _drop(self, link: _WorkerLink) -> None:
         """The worker's memory is another's only once none of its requests can still be written to."""
         with self._lock:
             link.is_open, unanswered = False, list(link.unanswered)
-            del self._links[link.end.fileno()]
-            self._poll.unregister(link.end)
-            link.end.close()
+            del self._links[link.sock.fileno()]
+            self._poll.unregister(link.sock)
+            link.sock.close()
         for request_id in unanswered:
             self._requests.cancel(request_id)
         if not unanswered:
-            self._report(Detached(link.worker))
+            self._report(WorkerDetached(link.worker))
 
-    def _flush(self, link: _Link) -> None:
+    def _flush(self, link: _WorkerLink) -> None:
         with suppress(BlockingIOError, ConnectionError):
-            del link.backlog[: link.end.send(link.backlog)]
-        if bool(link.backlog) != link.is_clogged:
-            link.is_clogged = bool(link.backlog)
-            self._poll.modify(link.end, select.EPOLLIN | select.EPOLLOUT * link.is_clogged)
+            del link.backlog[: link.sock.send(link.backlog)]
+        if bool(link.backlog) != link.is_write_blocked:
+            link.is_write_blocked = bool(link.backlog)
+            self._poll.modify(link.sock, select.EPOLLIN | select.EPOLLOUT * link.is_write_blocked)

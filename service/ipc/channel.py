@@ -27,13 +27,13 @@ def _encode(message: object) -> bytes:
 class BlockingChannel:
     """Any thread may send."""
 
-    def __init__(self, end: socket.socket) -> None:
-        self._end, self._reader = end, end.makefile("rb")
+    def __init__(self, sock: socket.socket) -> None:
+        self._sock, self._reader = sock, sock.makefile("rb")
         self._sending = threading.Lock()
 
     def send(self, message: object) -> None:
         with self._sending, suppress(ConnectionError):
-            self._end.sendall(_encode(message))
+            self._sock.sendall(_encode(message))
 
     def receive(self) -> Iterator[Any]:
         with suppress(ConnectionError):
@@ -46,8 +46,8 @@ class Channel:
         self._reader, self._writer = reader, writer
 
     @classmethod
-    async def open(cls, end: socket.socket) -> "Channel":
-        return cls(*await asyncio.open_unix_connection(sock=end))
+    async def open(cls, sock: socket.socket) -> "Channel":
+        return cls(*await asyncio.open_unix_connection(sock=sock))
 
     def send(self, message: object) -> None:
         if not self._writer.is_closing():
@@ -65,64 +65,64 @@ class Channel:
         self._writer.transport.abort()
 
 
-class _Question(NamedTuple):
+class _RpcRequest(NamedTuple):
     id: int
     content: object
 
 
-class _Answer(NamedTuple):
+class _RpcResponse(NamedTuple):
     id: int
     content: object
 
 
-class Dialogue:
-    """Either side asks, and the other's `answer` is begun in the order of the questions."""
+class RpcChannel:
+    """Either side asks, and the other's `handle` is begun in the order of the questions."""
 
-    def __init__(self, channel: Channel, answer: Callable[[Any], Awaitable[object]]) -> None:
-        self._channel, self._answer = channel, answer
+    def __init__(self, channel: Channel, handle: Callable[[Any], Awaitable[object]]) -> None:
+        self._channel, self._handle = channel, handle
         self._ids = itertools.count()
         self._waiting: dict[int, asyncio.Future[object]] = {}
-        self._answering: set[asyncio.Task[None]] = set()
+        self._handling: set[asyncio.Task[None]] = set()
         self.ended = asyncio.create_task(self._listen())
 
-    def tell(self, question: object) -> None:
+    def notify(self, message: object) -> None:
         """Asks, and ignores the answer."""
-        self._channel.send(_Question(-1, question))
+        self._channel.send(_RpcRequest(-1, message))
 
-    async def ask(self, question: object) -> Any:
+    async def call(self, message: object) -> Any:
         """Raises the RequestError that the other side raised, or one of its own if that side ends."""
-        answer: object = _ended()
+        result: object = _ended()
         if not self.ended.done():
             future = self._waiting[number := next(self._ids)] = asyncio.Future()
-            self._channel.send(_Question(number, question))
-            answer = await future
-        if isinstance(answer, RequestError):
-            raise answer
-        return answer
+            self._channel.send(_RpcRequest(number, message))
+            result = await future
+        if isinstance(result, RequestError):
+            raise result
+        return result
 
     def close(self) -> None:
         self._channel.close()
 
     async def _listen(self) -> None:
         while message := await self._channel.receive():
-            if isinstance(message, _Question):
-                self._answering.add(task := asyncio.create_task(self._reply(message)))
-                task.add_done_callback(self._answering.discard)
+            if isinstance(message, _RpcRequest):
+                self._handling.add(task := asyncio.create_task(self._reply(message)))
+                task.add_done_callback(self._handling.discard)
             elif (future := self._waiting.pop(message.id, None)) and not future.done():
                 future.set_result(message.content)
         for future in self._waiting.values():
             if not future.done():
                 future.set_result(_ended())
 
-    async def _reply(self, question: _Question) -> None:
+    async def _reply(self, message: _RpcRequest) -> None:
         try:
-            content = await self._answer(question.content)
+            content = await self._handle(message.content)
         except RequestError as error:
             content = error
         except Exception:
-            log.exception("Could not answer %s", type(question.content).__name__)
+            log.exception("Could not answer %s", type(message.content).__name__)
             content = server_failed()
-        self._channel.send(_Answer(question.id, content))
+        self._channel.send(_RpcResponse(message.id, content))
 
 
 def _ended() -> RequestError:

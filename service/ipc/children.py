@@ -14,58 +14,60 @@ from typing import TYPE_CHECKING
 from gpu.processes import die_with
 
 if TYPE_CHECKING:
-    from service.ipc.layout import Layout
+    from service.ipc.layout import ServerLayout
 
-_MOST_OPEN_FILES = 65536
+_MAX_OPEN_FILES = 65536
 
 
-class Chute:
+class SocketPasser:
     """It passes open sockets to another process, each with a small number. It never blocks."""
 
-    def __init__(self, end: socket.socket) -> None:
-        self.end = end
-        end.setblocking(False)
+    def __init__(self, sock: socket.socket) -> None:
+        self.sock = sock
+        sock.setblocking(False)
 
-    def put(self, passed: socket.socket, number: int = 0) -> bool:
+    def send(self, passed: socket.socket, number: int = 0) -> bool:
         """False if it is full, or the other process is gone."""
         try:
-            socket.send_fds(self.end, [bytes([number])], [passed.fileno()])
+            socket.send_fds(self.sock, [bytes([number])], [passed.fileno()])
         except OSError:
             return False
         return True
 
-    def take(self) -> Iterator[tuple[int, socket.socket]]:
+    def receive(self) -> Iterator[tuple[int, socket.socket]]:
         with suppress(BlockingIOError, ConnectionError):
-            while (message := socket.recv_fds(self.end, 1, 1))[0]:
+            while (message := socket.recv_fds(self.sock, 1, 1))[0]:
                 yield from ((message[0][0], socket.socket(fileno=descriptor)) for descriptor in message[1])
 
 
 @dataclass(frozen=True)
-class Ends:
+class ChildSockets:
     """One side of the sockets between the supervisor and a child. `links` brings the sockets between
     workers and engines, and `clients` the connections that the supervisor has accepted."""
 
     control: socket.socket
-    links: Chute
-    clients: Chute
+    links: SocketPasser
+    clients: SocketPasser
 
     @property
-    def sockets(self) -> tuple[socket.socket, ...]:
-        return self.control, self.links.end, self.clients.end
+    def all(self) -> tuple[socket.socket, ...]:
+        return self.control, self.links.sock, self.clients.sock
 
     def close(self) -> None:
-        for end in self.sockets:
-            end.close()
+        for sock in self.all:
+            sock.close()
 
 
-class Child:
+class ChildProcess:
     """Start it from the main thread, since it dies with the thread that started it."""
 
     def __init__(self, module: str, memory_descriptor: int) -> None:
         kinds = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET, socket.SOCK_SEQPACKET)
         pairs = [socket.socketpair(type=kind) for kind in kinds]
-        self.ends, theirs = (Ends(a, Chute(b), Chute(c)) for a, b, c in zip(*pairs, strict=True))
-        descriptors = [memory_descriptor, *(end.fileno() for end in theirs.sockets)]
+        self.sockets, theirs = (
+            ChildSockets(a, SocketPasser(b), SocketPasser(c)) for a, b, c in zip(*pairs, strict=True)
+        )
+        descriptors = [memory_descriptor, *(sock.fileno() for sock in theirs.all)]
         # -P keeps the working directory's packages out, and a session of its own keeps Ctrl-C out.
         command = [sys.executable, "-P", "-m", module, *map(str, [os.getpid(), *descriptors])]
         try:
@@ -74,12 +76,12 @@ class Child:
             theirs.close()
 
 
-class Family:
+class ChildProcesses:
     """The shared memory, and the latest process for each engine and each worker."""
 
-    def __init__(self, layout: "Layout") -> None:
+    def __init__(self, layout: "ServerLayout") -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_OPEN_FILES)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
         self.layout = layout
         # It has no name, so it needs no room in /dev/shm and goes with its last user.
         self.memory_descriptor = os.memfd_create("convserve")
@@ -87,22 +89,22 @@ class Family:
         self.engines = [self.new_engine() for _ in range(layout.engines)]
         self.workers = [self.new_worker() for _ in range(layout.workers)]
 
-    def new_engine(self) -> Child:
-        return Child("service.engine", self.memory_descriptor)
+    def new_engine(self) -> ChildProcess:
+        return ChildProcess("service.engine", self.memory_descriptor)
 
-    def new_worker(self) -> Child:
-        return Child("service.worker", self.memory_descriptor)
+    def new_worker(self) -> ChildProcess:
+        return ChildProcess("service.worker", self.memory_descriptor)
 
     def close(self) -> None:
         for child in (children := [*self.workers, *self.engines]):
             child.process.kill()
         for child in children:
             child.process.wait()
-            child.ends.close()
+            child.sockets.close()
         os.close(self.memory_descriptor)
 
 
-def inherit() -> tuple[Ends, int]:
+def inherit() -> tuple[ChildSockets, int]:
     """A child's first step. Returns its sockets and the shared memory's descriptor."""
     parent_pid, memory_descriptor, *descriptors = map(int, sys.argv[1:])
     die_with(parent_pid)
@@ -110,4 +112,4 @@ def inherit() -> tuple[Ends, int]:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     control, links, clients = (socket.socket(fileno=descriptor) for descriptor in descriptors)
     control.setblocking(True)
-    return Ends(control, Chute(links), Chute(clients)), memory_descriptor
+    return ChildSockets(control, SocketPasser(links), SocketPasser(clients)), memory_descriptor

@@ -8,18 +8,18 @@ from typing import NamedTuple, TypeAlias, cast, get_args
 import numpy as np
 
 from gpu.graph.tensors import Array
-from service.ipc.layout import ACCOUNT_BYTES, MOST_MODELS, Layout
+from service.ipc.layout import COUNTER_ROW_BYTES, MAX_MODELS, ServerLayout
 from service.ipc.memory import SharedMemory
 from service.protocol.errors import Outcome
 
 SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-_CELLS = ACCOUNT_BYTES // 8
+_CELLS = COUNTER_ROW_BYTES // 8
 # One process's cells for one model, as float64.
-Account: TypeAlias = "memoryview[float]"
+CounterRow: TypeAlias = "memoryview[float]"
 
 
-class Histogram(NamedTuple):
+class SharedHistogram(NamedTuple):
     """Its cells are the sum, a count for each bound, and one for what is larger."""
 
     start: int
@@ -29,9 +29,9 @@ class Histogram(NamedTuple):
     def end(self) -> int:
         return self.start + len(self.bounds) + 2
 
-    def observe(self, account: Account, value: float) -> None:
-        account[self.start] += value
-        account[self.start + 1 + bisect_left(self.bounds, value)] += 1
+    def observe(self, row: CounterRow, value: float) -> None:
+        row[self.start] += value
+        row[self.start + 1 + bisect_left(self.bounds, value)] += 1
 
     def total(self, totals: Array) -> float:
         return float(totals[self.start])
@@ -47,35 +47,35 @@ class Histogram(NamedTuple):
 
 # WAITING is the queue's depth. CALLER_SECONDS counts a batch's time once for each of its callers.
 (
-    WAITING, LAST_REQUEST_TIME, FAILED_SECONDS, CALLER_SECONDS, REPLAYS, NON_FINITE, GPU_PICTURES,
-    CPU_PICTURES, _FIRST_OUTCOME,
+    WAITING, LAST_REQUEST_TIME, FAILED_SECONDS, CALLER_SECONDS, REPLAYS, NON_FINITE, GPU_IMAGES,
+    CPU_IMAGES, _FIRST_OUTCOME,
 ) = range(9)  # fmt: skip
 OUTCOMES: dict[Outcome, int] = {name: cell for cell, name in enumerate(get_args(Outcome), _FIRST_OUTCOME)}
-REQUEST_SECONDS = Histogram(max(OUTCOMES.values()) + 1, SECONDS)
-QUEUE_SECONDS = Histogram(REQUEST_SECONDS.end, SECONDS)
-COMPUTE_SECONDS = Histogram(QUEUE_SECONDS.end, SECONDS)
-BATCH_SIZE = Histogram(COMPUTE_SECONDS.end, _ROWS)
+REQUEST_SECONDS = SharedHistogram(max(OUTCOMES.values()) + 1, SECONDS)
+QUEUE_SECONDS = SharedHistogram(REQUEST_SECONDS.end, SECONDS)
+COMPUTE_SECONDS = SharedHistogram(QUEUE_SECONDS.end, SECONDS)
+BATCH_SIZE = SharedHistogram(COMPUTE_SECONDS.end, _ROWS)
 
 
-class Ledger:
+class SharedCounters:
     """A model has a slot. The workers are its first processes, and the engines follow."""
 
-    def __init__(self, memory: SharedMemory, layout: Layout) -> None:
+    def __init__(self, memory: SharedMemory, layout: ServerLayout) -> None:
         self._workers, self._processes = layout.workers, layout.workers + layout.engines
-        cells = memory.bytes[: (MOST_MODELS + 1) * self._processes * ACCOUNT_BYTES].view(np.float64)
-        self._cells, self._table = cast(Account, cells.data), cells.reshape(-1, self._processes, _CELLS)
+        cells = memory.bytes[: (MAX_MODELS + 1) * self._processes * COUNTER_ROW_BYTES].view(np.float64)
+        self._cells, self._table = cast(CounterRow, cells.data), cells.reshape(-1, self._processes, _CELLS)
 
-    def account(self, slot: int, process: int) -> Account:
+    def row(self, slot: int, process: int) -> CounterRow:
         start = (slot * self._processes + process) * _CELLS
         return self._cells[start : start + _CELLS]
 
-    def pulses(self, process: int) -> Account:
+    def heartbeats(self, process: int) -> CounterRow:
         """A thread keeps writing the time in its cell while it has work, and leaves 0 while it has none."""
-        return self.account(MOST_MODELS, process)[:4]
+        return self.row(MAX_MODELS, process)[:4]
 
-    def departures(self, worker: int) -> Account:
+    def closed_connections(self, worker: int) -> CounterRow:
         """Its one cell counts the worker's connections that have closed."""
-        return self.account(MOST_MODELS, worker)[4:5]
+        return self.row(MAX_MODELS, worker)[4:5]
 
     def waiting(self, slot: int) -> int:
         start = slot * self._processes * _CELLS + WAITING
@@ -89,7 +89,7 @@ class Ledger:
     def clear(self, slot: int) -> None:
         self._table[slot] = 0
 
-    def forget(self, process: int) -> None:
+    def reset_process(self, process: int) -> None:
         """Of a process that has ended, nothing waits and nothing pulses."""
-        self._table[MOST_MODELS, process] = 0
+        self._table[MAX_MODELS, process] = 0
         self._table[:, process, WAITING] = 0

@@ -11,7 +11,7 @@ from gpu.plan.budget import Footprint
 from gpu.plan.l2 import L2Policy
 from gpu.plan.program import ModelPlan, Program
 from service.config.settings import Settings
-from service.ipc.layout import Layout
+from service.ipc.layout import ServerLayout
 from service.ipc.memory import Region
 from service.ipc.view import ModelKey
 from service.models.source import ModelSource
@@ -49,13 +49,13 @@ class GpuState:
 
 
 @dataclass(frozen=True)
-class Start:
+class StartEngine:
     """It is answered by Changed or LoadFailed, as every order is. The settings name one device, and
     `suffix` tells the engine from earlier ones on that device."""
 
     index: int
     suffix: str
-    layout: Layout
+    layout: ServerLayout
     settings: Settings
     sources: Mapping[ModelKey, ModelSource]
     regions: Sequence[Region]
@@ -63,7 +63,7 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadModels:
     """The models that it is `replacing` run until they are unloaded."""
 
     sources: Mapping[ModelKey, ModelSource]
@@ -71,29 +71,29 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Unload:
+class UnloadModels:
     keys: Sequence[ModelKey]
 
 
 @dataclass(frozen=True)
-class KeepRegions:
+class SetRegions:
     regions: Sequence[Region]
 
 
 @dataclass(frozen=True)
-class Changed:
+class ChangeApplied:
     added: Mapping[ModelKey, ModelInfo]
     removed: Sequence[ModelKey]
     gpu: GpuState | None
 
 
 @dataclass(frozen=True)
-class LoadFailed:
+class ChangeFailed:
     message: str
 
 
 @dataclass(frozen=True)
-class Readings:
+class GpuReadings:
     """Of the GPU, after a batch that found them changed."""
 
     allocations: int
@@ -101,7 +101,7 @@ class Readings:
 
 
 @dataclass(frozen=True)
-class Detached:
+class WorkerDetached:
     """The link to that worker has closed, and the engine no longer touches its memory."""
 
     worker: int
@@ -118,5 +118,5 @@ class ShapePlanned:
     memory: Footprint
 
 
-Order = Load | Unload | KeepRegions
-Report = Changed | LoadFailed | Readings | Detached | ShapePlanned
+EngineCommand = LoadModels | UnloadModels | SetRegions
+EngineReport = ChangeApplied | ChangeFailed | GpuReadings | WorkerDetached | ShapePlanned

@@ -14,18 +14,18 @@ from pathlib import Path
 
 from service.config.settings import Settings
 
-MOST_MODELS = 1024
+MAX_MODELS = 1024
 # What the ledger keeps of one model for one process.
-ACCOUNT_BYTES = 1024
-_MOST_WORKERS_AN_ENGINE = 14
+COUNTER_ROW_BYTES = 1024
+_MAX_WORKERS_PER_ENGINE = 14
 _MIB = 1 << 20
 # A core that has slept wakes slowly and with cold caches, which costs a lone request more than the GPU does.
 # So an engine that has answered, and a worker that waits for the only request, first poll for this long.
-_SPIN_SECONDS, _FEWEST_CORES_TO_SPIN = 0.002, 8
+_SPIN_SECONDS, _MIN_CORES_TO_SPIN = 0.002, 8
 
 
 @dataclass(frozen=True)
-class Layout:
+class ServerLayout:
     workers: int
     engines: int
     pool_bytes: int
@@ -33,19 +33,19 @@ class Layout:
     spin_seconds: float = 0
 
     @classmethod
-    def of(cls, settings: Settings) -> "Layout":
+    def of(cls, settings: Settings) -> "ServerLayout":
         engines, cores = len(settings.devices), usable_cores()
         has_gpu = settings.devices[0] != "cpu" and any(Path("/dev", n).exists() for n in ("nvidiactl", "dxg"))
         workers = settings.workers or default_workers(cores, engines, has_gpu)
         # As JSON, an element can take a quarter of the bytes that it takes in memory.
         overflow_mib = max(256, math.ceil(4 * settings.max_body_size / _MIB))
-        spin_seconds = _SPIN_SECONDS if has_gpu and cores >= _FEWEST_CORES_TO_SPIN else 0
+        spin_seconds = _SPIN_SECONDS if has_gpu and cores >= _MIN_CORES_TO_SPIN else 0
         return cls(workers, engines, max(64, 256 // workers) * _MIB, overflow_mib * _MIB, spin_seconds)
 
     @property
-    def ledger_bytes(self) -> int:
+    def counter_bytes(self) -> int:
         """One more account than there are models holds the pulses."""
-        return math.ceil((MOST_MODELS + 1) * (self.workers + self.engines) * ACCOUNT_BYTES / _MIB) * _MIB
+        return math.ceil((MAX_MODELS + 1) * (self.workers + self.engines) * COUNTER_ROW_BYTES / _MIB) * _MIB
 
     @property
     def pinned(self) -> slice:
@@ -56,7 +56,7 @@ class Layout:
         return self.overflow_offset(self.workers)
 
     def pool_offset(self, worker: int) -> int:
-        return self.ledger_bytes + worker * self.pool_bytes
+        return self.counter_bytes + worker * self.pool_bytes
 
     def overflow_offset(self, worker: int) -> int:
         return self.pool_offset(self.workers) + worker * self.overflow_bytes
@@ -64,7 +64,7 @@ class Layout:
 
 def default_workers(cores: int, engines: int, has_gpu: bool) -> int:
     """With no GPU, the models need most of the cores themselves."""
-    return max(1, min(cores * (7 if has_gpu else 2) // 8, _MOST_WORKERS_AN_ENGINE * engines))
+    return max(1, min(cores * (7 if has_gpu else 2) // 8, _MAX_WORKERS_PER_ENGINE * engines))
 
 
 def usable_cores(root: Path = Path("/")) -> int:

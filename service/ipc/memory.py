@@ -11,7 +11,7 @@ import numpy as np
 from gpu.graph.tensors import Array
 from service.protocol.tensors import STRINGS, from_bytes, name_of
 
-OWN_BLOCK = -1
+SERVER_BLOCK = -1
 
 
 class Region(NamedTuple):
@@ -32,7 +32,7 @@ class SharedTensor(NamedTuple):
     shape: tuple[int, ...]
     offset: int
     nbytes: int
-    block: int = OWN_BLOCK
+    block: int = SERVER_BLOCK
 
 
 class SharedMemory:
@@ -41,12 +41,12 @@ class SharedMemory:
     def __init__(self, descriptor: int) -> None:
         self.mapping = mmap.mmap(descriptor, 0)
         self.bytes: Array = np.frombuffer(self.mapping, np.uint8)
-        self.blocks: dict[int, Array] = {OWN_BLOCK: self.bytes}
-        self._addresses = {OWN_BLOCK: self.bytes.ctypes.data}
+        self.blocks: dict[int, Array] = {SERVER_BLOCK: self.bytes}
+        self._addresses = {SERVER_BLOCK: self.bytes.ctypes.data}
 
-    def keep_regions(self, regions: Collection[Region]) -> None:
+    def set_regions(self, regions: Collection[Region]) -> None:
         """Maps those that are new, and forgets all others. One that its client has cut short is left out."""
-        blocks = {OWN_BLOCK: self.bytes}
+        blocks = {SERVER_BLOCK: self.bytes}
         for region in regions:
             with suppress(OSError, ValueError):
                 known = self.blocks.get(region.serial)

@@ -29,7 +29,7 @@ class ModelKey(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModel:
     """`outputs` has the shapes that each planned set of input shapes gives, both without the batch axis if
     the model is `mergeable`. Only those outputs can have a place in shared memory."""
 
@@ -47,11 +47,11 @@ class Served:
 
 
 @dataclass(frozen=True)
-class View:
+class ServerView:
     """`versions` has each name's keys in rising order. Those that are not `loaded` are still loading."""
 
     versions: Mapping[str, Sequence[ModelKey]] = field(default_factory=dict)
-    loaded: Mapping[ModelKey, Served] = field(default_factory=dict)
+    loaded: Mapping[ModelKey, ServedModel] = field(default_factory=dict)
     regions: Mapping[str, Region] = field(default_factory=dict)
     live: bool = True
     draining: bool = False
@@ -66,7 +66,7 @@ class View:
             raise RequestError(404, f"{name} has no version {str(version)[:100]!r}; its {served}")
         return found[-1]
 
-    def model(self, name: str, version: str | None = None) -> Served:
+    def model(self, name: str, version: str | None = None) -> ServedModel:
         if not (model := self.loaded.get(self.find(name, version))):
             raise unavailable("the model is loading")
         return model

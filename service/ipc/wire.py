@@ -45,8 +45,8 @@ class Reply(NamedTuple):
     outputs: Mapping[str, Array] = MappingProxyType({})
 
 
-def encode_order(order: Infer | Cancel) -> bytes:
-    return _frame(order, [])
+def encode_request(message: Infer | Cancel) -> bytes:
+    return _frame(message, [])
 
 
 def encode_reply(reply: Reply) -> bytes:
@@ -56,13 +56,13 @@ def encode_reply(reply: Reply) -> bytes:
     return _frame((reply.id, reply.outcome, message, layout), list(blobs.values()))
 
 
-class Decoder:
+class FrameDecoder:
     """Of one stream, whose frames come in any pieces."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
 
-    def orders(self, data: bytes) -> list[Infer | Cancel]:
+    def requests(self, data: bytes) -> list[Infer | Cancel]:
         return [_infer(*fields) if fields[1:] else Cancel(*fields) for fields, _ in self._frames(data)]
 
     def replies(self, data: bytes) -> list[Reply]:

@@ -6,24 +6,24 @@ from typing import Literal
 
 from service.config.credentials import Credentials
 from service.config.settings import Settings
-from service.ipc.layout import Layout
-from service.ipc.view import ModelKey, View
+from service.ipc.layout import ServerLayout
+from service.ipc.view import ModelKey, ServerView
 
 
 @dataclass(frozen=True)
-class Begin:
+class StartWorker:
     """To a worker, before all else."""
 
     index: int
     settings: Settings
-    layout: Layout
+    layout: ServerLayout
     credentials: Credentials
     grpc_address: str | None
-    view: View
+    view: ServerView
 
 
 @dataclass(frozen=True)
-class Retire:
+class WaitUntilUnused:
     """To a worker. It answers once no request uses the models or regions with these serials."""
 
     serials: Collection[int]
@@ -40,13 +40,13 @@ class Scrape:
 
 
 @dataclass(frozen=True)
-class ShowPlan:
+class GetPlan:
     model: ModelKey
     device: str | None
 
 
 @dataclass(frozen=True)
-class ShowStatus:
+class GetStatus:
     part: Literal["plans", "traffic"]
 
 
@@ -76,6 +76,6 @@ class UnregisterRegion:
     name: str | None
 
 
-ToSupervisor = (
-    Scrape | ShowPlan | ShowStatus | ListRepositories | ChangeModel | RegisterRegion | UnregisterRegion
+SupervisorCall = (
+    Scrape | GetPlan | GetStatus | ListRepositories | ChangeModel | RegisterRegion | UnregisterRegion
 )

@@ -12,9 +12,9 @@ from prometheus_client.metrics_core import Metric
 from gpu.graph.tensors import Array
 from gpu.runtime.nvml import Monitor
 from service.ipc import counters
-from service.ipc.counters import Ledger
+from service.ipc.counters import SharedCounters
 from service.ipc.engine_messages import ShapePlanned
-from service.ipc.snapshot import Snapshot
+from service.ipc.snapshot import EngineSnapshot
 from service.ipc.view import ModelKey
 from service.metrics import plan_metrics, triton_metrics
 from service.metrics.series import MODEL, PREFIX, SERIES, Sample, families, family
@@ -22,8 +22,8 @@ from service.metrics.series import MODEL, PREFIX, SERIES, Sample, families, fami
 # The ledger's cells, by a metric's name and the value of its own label.
 _CELLS: dict[tuple[str, ...], int] = {
     **{("requests", outcome): cell for outcome, cell in counters.OUTCOMES.items()},
-    ("pictures", "gpu"): counters.GPU_PICTURES,
-    ("pictures", "cpu"): counters.CPU_PICTURES,
+    ("pictures", "gpu"): counters.GPU_IMAGES,
+    ("pictures", "cpu"): counters.CPU_IMAGES,
     ("graph_replays",): counters.REPLAYS,
     ("non_finite_outputs",): counters.NON_FINITE,
     ("queue_depth",): counters.WAITING,
@@ -40,16 +40,16 @@ class MetricsSource(Protocol):
     """What a scrape reads from the supervisor, on a thread other than its event loop's."""
 
     def model_keys(self) -> Iterable[ModelKey]: ...
-    def snapshots(self) -> list[Snapshot]: ...
+    def snapshots(self) -> list[EngineSnapshot]: ...
     def process_samples(self) -> Iterable[Sample]: ...
 
 
-class Metrics:
+class MetricsCollector:
     """A model's series begin when it is loaded, and end when it is unloaded."""
 
-    def __init__(self, source: MetricsSource, counts: Ledger, with_triton_names: bool) -> None:
+    def __init__(self, source: MetricsSource, counts: SharedCounters, with_triton_names: bool) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._source, self._ledger, self._with_triton_names = source, counts, with_triton_names
+        self._source, self._counters, self._with_triton_names = source, counts, with_triton_names
         self._late, self._monitor = _LateShapes(), cache(Monitor)
         self.registry = CollectorRegistry()
         self.registry.register(self)
@@ -77,7 +77,7 @@ class Metrics:
         totals, snapshots = self._totals(), self._source.snapshots()
         gpus = [snapshot.gpu for snapshot in snapshots if snapshot.gpu]
         readings = {uuid: self._monitor(uuid).read() for uuid in {gpu.uuid for gpu in gpus}}
-        yield from _of_ledger(totals)
+        yield from _of_counters(totals)
         yield from self._late.collect(set(totals))
         yield from families(self._source.process_samples())
         yield from families(sample for snapshot in snapshots for sample in plan_metrics.samples(snapshot))
@@ -88,7 +88,7 @@ class Metrics:
             yield from triton_metrics.families(totals, readings)
 
     def _totals(self) -> dict[tuple[str, str], Array]:
-        return {key.labels: self._ledger.totals(key.slot) for key in self._source.model_keys()}
+        return {key.labels: self._counters.totals(key.slot) for key in self._source.model_keys()}
 
 
 class _LateShapes:
@@ -125,7 +125,7 @@ def _definition(name: str) -> dict[str, Any]:
     return {"name": f"{PREFIX}_{name}", "documentation": meaning, "labelnames": labels, "registry": None}
 
 
-def _of_ledger(models: Mapping[tuple[str, str], Array]) -> Iterator[Metric]:
+def _of_counters(models: Mapping[tuple[str, str], Array]) -> Iterator[Metric]:
     yield from families(
         ((name, *model, *own), totals[cell])
         for (name, *own), cell in _CELLS.items()

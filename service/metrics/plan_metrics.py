@@ -6,11 +6,11 @@ from gpu.plan.budget import Footprint
 from gpu.plan.l2 import L2Policy
 from gpu.plan.tuned import FAILURES
 from service.ipc.engine_messages import ModelInfo
-from service.ipc.snapshot import Snapshot
+from service.ipc.snapshot import EngineSnapshot
 from service.metrics.series import Sample
 
 
-def samples(snapshot: Snapshot) -> Iterator[Sample]:
+def samples(snapshot: EngineSnapshot) -> Iterator[Sample]:
     """Models on one device repeat that device's."""
     if gpu := snapshot.gpu:
         yield from _of_device(gpu.name, gpu.l2, gpu.memory)

@@ -37,7 +37,7 @@ def build_resnet(folder: Path, image_size: tuple[int, int]) -> onnx.ModelProto:
     config, path = read_json_object(folder / "config.json"), folder / WEIGHTS_FILE
     try:
         refuse_lfs_pointer(path)
-        builder = _Builder(load_file(path))
+        builder = _ResNetBuilder(load_file(path))
     except (OSError, SafetensorError, TypeError) as error:
         raise ModelError(f"cannot read {path}: {error}") from error
     try:
@@ -51,7 +51,7 @@ def build_resnet(folder: Path, image_size: tuple[int, int]) -> onnx.ModelProto:
     return builder.model(image_size)
 
 
-def _transformers(builder: "_Builder", config: dict[str, Any]) -> None:
+def _transformers(builder: "_ResNetBuilder", config: dict[str, Any]) -> None:
     if config.get("hidden_act", "relu") != "relu":
         raise ModelError(
             f"only ResNets with ReLU are built, not {config['hidden_act']}; export this one to ONNX"
@@ -74,7 +74,7 @@ def _transformers(builder: "_Builder", config: dict[str, Any]) -> None:
     builder.head(x, "classifier.1")
 
 
-def _timm(builder: "_Builder", config: dict[str, Any]) -> None:
+def _timm(builder: "_ResNetBuilder", config: dict[str, Any]) -> None:
     name = _TIMM_NAME.fullmatch(str(config["architecture"]))
     if not name or config.get("model_args") or config.get("global_pool", "avg") != "avg":
         raise ModelError("this timm model is not a plain ResNet; export it to ONNX")
@@ -89,7 +89,7 @@ def _timm(builder: "_Builder", config: dict[str, Any]) -> None:
     builder.head(x, "fc")
 
 
-class _Builder:
+class _ResNetBuilder:
     def __init__(self, tensors: dict[str, Array]) -> None:
         self.unused = tensors
         self._used: dict[str, Array] = {}

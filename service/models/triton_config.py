@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf import text_format
 
 from gpu.errors import ModelError
-from service.config.settings import MOST_BATCH_SIZE
+from service.config.settings import MAX_BATCH_SIZE
 from service.config.text_files import read_text
 
 FILE_NAME = "config.pbtxt"
@@ -60,8 +60,8 @@ def read_triton_config(folder: Path) -> TritonConfig:
 
 
 def _settings(config: Any, path: Path) -> dict[str, Any]:
-    if not 0 <= config.max_batch_size <= MOST_BATCH_SIZE:
-        raise ModelError(f"{path} has max_batch_size {config.max_batch_size}; give 0 to {MOST_BATCH_SIZE}")
+    if not 0 <= config.max_batch_size <= MAX_BATCH_SIZE:
+        raise ModelError(f"{path} has max_batch_size {config.max_batch_size}; give 0 to {MAX_BATCH_SIZE}")
     labels = next((output.label_filename for output in config.output if output.label_filename), None)
     found = {
         "max_batch_size": config.max_batch_size,

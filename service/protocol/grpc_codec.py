@@ -8,11 +8,11 @@ from tritonclient.grpc import service_pb2
 from gpu.errors import InputError
 from gpu.graph.onnx_file import Signature
 from gpu.graph.tensors import Array
-from service.protocol.requests import Call, Regions, make_call, validated
+from service.protocol.requests import ParsedRequest, Regions, check_request, validated
 from service.protocol.tensors import DATATYPES, name_of, to_bytes
 
 
-def parse_request(message: Any, signature: Signature, regions: Regions) -> Call:
+def parse_request(message: Any, signature: Signature, regions: Regions) -> ParsedRequest:
     inputs = [
         {
             "name": x.name,
@@ -30,16 +30,16 @@ def parse_request(message: Any, signature: Signature, regions: Regions) -> Call:
     if len(raw) != sum(is_raw):
         raise InputError("raw_input_contents needs one entry for each input that is not in shared memory")
     blobs = (memoryview(blob) for blob in raw)
-    return make_call(request, [next(blobs) if each else None for each in is_raw], signature, regions)
+    return check_request(request, [next(blobs) if each else None for each in is_raw], signature, regions)
 
 
-def write_response(model: str, version: str, call: Call, results: Mapping[str, Array]) -> Any:
-    response = service_pb2.ModelInferResponse(model_name=model, model_version=version, id=call.id)
-    for name, wanted in call.outputs.items():
+def write_response(model: str, version: str, parsed: ParsedRequest, results: Mapping[str, Array]) -> Any:
+    response = service_pb2.ModelInferResponse(model_name=model, model_version=version, id=parsed.id)
+    for name, options in parsed.outputs.items():
         array = results[name]
         response.outputs.add(name=name, datatype=DATATYPES[name_of(array.dtype)], shape=array.shape)
         # Clients find an output's bytes by its position, so one in shared memory has an empty entry.
-        response.raw_output_contents.append(bytes(to_bytes(array)) if wanted.window is None else b"")
+        response.raw_output_contents.append(bytes(to_bytes(array)) if options.buffer is None else b"")
     return response
 
 

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from gpu.errors import InputError
 from gpu.graph.onnx_file import DYNAMIC, Signature
 from gpu.graph.tensors import Array
-from service.protocol.requests import Call, Regions, Wanted, make_call, validated
+from service.protocol.requests import OutputOptions, ParsedRequest, Regions, check_request, validated
 from service.protocol.schemas import RequestInput
 from service.protocol.tensors import DATATYPES, STRINGS, from_bytes, name_of, to_bytes
 
@@ -32,30 +32,30 @@ def json_length(header_length: str | None, body_bytes: int) -> int:
 
 def parse_request(
     body: memoryview, header_length: str | None, signature: Signature, regions: Regions
-) -> Call:
+) -> ParsedRequest:
     """Binary tensors stay where they are in the body."""
     if (json_bytes := json_length(header_length, len(body))) == 0 and header_length is not None:
         return _parse_raw(body, signature)
     request = validated(_parse_json(body[:json_bytes]))
-    return make_call(request, list(_blobs(request.inputs, body[json_bytes:])), signature, regions)
+    return check_request(request, list(_blobs(request.inputs, body[json_bytes:])), signature, regions)
 
 
-def write_response(model: str, version: str, call: Call, results: Mapping[str, Array]) -> Response:
+def write_response(model: str, version: str, parsed: ParsedRequest, results: Mapping[str, Array]) -> Response:
     outputs: list[dict[str, Any]] = []
     buffers: list[memoryview] = []
-    for name, wanted in call.outputs.items():
+    for name, options in parsed.outputs.items():
         array = results[name]
         outputs.append({"name": name, "datatype": DATATYPES[name_of(array.dtype)], "shape": array.shape})
         # Triton's C++ client takes any parameters for a promise of bytes in the body.
-        if wanted.window is not None:
+        if options.buffer is not None:
             continue
-        if wanted.binary:
+        if options.binary:
             buffers.append(to_bytes(array))
             outputs[-1]["parameters"] = {"binary_data_size": len(buffers[-1])}
         else:
             outputs[-1]["data"] = _json_values(name, array)
     document = {"model_name": model, "model_version": version}
-    document |= {} if call.id is None else {"id": call.id}
+    document |= {} if parsed.id is None else {"id": parsed.id}
     header = orjson.dumps({**document, "outputs": outputs}, option=orjson.OPT_SERIALIZE_NUMPY)
     if not buffers:
         return Response(header, media_type="application/json")
@@ -74,7 +74,7 @@ def _parse_json(text: memoryview) -> object:
         ) from None
 
 
-def _parse_raw(data: memoryview, signature: Signature) -> Call:
+def _parse_raw(data: memoryview, signature: Signature) -> ParsedRequest:
     """A body with no JSON is the one input's bytes, and its length gives the one dynamic axis."""
     spec = signature.inputs[0] if len(signature.inputs) == 1 else None
     if spec is None or spec.dims is None or spec.dims.count(DYNAMIC) > 1 or spec.dtype == STRINGS:
@@ -83,8 +83,8 @@ def _parse_raw(data: memoryview, signature: Signature) -> Call:
         )
     length = len(data) // (abs(math.prod(spec.dims)) * np.dtype(spec.dtype).itemsize)
     shape = tuple(max(1, length) if size == DYNAMIC else size for size in spec.dims)
-    outputs = {output.name: Wanted(binary=True) for output in signature.outputs}
-    return Call({spec.name: from_bytes(data, spec.dtype, shape)}, outputs)
+    outputs = {output.name: OutputOptions(binary=True) for output in signature.outputs}
+    return ParsedRequest({spec.name: from_bytes(data, spec.dtype, shape)}, outputs)
 
 
 def _blobs(inputs: Sequence[RequestInput], binary: memoryview) -> Iterator[memoryview | None]:

@@ -19,18 +19,18 @@ from service.protocol.tensors import DATATYPES, STRINGS, from_bytes
 Regions = Mapping[str, Array] | None
 
 
-class Wanted(NamedTuple):
-    """How an output goes back: as its best `classes` unless that is 0, and into any `window` of a region."""
+class OutputOptions(NamedTuple):
+    """How an output goes back: as its best `classes` unless that is 0, and into any `buffer` of a region."""
 
     binary: bool = False
     classes: int = 0
-    window: Array | None = None
+    buffer: Array | None = None
 
 
 @dataclass(frozen=True)
-class Call:
+class ParsedRequest:
     inputs: Mapping[str, Array | Picture]
-    outputs: Mapping[str, Wanted]
+    outputs: Mapping[str, OutputOptions]
     id: str | None = None
     timeout_seconds: float | None = None
 
@@ -43,9 +43,9 @@ def validated(document: object) -> InferRequest:
         raise InputError(f"{first_problem(error)}. A request looks like {example}") from None
 
 
-def make_call(
+def check_request(
     request: InferRequest, blobs: Sequence[memoryview | None], signature: Signature, regions: Regions
-) -> Call:
+) -> ParsedRequest:
     """`blobs` has each input's bytes, if it came as bytes."""
     specs = {spec.name: spec for spec in signature.inputs}
     _check_names("input", [tensor.name for tensor in request.inputs], list(specs))
@@ -58,20 +58,20 @@ def make_call(
         except InputError as error:
             raise InputError(f"input {tensor.name!r}: {error}") from None
     timeout_us = _count(request.parameters, "timeout")
-    return Call(inputs, _outputs(request, signature, regions), request.id, timeout_us / 1e6 or None)
+    return ParsedRequest(inputs, _outputs(request, signature, regions), request.id, timeout_us / 1e6 or None)
 
 
 def _input(tensor: RequestInput, spec: TensorSpec, blob: memoryview | None, regions: Regions) -> Array:
     if tensor.datatype != DATATYPES[spec.dtype]:
         raise InputError(f"its datatype is {tensor.datatype[:40]!r}; send {DATATYPES[spec.dtype]}")
-    shape, window = tuple(tensor.shape), _window(tensor.parameters, regions)
+    shape, buffer = tuple(tensor.shape), _region_buffer(tensor.parameters, regions)
     _check_shape(shape, spec.dims)
-    if sum(source is not None for source in (tensor.data, blob, window)) != 1:
+    if sum(source is not None for source in (tensor.data, blob, buffer)) != 1:
         raise InputError(
             "give it either data or the parameter binary_data_size, or else a shared_memory_region"
         )
-    if window is not None:
-        return from_bytes(window.data, spec.dtype, shape)
+    if buffer is not None:
+        return from_bytes(buffer.data, spec.dtype, shape)
     return from_json(tensor.data, spec.dtype, shape) if blob is None else from_bytes(blob, spec.dtype, shape)
 
 
@@ -88,23 +88,26 @@ def _check_shape(shape: tuple[int, ...], dims: tuple[int, ...] | None) -> None:
         raise InputError(f"its shape {list(shape)} is more than any body can hold (--max-body-size)")
 
 
-def _outputs(request: InferRequest, signature: Signature, regions: Regions) -> dict[str, Wanted]:
+def _outputs(request: InferRequest, signature: Signature, regions: Regions) -> dict[str, OutputOptions]:
     dtypes = {spec.name: spec.dtype for spec in signature.outputs}
     binary = _flag(request.parameters, "binary_data_output", False)
     if not request.outputs:
-        return dict.fromkeys(dtypes, Wanted(binary))
+        return dict.fromkeys(dtypes, OutputOptions(binary))
     _check_names("output", [output.name for output in request.outputs], list(dtypes))
 
-    def wanted(output: RequestOutput) -> Wanted:
-        classes, window = _count(output.parameters, "classification"), _window(output.parameters, regions)
-        if classes and (window is not None or dtypes[output.name] == STRINGS):
+    def options_of(output: RequestOutput) -> OutputOptions:
+        classes, buffer = (
+            _count(output.parameters, "classification"),
+            _region_buffer(output.parameters, regions),
+        )
+        if classes and (buffer is not None or dtypes[output.name] == STRINGS):
             raise InputError(f"output {output.name!r}: classification needs numbers, and no shared memory")
-        return Wanted(_flag(output.parameters, "binary_data", binary), classes, window)
+        return OutputOptions(_flag(output.parameters, "binary_data", binary), classes, buffer)
 
-    return {output.name: wanted(output) for output in request.outputs}
+    return {output.name: options_of(output) for output in request.outputs}
 
 
-def _window(parameters: Mapping[str, Any] | None, regions: Regions) -> Array | None:
+def _region_buffer(parameters: Mapping[str, Any] | None, regions: Regions) -> Array | None:
     if not parameters or (name := parameters.get("shared_memory_region")) is None:
         return None
     if regions is None:

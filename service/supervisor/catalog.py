@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping
 
 from gpu.errors import UserError
-from service.ipc.counters import Ledger
-from service.ipc.layout import MOST_MODELS
+from service.ipc.counters import SharedCounters
+from service.ipc.layout import MAX_MODELS
 from service.ipc.view import ModelKey
 from service.models.source import ModelSource
 
@@ -13,8 +13,8 @@ from service.models.source import ModelSource
 class Catalog:
     """Regions take their `serials` here too, so that one number names whatever a request uses."""
 
-    def __init__(self, sources: Iterable[ModelSource], ledger: Ledger) -> None:
-        self.serials, self._ledger = itertools.count(), ledger
+    def __init__(self, sources: Iterable[ModelSource], shared_counters: SharedCounters) -> None:
+        self.serials, self._counters = itertools.count(), shared_counters
         # It is replaced whole, so that any thread may read it.
         self.sources: Mapping[ModelKey, ModelSource] = {}
         self.sources = self.keyed(sources)
@@ -22,12 +22,12 @@ class Catalog:
     def keyed(self, sources: Iterable[ModelSource]) -> dict[ModelKey, ModelSource]:
         """A version that is served already keeps its counts."""
         slots, keyed = {key.labels: key.slot for key in self.sources}, {}
-        free = iter(sorted(set(range(MOST_MODELS)) - set(slots.values())))
+        free = iter(sorted(set(range(MAX_MODELS)) - set(slots.values())))
         for source in sources:
             if (slot := slots.get((source.name, source.version))) is None:
                 if (slot := next(free, None)) is None:
-                    raise UserError(f"a server holds at most {MOST_MODELS} versions of models")
-                self._ledger.clear(slot)
+                    raise UserError(f"a server holds at most {MAX_MODELS} versions of models")
+                self._counters.clear(slot)
             keyed[ModelKey(source.name, source.version, next(self.serials), slot)] = source
         return keyed
 

@@ -9,38 +9,38 @@ from dataclasses import replace
 from gpu.errors import ModelError, UserError
 from service.config.settings import Settings
 from service.ipc.channel import Channel
-from service.ipc.children import Child, Chute
+from service.ipc.children import ChildProcess, SocketPasser
 from service.ipc.engine_messages import (
-    Changed,
-    Detached,
-    LoadFailed,
-    Order,
-    Readings,
+    ChangeApplied,
+    ChangeFailed,
+    EngineCommand,
+    GpuReadings,
     ShapePlanned,
-    Start,
-    Unload,
+    StartEngine,
+    UnloadModels,
+    WorkerDetached,
 )
-from service.ipc.snapshot import Snapshot
+from service.ipc.snapshot import EngineSnapshot
 from service.protocol.errors import unavailable
-from service.supervisor import watchdog
+from service.supervisor.watchdog import end_process
 
 
-class Engine:
+class EngineHandle:
     """`snapshot` outlives a process. `attached` has the workers whose memory the engine may touch."""
 
     def __init__(self, index: int, settings: Settings) -> None:
         devices = settings.devices
-        device, twins = devices[index], devices[:index].count(devices[index])
-        self.index, self.suffix = index, f".{twins}" if twins else ""
+        device, duplicates = devices[index], devices[:index].count(devices[index])
+        self.index, self.suffix = index, f".{duplicates}" if duplicates else ""
         self.title = f"the engine on {device}{self.suffix}" if devices[1:] else "the engine"
         # Each would measure as if the L2 were its own, and pinning loses where it is shared.
         shares_l2 = device != "cpu" and devices.count(device) > 1 and settings.l2_pinning == "auto"
         mode = "off" if shares_l2 else settings.l2_pinning
         self.settings = settings.model_copy(update={"device": device, "l2_pinning": mode})
-        self.snapshot, self.has_loaded, self.is_running = Snapshot(), False, False
+        self.snapshot, self.has_loaded, self.is_running = EngineSnapshot(), False, False
         self.restarts = self.l2_switches = 0
         self.attached: set[int] = set()
-        self._child: Child | None = None
+        self._child: ChildProcess | None = None
         self._channel: Channel | None = None
         self._links: dict[int, socket.socket] = {}
         self._change: asyncio.Future[Exception | None] | None = None
@@ -52,56 +52,56 @@ class Engine:
         named |= {self.snapshot.gpu.name} if self.snapshot.gpu else set()
         return named or ({f"cpu{self.suffix}"} if self.has_loaded else set())
 
-    async def start(self, child: Child, start: Start) -> None:
+    async def start(self, child: ChildProcess, start: StartEngine) -> None:
         """Raises UserError if it does not load."""
-        self._child, self._channel = child, await Channel.open(child.ends.control.dup())
+        self._child, self._channel = child, await Channel.open(child.sockets.control.dup())
         self._channel.send(start)
-        if not isinstance(loaded := await self._channel.receive(), Changed):
+        if not isinstance(loaded := await self._channel.receive(), ChangeApplied):
             raise UserError(loaded.message if loaded else "the engine ended while it was loading")
         before = self.snapshot.models
         if any(before.get(key, info).plan.device != info.plan.device for key, info in loaded.added.items()):
             raise UserError("a model could not be loaded on the device that it had")
-        self.snapshot, self.has_loaded, self.is_running = Snapshot().after(loaded), True, True
+        self.snapshot, self.has_loaded, self.is_running = EngineSnapshot().after(loaded), True, True
 
     async def listen(self, on_shape: Callable[[ShapePlanned], None]) -> None:
         """Until the process ends."""
         while self._channel and (report := await self._channel.receive()):
             match report:
-                case Changed():
+                case ChangeApplied():
                     self._update(self.snapshot.after(report))
                     self._finish_change(None)
-                case LoadFailed():
+                case ChangeFailed():
                     self._finish_change(ModelError(report.message))
                 case ShapePlanned():
                     self._update(self.snapshot.with_shape(report))
                     on_shape(report)
-                case Readings() if gpu := self.snapshot.gpu:
+                case GpuReadings() if gpu := self.snapshot.gpu:
                     l2 = replace(gpu.l2, set_aside_bytes=report.set_aside_bytes)
                     self._update(self.snapshot.with_gpu(replace(gpu, l2=l2, allocations=report.allocations)))
-                case Detached():
+                case WorkerDetached():
                     self._links.pop(report.worker).close()
                     self.attached.remove(report.worker)
 
-    async def order(self, order: Order) -> None:
+    async def execute(self, command: EngineCommand) -> None:
         """One at a time. Raises ModelError if it fails, or RequestError if the engine is gone."""
         if not (self._channel and self.is_running):
-            if isinstance(order, Unload):
-                self.snapshot = self.snapshot.after(Changed({}, order.keys, self.snapshot.gpu))
+            if isinstance(command, UnloadModels):
+                self.snapshot = self.snapshot.after(ChangeApplied({}, command.keys, self.snapshot.gpu))
             raise unavailable("the engine is restarting")
         self._change = asyncio.Future()
-        self._channel.send(order)
+        self._channel.send(command)
         if error := await asyncio.shield(self._change):
             raise error
 
-    def link(self, worker: int, chute: Chute) -> None:
+    def link(self, worker: int, passer: SocketPasser) -> None:
         """Gives this engine and that worker a socket to each other, unless they have one."""
         if self._child and self.is_running and worker not in self.attached:
             own, theirs = socket.socketpair()
             with theirs:
                 self._links[worker] = own
                 self.attached.add(worker)
-                self._child.ends.links.put(own, worker)
-                chute.put(theirs, self.index)
+                self._child.sockets.links.send(own, worker)
+                passer.send(theirs, self.index)
 
     async def stop(self, grace_seconds: float = 0) -> None:
         """The workers hear of it at once, even if a process that hangs in the driver is slow to end."""
@@ -113,10 +113,10 @@ class Engine:
         if self._channel:
             self._channel.close()
         if self._child:
-            await watchdog.end(self._child, grace_seconds)
+            await end_process(self._child, grace_seconds)
         self.attached.clear()
 
-    def _update(self, snapshot: Snapshot) -> None:
+    def _update(self, snapshot: EngineSnapshot) -> None:
         if (old := self.snapshot.gpu) and (new := snapshot.gpu):
             self.l2_switches += old.l2.set_aside_bytes != new.l2.set_aside_bytes
         self.snapshot = snapshot

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gpu.errors import UserError
-from service.ipc.counters import Ledger
-from service.supervisor.process_group import Crew
+from service.ipc.counters import SharedCounters
+from service.supervisor.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)
 
@@ -51,18 +51,20 @@ def address_of(bound: socket.socket, to_connect: bool = False) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-async def deal(listener: socket.socket, crew: Crew, ledger: Ledger) -> None:
+async def accept_connections(
+    listener: socket.socket, group: ProcessGroup, shared_counters: SharedCounters
+) -> None:
     """Each connection goes to the worker that has the fewest."""
 
-    def burden(index: int) -> tuple[bool, float, int]:
-        worker = crew.workers[index]
-        is_suspect = worker.watch.silent_seconds >= _SUSPECT_SECONDS
-        return is_suspect, worker.dealt - ledger.departures(index)[0], worker.dealt
+    def load(index: int) -> tuple[bool, float, int]:
+        worker = group.workers[index]
+        is_suspect = worker.watchdog.silent_seconds >= _SUSPECT_SECONDS
+        return is_suspect, worker.assigned - shared_counters.closed_connections(index)[0], worker.assigned
 
-    def hand_over(client: socket.socket) -> bool:
-        for index in sorted(crew.workers, key=burden):
-            if (worker := crew.workers[index]).is_up and worker.ends.clients.put(client):
-                worker.dealt += 1
+    def assign(client: socket.socket) -> bool:
+        for index in sorted(group.workers, key=load):
+            if (worker := group.workers[index]).is_up and worker.sockets.clients.send(client):
+                worker.assigned += 1
                 return True
         return False
 
@@ -74,5 +76,5 @@ async def deal(listener: socket.socket, crew: Crew, ledger: Ledger) -> None:
             await asyncio.sleep(0.1)
             continue
         with client:
-            while not hand_over(client):
+            while not assign(client):
                 await asyncio.sleep(0.005)

@@ -8,19 +8,19 @@ from typing import Literal, NamedTuple
 
 from gpu.errors import UserError
 from service.config.settings import Settings
-from service.ipc.engine_messages import Unload
+from service.ipc.engine_messages import UnloadModels
 from service.ipc.view import ModelKey
 from service.models.repository import model_folders, versions_in
 from service.models.source import resolve_versions
 from service.protocol.errors import RequestError
-from service.supervisor.process_group import Crew
+from service.supervisor.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)
 
 ModelState = Literal["READY", "UNAVAILABLE", "LOADING", "UNLOADING"]
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     name: str
     version: str
     state: ModelState
@@ -28,12 +28,12 @@ class Entry(NamedTuple):
 
 
 class ModelControl:
-    def __init__(self, crew: Crew, repositories: Sequence[Path], settings: Settings) -> None:
-        self._crew, self._catalog = crew, crew.catalog
+    def __init__(self, group: ProcessGroup, repositories: Sequence[Path], settings: Settings) -> None:
+        self._group, self._catalog = group, group.catalog
         self._repositories, self._settings = repositories, settings
         self._states: dict[str, tuple[ModelState, str]] = {}
 
-    async def index(self) -> list[Entry]:
+    async def index(self) -> list[IndexEntry]:
         """Every version that is on disk or is served. A `reason` tells of the last load that failed."""
         on_disk = await asyncio.to_thread(
             lambda: {name: versions_in(folder) for name, folder in self._folders().items()}
@@ -44,20 +44,20 @@ class ModelControl:
         for name, version in sorted(listed | served.keys(), key=lambda pair: (pair[0], int(pair[1] or 0))):
             state, reason = self._states.get(name, ("UNAVAILABLE", ""))
             if key := served.get((name, version)):
-                state = "READY" if any(key in e.snapshot.models for e in self._crew.running) else "LOADING"
-            entries.append(Entry(name, version, state, reason or "unloaded" * (state == "UNAVAILABLE")))
+                state = "READY" if any(key in e.snapshot.models for e in self._group.running) else "LOADING"
+            entries.append(IndexEntry(name, version, state, reason or "unloaded" * (state == "UNAVAILABLE")))
         return entries
 
     async def load(self, name: str) -> None:
         """The versions that were served go on until the new ones are ready, and stay if those fail."""
-        async with self._crew.changing():
+        async with self._group.changing():
             folder, old = await self._folder_of(name), self._catalog.versions(name)
             self._states[name], reason = ("LOADING", ""), ""
             try:
                 new = self._catalog.keyed(
                     await asyncio.to_thread(resolve_versions, name, folder, self._settings)
                 )
-                await self._crew.load(new, old)
+                await self._group.load(new, old)
                 self._catalog.replace(old, new)
             except UserError as error:
                 reason = str(error)
@@ -70,7 +70,7 @@ class ModelControl:
 
     async def unload(self, name: str) -> None:
         """It returns once the requests that had been read are answered, and the memory is free."""
-        async with self._crew.changing():
+        async with self._group.changing():
             old = self._catalog.versions(name)
             if not any(self._catalog.sources[key].versioned for key in old):
                 await self._folder_of(name)
@@ -83,9 +83,9 @@ class ModelControl:
             log.info("Unloaded %s.", name)
 
     async def _retire(self, keys: Collection[ModelKey]) -> None:
-        await self._crew.retire([key.serial for key in keys])
+        await self._group.retire([key.serial for key in keys])
         if keys:
-            await self._crew.order(Unload(tuple(keys)))
+            await self._group.execute(UnloadModels(tuple(keys)))
 
     async def _folder_of(self, name: str) -> Path:
         """A name is only looked up in a listing, so it cannot lead out of a repository."""

@@ -7,17 +7,17 @@ import socket
 log = logging.getLogger(__name__)
 
 SOCKET_VARIABLE = "NOTIFY_SOCKET"
-_MOST_CHARACTERS = 900  # as UTF-8, within the 4,096 bytes that systemd reads
+_MAX_CHARACTERS = 900  # as UTF-8, within the 4,096 bytes that systemd reads
 
 
 def notify(**fields: object) -> None:
     """It does nothing unless a socket is named. One that starts with @ is in the abstract namespace."""
     if not (address := os.environ.get(SOCKET_VARIABLE)):
         return
-    lines = (f"{name}={' '.join(str(value).split())[:_MOST_CHARACTERS]}" for name, value in fields.items())
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as end:
+    lines = (f"{name}={' '.join(str(value).split())[:_MAX_CHARACTERS]}" for name, value in fields.items())
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as sock:
         try:
-            end.sendto(
+            sock.sendto(
                 "\n".join(lines).encode(errors="replace"),
                 "\0" + address[1:] if address[0] == "@" else address,
             )
@@ -25,6 +25,6 @@ def notify(**fields: object) -> None:
             log.warning("Could not notify %s: %s", address, error)
 
 
-def read_notice(end: socket.socket) -> dict[str, str]:
+def read_notice(sock: socket.socket) -> dict[str, str]:
     """The next one that has reached a bound socket."""
-    return dict(line.split("=", 1) for line in end.recv(4096).decode().split("\n"))
+    return dict(line.split("=", 1) for line in sock.recv(4096).decode().split("\n"))

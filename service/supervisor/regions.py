@@ -5,43 +5,45 @@ import os
 import stat
 from pathlib import Path
 
-from service.ipc.engine_messages import KeepRegions
+from service.ipc.engine_messages import SetRegions
 from service.ipc.memory import Region
 from service.ipc.worker_messages import RegisterRegion
 from service.protocol.errors import RequestError
-from service.supervisor.process_group import Crew
+from service.supervisor.process_group import ProcessGroup
 
-MOST_REGIONS = 1024
+MAX_REGIONS = 1024
 _FOLDER = Path("/dev/shm")
 
 
-async def register(crew: Crew, asked: RegisterRegion) -> None:
-    async with crew.changing():
-        if asked.name in crew.regions:
-            raise RequestError(400, f"a region {asked.name!r} is registered already; unregister it first")
-        if len(crew.regions) == MOST_REGIONS:
-            raise RequestError(400, f"{MOST_REGIONS} regions are registered, which is the limit")
-        path = f"/proc/{os.getpid()}/fd/{await asyncio.to_thread(_open, asked)}"
-        region = Region(next(crew.catalog.serials), asked.name, asked.key, asked.offset, asked.nbytes, path)
-        await crew.order(KeepRegions((*crew.regions.values(), region)))
-        crew.regions = {**crew.regions, region.name: region}
-        await crew.publish()
+async def register(group: ProcessGroup, request: RegisterRegion) -> None:
+    async with group.changing():
+        if request.name in group.regions:
+            raise RequestError(400, f"a region {request.name!r} is registered already; unregister it first")
+        if len(group.regions) == MAX_REGIONS:
+            raise RequestError(400, f"{MAX_REGIONS} regions are registered, which is the limit")
+        path = f"/proc/{os.getpid()}/fd/{await asyncio.to_thread(_open, request)}"
+        region = Region(
+            next(group.catalog.serials), request.name, request.key, request.offset, request.nbytes, path
+        )
+        await group.execute(SetRegions((*group.regions.values(), region)))
+        group.regions = {**group.regions, region.name: region}
+        await group.publish()
 
 
-async def unregister(crew: Crew, name: str | None) -> None:
+async def unregister(group: ProcessGroup, name: str | None) -> None:
     """It returns once nothing reads or writes the region. As in Triton, an unknown name is no error."""
-    async with crew.lock:
-        if not (gone := [region for region in crew.regions.values() if name in (None, region.name)]):
+    async with group.lock:
+        if not (gone := [region for region in group.regions.values() if name in (None, region.name)]):
             return
-        crew.regions = {key: region for key, region in crew.regions.items() if region not in gone}
-        await crew.retire([region.serial for region in gone])
-        await crew.order(KeepRegions(tuple(crew.regions.values())))
+        group.regions = {key: region for key, region in group.regions.items() if region not in gone}
+        await group.retire([region.serial for region in gone])
+        await group.execute(SetRegions(tuple(group.regions.values())))
         for region in gone:
             os.close(int(Path(region.path).name))
 
 
-def _open(asked: RegisterRegion) -> int:
-    name, end = asked.key.removeprefix("/"), asked.offset + asked.nbytes
+def _open(request: RegisterRegion) -> int:
+    name, end = request.key.removeprefix("/"), request.offset + request.nbytes
     if not name.strip(".") or "/" in name or not name.isprintable():
         raise RequestError(400, f"the key must name a file in {_FOLDER}, such as /input")
     path, descriptor = _FOLDER / name, None
@@ -51,7 +53,7 @@ def _open(asked: RegisterRegion) -> int:
         if not stat.S_ISREG(status.st_mode) or status.st_size < end:
             raise RequestError(400, f"the region ends at byte {end}, but {path} has {status.st_size}")
         # A page that a small /dev/shm has no room for would be a SIGBUS when it is first touched.
-        os.posix_fallocate(descriptor, asked.offset, asked.nbytes)
+        os.posix_fallocate(descriptor, request.offset, request.nbytes)
         return os.dup(descriptor)
     except OSError as error:
         advice = f"the client and the server must share a {_FOLDER} that has room for it"

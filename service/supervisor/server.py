@@ -14,34 +14,34 @@ from gpu.errors import UserError
 from service.config.credentials import Credentials
 from service.config.logs import say
 from service.config.settings import Settings
-from service.ipc.children import Family
-from service.ipc.counters import Ledger
+from service.ipc.children import ChildProcesses
+from service.ipc.counters import SharedCounters
 from service.ipc.engine_messages import ShapePlanned
 from service.ipc.memory import SharedMemory
-from service.ipc.snapshot import Snapshot
-from service.ipc.view import ModelKey, View
-from service.ipc.worker_messages import Begin, Drain
-from service.metrics.collector import Metrics
+from service.ipc.snapshot import EngineSnapshot
+from service.ipc.view import ModelKey, ServerView
+from service.ipc.worker_messages import Drain, StartWorker
+from service.metrics.collector import MetricsCollector
 from service.models.source import ModelSource, repositories_among, resolve_models
 from service.supervisor.catalog import Catalog
-from service.supervisor.control_handler import Desk
-from service.supervisor.listener import address_of, deal, listen, reserve_for_grpc
+from service.supervisor.control_handler import ControlHandler
+from service.supervisor.listener import accept_connections, address_of, listen, reserve_for_grpc
 from service.supervisor.model_control import ModelControl
-from service.supervisor.monitor import Keepers
+from service.supervisor.monitor import ProcessMonitor
 from service.supervisor.notify import notify
-from service.supervisor.process_group import Crew
+from service.supervisor.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)
 
 # Liveness fails for this long before a server that has given up exits, so that a probe can see why.
-_LAST_WORDS_SECONDS = 5
+_FAILED_LIVENESS_SECONDS = 5
 # What a worker gets beyond --drain-timeout to send its last answers, and an engine to release the GPU.
 _FLUSH_SECONDS, _EXIT_SECONDS = 3, 10
 # Words the start-up summary, from the first engine's state, the models, the URL and a line on the processes.
-Summarize = Callable[[Snapshot, Mapping[ModelKey, ModelSource], str, str], str]
+Summarize = Callable[[EngineSnapshot, Mapping[ModelKey, ModelSource], str, str], str]
 
 
-def serve(family: Family, models: Sequence[str], settings: Settings, summarize: Summarize) -> None:
+def serve(children: ChildProcesses, models: Sequence[str], settings: Settings, summarize: Summarize) -> None:
     credentials, repositories = Credentials.read(settings), repositories_among(models)
     if settings.model_control and not repositories:
         raise UserError("--model-control needs a repository among the models: a folder of NAME/1/model.onnx")
@@ -50,81 +50,85 @@ def serve(family: Family, models: Sequence[str], settings: Settings, summarize: 
         listen(settings.host, settings.port) as http,
         reserve_for_grpc(settings.host, settings.grpc_port) as grpc,
     ):
-        ledger = Ledger(SharedMemory(family.memory_descriptor), family.layout)
-        crew = Crew(settings, Catalog(resolve_models(models, settings), ledger), family.layout.workers)
-        metrics = Metrics(crew, ledger, settings.triton_metrics)
-        desk = Desk(crew, metrics, ModelControl(crew, repositories, settings))
-        keepers = Keepers(family, crew, ledger, settings)
-        uvloop.run(_Server(keepers, metrics, desk, credentials, http, grpc, summarize).run())
+        shared_counters = SharedCounters(SharedMemory(children.memory_descriptor), children.layout)
+        group = ProcessGroup(
+            settings, Catalog(resolve_models(models, settings), shared_counters), children.layout.workers
+        )
+        metrics = MetricsCollector(group, shared_counters, settings.triton_metrics)
+        handler = ControlHandler(group, metrics, ModelControl(group, repositories, settings))
+        monitor = ProcessMonitor(children, group, shared_counters, settings)
+        uvloop.run(_Server(monitor, metrics, handler, credentials, http, grpc, summarize).run())
 
 
 @dataclass(frozen=True)
 class _Server:
-    keepers: Keepers
-    metrics: Metrics
-    desk: Desk
+    monitor: ProcessMonitor
+    metrics: MetricsCollector
+    handler: ControlHandler
     credentials: Credentials
     http: socket.socket
     grpc: socket.socket | None
     summarize: Summarize
 
     async def run(self) -> None:
-        crew, signals = self.keepers.crew, asyncio.Semaphore(0)
+        group, signals = self.monitor.group, asyncio.Semaphore(0)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, signals.release)
-        duties = [asyncio.create_task(duty) for duty in self._duties()]
+        main_tasks = [asyncio.create_task(task) for task in self._main_tasks()]
         announcing, stopping = asyncio.create_task(self._announce()), asyncio.create_task(self._stop(signals))
         try:
-            done, _ = await asyncio.wait([*duties, stopping], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait([*main_tasks, stopping], return_when=asyncio.FIRST_COMPLETED)
             if announcing.done() and not stopping.done():
-                crew.is_live = False
-                await crew.publish()
-                await asyncio.wait([stopping], timeout=_LAST_WORDS_SECONDS)
+                group.is_live = False
+                await group.publish()
+                await asyncio.wait([stopping], timeout=_FAILED_LIVENESS_SECONDS)
             for task in done:
                 task.result()
         finally:
-            for task in (tasks := [*duties, announcing, stopping]):
+            for task in (tasks := [*main_tasks, announcing, stopping]):
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-            await asyncio.gather(*(engine.stop(_EXIT_SECONDS * engine.is_running) for engine in crew.engines))
+            await asyncio.gather(
+                *(engine.stop(_EXIT_SECONDS * engine.is_running) for engine in group.engines)
+            )
 
-    def _duties(self) -> Iterator[Coroutine[None, None, None]]:
-        keepers, layout = self.keepers, self.keepers.family.layout
+    def _main_tasks(self) -> Iterator[Coroutine[None, None, None]]:
+        monitor, layout = self.monitor, self.monitor.children.layout
         for index in range(layout.workers):
             address = address_of(self.grpc) if self.grpc else None
-            begin = Begin(index, keepers.settings, layout, self.credentials, address, View())
-            yield keepers.keep_worker(begin, self.desk.answer)
-        for engine in keepers.crew.engines:
-            yield keepers.keep_engine(engine, self._planned)
-        yield deal(self.http, keepers.crew, keepers.ledger)
+            start = StartWorker(index, monitor.settings, layout, self.credentials, address, ServerView())
+            yield monitor.supervise_worker(start, self.handler.handle)
+        for engine in monitor.group.engines:
+            yield monitor.supervise_engine(engine, self._planned)
+        yield accept_connections(self.http, monitor.group, monitor.shared_counters)
 
     def _planned(self, shape: ShapePlanned) -> None:
         self.metrics.planned(shape)
-        self.keepers.crew.tell()
+        self.monitor.group.push_view()
 
     async def _announce(self) -> None:
-        crew = self.keepers.crew
-        while not crew.is_complete:
+        group = self.monitor.group
+        while not group.is_complete:
             await asyncio.sleep(0.01)
         # A full collection of all that start-up has made would now and then stall new connections.
         gc.collect()
         gc.freeze()
-        async with crew.lock:
-            await crew.publish()
+        async with group.lock:
+            await group.publish()
             url = f"http{'s' * bool(self.credentials.certificate)}://{address_of(self.http, to_connect=True)}"
-            counts = {"worker": len(crew.workers), "engine": len(crew.engines)}
-            staff = " and ".join(f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items())
-            staff += f"; gRPC at {address_of(self.grpc, to_connect=True)}" if self.grpc else ""
-            say(self.summarize(crew.engines[0].snapshot, crew.catalog.sources, url, f"with {staff}"))
+            counts = {"worker": len(group.workers), "engine": len(group.engines)}
+            processes = " and ".join(f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items())
+            processes += f"; gRPC at {address_of(self.grpc, to_connect=True)}" if self.grpc else ""
+            say(self.summarize(group.engines[0].snapshot, group.catalog.sources, url, f"with {processes}"))
             notify(READY=1, STATUS=f"Ready at {url}")
 
     async def _stop(self, signals: asyncio.Semaphore) -> None:
         """The first signal drains, and a second one cuts that short."""
         await signals.acquire()
-        crew, seconds = self.keepers.crew, self.keepers.settings.drain_timeout
+        group, seconds = self.monitor.group, self.monitor.settings.drain_timeout
         log.info("Stopping, once the requests under way are answered.")
         notify(STOPPING=1, STATUS="Draining")
-        crew.is_draining = True
-        crew.tell()
-        ends = [asyncio.create_task(end) for end in (crew.ask_workers(Drain()), signals.acquire())]
+        group.is_draining = True
+        group.push_view()
+        ends = [asyncio.create_task(end) for end in (group.call_workers(Drain()), signals.acquire())]
         await asyncio.wait(ends, timeout=seconds + _FLUSH_SECONDS, return_when=asyncio.FIRST_COMPLETED)

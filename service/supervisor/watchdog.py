@@ -5,40 +5,40 @@ import time
 from collections.abc import Awaitable
 
 from gpu.errors import UserError
-from service.ipc.children import Child
-from service.ipc.counters import Account
+from service.ipc.children import ChildProcess
+from service.ipc.counters import CounterRow
 
 _TICK_SECONDS = 0.25
 _STABLE_SECONDS = 60
-_LONGEST_PAUSE_SECONDS = 8
+_MAX_PAUSE_SECONDS = 8
 _EXIT_SECONDS = 60
 
 
-class Watch:
+class Watchdog:
     """It counts its own ticks and reads no clock, so a machine that was suspended has not stalled."""
 
-    def __init__(self, pulses: Account, limit_seconds: float) -> None:
-        self._pulses, self._limit_seconds = pulses, limit_seconds
+    def __init__(self, heartbeats: CounterRow, limit_seconds: float) -> None:
+        self._heartbeats, self._limit_seconds = heartbeats, limit_seconds
         self.silent_seconds = 0.0
 
-    async def until_over(self, life: Awaitable[object]) -> str:
-        """Waits for the end of `life` or for a stall, and says which it was."""
-        living, stalling = asyncio.ensure_future(life), asyncio.create_task(self._stall())
+    async def until_over(self, until_exit: Awaitable[object]) -> str:
+        """Waits for the end of `until_exit` or for a stall, and says which it was."""
+        exiting, stalling = asyncio.ensure_future(until_exit), asyncio.create_task(self._stall())
         try:
-            await asyncio.wait((living, stalling), return_when=asyncio.FIRST_COMPLETED)
-            if not living.done():
+            await asyncio.wait((exiting, stalling), return_when=asyncio.FIRST_COMPLETED)
+            if not exiting.done():
                 return f"it made no progress for {self._limit_seconds:g} s (--stall-timeout)"
-            living.result()
+            exiting.result()
             return "it ended"
         finally:
-            living.cancel()
+            exiting.cancel()
             stalling.cancel()
 
     async def _stall(self) -> None:
-        before, silences, self.silent_seconds = list(self._pulses), [0.0] * len(self._pulses), 0
+        before, silences, self.silent_seconds = list(self._heartbeats), [0.0] * len(self._heartbeats), 0
         while self.silent_seconds < self._limit_seconds:
             await asyncio.sleep(_TICK_SECONDS)
-            beats = zip(before, before := list(self._pulses), silences, strict=True)
+            beats = zip(before, before := list(self._heartbeats), silences, strict=True)
             silences = [silence + _TICK_SECONDS if new and new == old else 0 for old, new, silence in beats]
             self.silent_seconds = max(silences)
 
@@ -46,22 +46,22 @@ class Watch:
 class Backoff:
     """Pauses of 0, 1, 2, 4 and then 8 s. The count starts over once a process has served for a minute."""
 
-    def __init__(self, subject: str, most_restarts: int) -> None:
-        self._subject, self._most_restarts, self._restarts = subject, most_restarts, 0
+    def __init__(self, subject: str, max_restarts: int) -> None:
+        self._subject, self._max_restarts, self._restarts = subject, max_restarts, 0
 
     def pause_seconds(self, cause: str, served_seconds: float) -> float:
         """Raises UserError at the limit."""
         earlier = 0 if served_seconds > _STABLE_SECONDS else self._restarts
-        if earlier >= self._most_restarts:
+        if earlier >= self._max_restarts:
             count = f"{earlier + 1} times in a row" if earlier else "once"
             raise UserError(f"{self._subject} failed {count} (--max-restarts); the last time, {cause}")
         self._restarts = earlier + 1
-        return float(min((1 << earlier) // 2, _LONGEST_PAUSE_SECONDS))
+        return float(min((1 << earlier) // 2, _MAX_PAUSE_SECONDS))
 
 
-async def end(child: Child, grace_seconds: float = 0) -> None:
+async def end_process(child: ChildProcess, grace_seconds: float = 0) -> None:
     """It has that long to leave by itself. Afterwards it touches no shared memory."""
-    child.ends.close()
+    child.sockets.close()
     started = time.monotonic()
     while child.process.poll() is None:
         if (waited := time.monotonic() - started) >= grace_seconds:

@@ -10,7 +10,7 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from gpu.errors import InputError
 from service.protocol.errors import RequestError
 
-MOST_PIXELS = 120_000_000
+MAX_PIXELS = 120_000_000
 # Named, because Pillow would also hand PostScript to an interpreter.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
 
@@ -22,9 +22,9 @@ def decode(data: bytes) -> Image.Image:
     """The first frame, in RGB."""
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > MOST_PIXELS:
+        if image.width * image.height > MAX_PIXELS:
             size = f"{image.width}×{image.height}"
-            raise RequestError(413, f"the image is {size}, over the limit of {MOST_PIXELS:,} pixels")
+            raise RequestError(413, f"the image is {size}, over the limit of {MAX_PIXELS:,} pixels")
         image.load()
         # A damaged EXIF block is no reason to refuse the pixels.
         with suppress(SyntaxError, ValueError, TypeError):

@@ -9,9 +9,9 @@ from PIL import ExifTags, Image
 
 from gpu.kernels.resample import MOST_PIXELS, Cut, Picture, upright_size
 from service.config.image import ImageSettings
-from service.tasks.preprocess import ImageInput, framing, tensor_shape
+from service.tasks.preprocess import ImageInput, crop_box, tensor_shape
 
-_SHORTEST_SIDE = 16
+_MIN_SIDE = 16
 _BASELINE, _TABLES, _SCAN, _METADATA = 0xC0, 0xDB, 0xDA, 0xE1
 # Huffman tables, the restart interval, a comment, and the application segments.
 _HARMLESS = {0xC4, 0xDD, 0xFE, *range(0xE0, 0xF0)}
@@ -25,7 +25,7 @@ def for_gpu(data: memoryview, target: ImageInput, settings: ImageSettings) -> Pi
             return None
         height, width, colours, subsampling = simplejpeg.decode_jpeg_header(data)
         is_usual = colours in ("YCbCr", "Gray") and subsampling in _SUBSAMPLINGS
-        if not is_usual or min(height, width) < _SHORTEST_SIDE or height * width > MOST_PIXELS:
+        if not is_usual or min(height, width) < _MIN_SIDE or height * width > MOST_PIXELS:
             return None
         # At an eighth of the size, this does little but read the whole scan. For one that is cut off,
         # nvJPEG would leave an earlier caller's pixels in place.
@@ -33,7 +33,7 @@ def for_gpu(data: memoryview, target: ImageInput, settings: ImageSettings) -> Pi
         orientation = _orientation(data) if _METADATA in markers else 1
     except (ValueError, IndexError, KeyError, OSError):
         return None
-    size, box = framing(upright_size(width, height, orientation), target, settings)
+    size, box = crop_box(upright_size(width, height, orientation), target, settings)
     return Picture(
         np.frombuffer(data, np.uint8), Cut(width, height, orientation, *box), tensor_shape(target, size)
     )

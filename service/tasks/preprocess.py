@@ -14,7 +14,7 @@ from service.config.image import ImageSettings
 from service.protocol.errors import RequestError
 
 # For a model that takes pictures at their own size. As float32, this is 192 MiB.
-_MOST_UNRESIZED_PIXELS = 4096 * 4096
+_MAX_UNRESIZED_PIXELS = 4096 * 4096
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def gpu_recipe(signature: Signature, settings: ImageSettings) -> Recipe | None:
     """How the GPU makes the tensor that `to_tensor` does, where it can."""
     if not takes_images(signature) or settings.resample not in FILTERS:
         return None
-    if (target := image_input(signature)).batch > 1 or not _suits(settings, target):
+    if (target := image_input(signature)).batch > 1 or not _channels_match(settings, target):
         return None
     mean, std = (np.resize(values, target.channels) for values in (settings.mean, settings.std))
     factors, shifts = (
@@ -88,14 +88,14 @@ def tensor_shape(target: ImageInput, size: tuple[int, int]) -> tuple[int, ...]:
 
 def to_tensor(image: Image.Image, target: ImageInput, settings: ImageSettings) -> Array:
     """A file with a fixed batch gets the picture in every row."""
-    (height, width), box = framing(image.size, target, settings)
+    (height, width), box = crop_box(image.size, target, settings)
     image = image.convert("L") if target.channels == 1 else image
     resized = image.resize((width, height), Image.Resampling[settings.resample.upper()], box)
     pixels = np.asarray(resized).reshape(height, width, -1)
     pixels = pixels[..., ::-1] if settings.channel_order == "bgr" else pixels
     pixels = pixels if target.channels_last else np.ascontiguousarray(pixels.transpose(2, 0, 1))
     if target.dtype != "uint8":
-        if not _suits(settings, target):
+        if not _channels_match(settings, target):
             raise RequestError(
                 500, f"the model's image mean and std must have 1 or {target.channels} values", "failed"
             )
@@ -105,44 +105,44 @@ def to_tensor(image: Image.Image, target: ImageInput, settings: ImageSettings) -
     return np.broadcast_to(pixels.astype(target.dtype, copy=False), (target.batch, *pixels.shape))
 
 
-def framing(
-    picture: tuple[int, int], target: ImageInput, settings: ImageSettings
+def crop_box(
+    image_size: tuple[int, int], target: ImageInput, settings: ImageSettings
 ) -> tuple[tuple[int, int], tuple[float, float, float, float]]:
     """For an upright picture's width and height: the tensor's height and width, and the box that fills it.
 
     Resizing and cropping are one step, so that a long, thin picture never becomes a huge one.
     """
-    (across, down), (height, width) = picture, _size(picture, target, settings)
+    (image_width, image_height), (height, width) = image_size, _size(image_size, target, settings)
     full_height, full_width = (math.floor(side / settings.crop_fraction + 1e-6) for side in (height, width))
     if settings.keep_aspect:
         full_height, full_width = (
-            max(full_height, full_width * down // across),
-            max(full_width, full_height * across // down),
+            max(full_height, full_width * image_height // image_width),
+            max(full_width, full_height * image_width // image_height),
         )
     margins = (full_height - height, full_width - width)
     top, left = (round(margin / 2) if settings.crop_rounding == "even" else margin // 2 for margin in margins)
-    xs = [x * across / full_width for x in (left, left + width)]
-    ys = [y * down / full_height for y in (top, top + height)]
+    xs = [x * image_width / full_width for x in (left, left + width)]
+    ys = [y * image_height / full_height for y in (top, top + height)]
     return (height, width), (xs[0], ys[0], xs[1], ys[1])
 
 
-def _size(picture: tuple[int, int], target: ImageInput, settings: ImageSettings) -> tuple[int, int]:
+def _size(image_size: tuple[int, int], target: ImageInput, settings: ImageSettings) -> tuple[int, int]:
     """The model's own size, else the configured one, else the picture's, which keeps its aspect."""
-    (across, down), (height, width) = picture, target.size
+    (image_width, image_height), (height, width) = image_size, target.size
     if settings.size:
         return (settings.size[0] if height == DYNAMIC else height), (
             settings.size[1] if width == DYNAMIC else width
         )
-    scale = height / down if height != DYNAMIC else width / across if width != DYNAMIC else 1
-    height = max(1, round(down * scale)) if height == DYNAMIC else height
-    width = max(1, round(across * scale)) if width == DYNAMIC else width
-    if DYNAMIC in target.size and height * width > _MOST_UNRESIZED_PIXELS:
-        limit = f"{_MOST_UNRESIZED_PIXELS:,} pixels"
+    scale = height / image_height if height != DYNAMIC else width / image_width if width != DYNAMIC else 1
+    height = max(1, round(image_height * scale)) if height == DYNAMIC else height
+    width = max(1, round(image_width * scale)) if width == DYNAMIC else width
+    if DYNAMIC in target.size and height * width > _MAX_UNRESIZED_PIXELS:
+        limit = f"{_MAX_UNRESIZED_PIXELS:,} pixels"
         raise RequestError(
             413, f"the model would get {width}×{height}, over the limit of {limit}; send a smaller image"
         )
     return height, width
 
 
-def _suits(settings: ImageSettings, target: ImageInput) -> bool:
+def _channels_match(settings: ImageSettings, target: ImageInput) -> bool:
     return {len(settings.mean), len(settings.std)} <= {1, target.channels}

@@ -17,9 +17,9 @@ from service.ipc.worker_messages import Scrape
 from service.protocol import schemas
 from service.protocol.errors import RequestError, server_failed
 from service.worker import operations
-from service.worker.middleware import Gate, error_response
+from service.worker.middleware import RequestMiddleware, error_response
 from service.worker.routes import models, repository, shared_memory, status_page
-from service.worker.state import State, state_of
+from service.worker.state import WorkerState, state_of
 
 log = logging.getLogger(__name__)
 router = APIRouter()
@@ -28,7 +28,7 @@ _RUNS_A_MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/(infer|ima
 _PLAIN_QUERY = re.compile(rb"(?:top=([1-9]\d{0,8}))?")
 
 
-def create_app(state: State) -> ASGIApp:
+def create_app(state: WorkerState) -> ASGIApp:
     errors: dict[int | str, dict[str, object]] = {
         status: {"model": schemas.Error} for status in ("4XX", "5XX")
     }
@@ -47,7 +47,7 @@ def create_app(state: State) -> ASGIApp:
         document = app.openapi()
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"key": []}]
-    return Gate(partial(_take_shortcut, app), state)
+    return RequestMiddleware(partial(_take_shortcut, app), state)
 
 
 async def _take_shortcut(app: FastAPI, scope: Scope, receive: Receive, send: Send) -> None:
@@ -89,7 +89,7 @@ async def ready(request: Request) -> dict[str, bool]:
 @router.get("/metrics", response_class=Response)
 async def metrics(request: Request) -> Response:
     """Prometheus metrics."""
-    text, content_type = await state_of(request).supervisor.ask(Scrape(request.headers.get("accept", "")))
+    text, content_type = await state_of(request).supervisor.call(Scrape(request.headers.get("accept", "")))
     return Response(text, headers={"Content-Type": content_type})
 
 

@@ -30,7 +30,7 @@ async def read_body(request: Request) -> memoryview:
     if encoding in ("", "identity"):
         return body
     expanded = await state.compute(lambda: _decompress(body, encoding, state.settings.max_body_size))
-    state.pools.charge(len(expanded), exchange.claims)
+    state.pools.charge(len(expanded), exchange.lease)
     return memoryview(expanded)
 
 

@@ -12,13 +12,13 @@ from uvicorn.server import ServerState
 
 from service.protocol.errors import RequestError, client_too_slow
 from service.protocol.http_codec import HEADER_LENGTH
-from service.worker.exchange import SCOPE_KEY, Exchange, exchange_of
+from service.worker.exchange import SCOPE_KEY, HttpExchange, exchange_of
 from service.worker.middleware import error_response
-from service.worker.state import State
+from service.worker.state import WorkerState
 
 # Longer than the 60 s of common load balancers, which then never send on a connection that is closing.
 KEEP_ALIVE_SECONDS = 75
-MOST_HEAD_BYTES = 64 << 10
+MAX_HEAD_BYTES = 64 << 10
 # What comes in one read with a head is copied, so those reads are small.
 _HEAD_READ_BYTES = 4 << 10
 # All connections read into this, each in its turn.
@@ -26,17 +26,17 @@ _SCRATCH = memoryview(bytearray(256 << 10))
 _TENSORS_START = HEADER_LENGTH.lower().encode()
 
 
-class Connection(HttpToolsProtocol):
+class HttpConnection(HttpToolsProtocol):
     """`exchange` is the request whose body is arriving."""
 
-    def __init__(self, config: Config, shared: ServerState, state: State) -> None:
+    def __init__(self, config: Config, shared: ServerState, state: WorkerState) -> None:
         super().__init__(config, shared, {})
         self.access_log, self._state = False, state
-        self.exchange: Exchange | None = None
-        self._served: Exchange | None = None
-        self._is_reading, self._head_bytes, self._unread_bytes = False, 0, 0
-        self.due = time.monotonic() + state.settings.client_timeout
-        self._clogged_since: float | None = None
+        self.exchange: HttpExchange | None = None
+        self._served: HttpExchange | None = None
+        self._is_reading, self._head_bytes, self._unsent_bytes = False, 0, 0
+        self.timeout_at = time.monotonic() + state.settings.client_timeout
+        self._blocked_since: float | None = None
 
     @property
     def is_serving(self) -> bool:
@@ -46,13 +46,17 @@ class Connection(HttpToolsProtocol):
     def buffer(self) -> memoryview:
         if not (exchange := self.exchange):
             return _SCRATCH[:_HEAD_READ_BYTES]
-        return (exchange.room or _SCRATCH[: exchange.missing_bytes]) if exchange.missing_bytes else _SCRATCH
+        return (
+            (exchange.free_space or _SCRATCH[: exchange.missing_bytes])
+            if exchange.missing_bytes
+            else _SCRATCH
+        )
 
     def received(self, nbytes: int) -> None:
         if not ((exchange := self.exchange) and exchange.missing_bytes):
             self._parse(_SCRATCH[:nbytes])
             return
-        if exchange.room:
+        if exchange.free_space:
             exchange.advance(nbytes)
         else:
             exchange.append(_SCRATCH[:nbytes])
@@ -63,13 +67,13 @@ class Connection(HttpToolsProtocol):
     def check(self, now: float) -> None:
         """Ends a client that is too slow to send or to read."""
         seconds = self._state.settings.client_timeout
-        is_clogged = self.transport.get_write_buffer_size() > 0
-        self._clogged_since = (self._clogged_since or now) if is_clogged else None
-        if self._clogged_since and now > self._clogged_since + seconds:
+        is_write_blocked = self.transport.get_write_buffer_size() > 0
+        self._blocked_since = (self._blocked_since or now) if is_write_blocked else None
+        if self._blocked_since and now > self._blocked_since + seconds:
             self.transport.abort()
-        elif self.is_serving or is_clogged:
-            self.due = max(self.due, now + seconds)
-        elif now > self.due:
+        elif self.is_serving or is_write_blocked:
+            self.timeout_at = max(self.timeout_at, now + seconds)
+        elif now > self.timeout_at:
             self.end(client_too_slow(seconds))
 
     def end(self, error: RequestError) -> None:
@@ -85,13 +89,15 @@ class Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._is_reading, self._head_bytes = True, 0
-        self.due = time.monotonic() + self._state.settings.client_timeout
+        self.timeout_at = time.monotonic() + self._state.settings.client_timeout
 
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade():
             return
         state, headers = self._state, dict(self.headers)
-        exchange = Exchange(state.pools, state.settings.max_body_size, int(headers.get(b"content-length", 0)))
+        exchange = HttpExchange(
+            state.pools, state.settings.max_body_size, int(headers.get(b"content-length", 0))
+        )
         cast(dict[str, Any], self.scope)[SCOPE_KEY] = exchange
         super().on_headers_complete()
         self.exchange = exchange
@@ -99,9 +105,9 @@ class Connection(HttpToolsProtocol):
             self.cycle.transport = cast(asyncio.Transport, _OneWrite(self.transport))
             if b"content-encoding" not in headers:
                 start = headers.get(_TENSORS_START, b"")[:20]
-                exchange.settle(int(start) if start.isdigit() else 0)
+                exchange.reserve(int(start) if start.isdigit() else 0)
         if self.expect_100_continue:
-            self._await_invitation(exchange, self.cycle)
+            self._defer_continue(exchange, self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -117,19 +123,19 @@ class Connection(HttpToolsProtocol):
         if self.pipeline and not self.transport.is_closing():
             self.flow.pause_reading()
         if not self._is_reading:
-            self.due = time.monotonic() + KEEP_ALIVE_SECONDS
+            self.timeout_at = time.monotonic() + KEEP_ALIVE_SECONDS
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._owe(self.transport.get_write_buffer_size())
+        self._charge_unsent(self.transport.get_write_buffer_size())
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._owe(0)
+        self._charge_unsent(0)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._owe(0)
+        self._charge_unsent(0)
         self._unset_keepalive_if_required()
         if self._served:
             self._served_cycle.disconnected = True
@@ -150,9 +156,9 @@ class Connection(HttpToolsProtocol):
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError:
             self._refuse(RequestError(400, "the request is not valid HTTP/1.1"))
-        if self._head_bytes > MOST_HEAD_BYTES:
+        if self._head_bytes > MAX_HEAD_BYTES:
             self._refuse(
-                RequestError(431, f"the request's headers are over the limit of {MOST_HEAD_BYTES} bytes")
+                RequestError(431, f"the request's headers are over the limit of {MAX_HEAD_BYTES} bytes")
             )
 
     def _decline_upgrade(self, rest: bytes | memoryview) -> None:
@@ -165,16 +171,16 @@ class Connection(HttpToolsProtocol):
         self._renew_parser()
         self._parse(b"".join([first, *lines, b"\r\n", rest]))
 
-    def _await_invitation(self, exchange: Exchange, cycle: RequestResponseCycle) -> None:
+    def _defer_continue(self, exchange: HttpExchange, cycle: RequestResponseCycle) -> None:
         """A client that is refused at once may or may not send its body, so its connection then closes."""
         keep_alive, cycle.keep_alive = cycle.keep_alive, False
 
-        def invite() -> None:
+        def send_continue() -> None:
             cycle.keep_alive = keep_alive
             if not self.transport.is_closing():
                 self.transport.write(STATUS_LINE[100] + b"\r\n")
 
-        exchange.invite = invite
+        exchange.send_continue = send_continue
 
     def _finish(self) -> None:
         if self.exchange:
@@ -192,9 +198,9 @@ class Connection(HttpToolsProtocol):
             self.transport.write(b"".join([STATUS_LINE[error.status], *lines, b"\r\n", response.body]))
             self.transport.close()
 
-    def _owe(self, unread_bytes: int) -> None:
-        self._state.pools.heap_bytes += unread_bytes - self._unread_bytes
-        self._unread_bytes = unread_bytes
+    def _charge_unsent(self, unsent_bytes: int) -> None:
+        self._state.pools.heap_bytes += unsent_bytes - self._unsent_bytes
+        self._unsent_bytes = unsent_bytes
 
 
 class _OneWrite:
@@ -211,10 +217,10 @@ class _OneWrite:
             self._head = data
 
 
-class Receiver(asyncio.BufferedProtocol):
+class BufferedReceiver(asyncio.BufferedProtocol):
     """uvloop fills a protocol's own buffer only if that is no `asyncio.Protocol`, which uvicorn's is."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: HttpConnection) -> None:
         self._connection, self.closed = connection, asyncio.Event()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

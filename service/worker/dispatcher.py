@@ -9,52 +9,52 @@ from collections.abc import Collection
 from typing import NamedTuple, cast
 
 from service.ipc import wire
-from service.ipc.memory import OWN_BLOCK
-from service.ipc.pools import Claims
+from service.ipc.memory import SERVER_BLOCK
+from service.ipc.pools import MemoryLease
 from service.ipc.wire import Cancel, Infer, Reply
 from service.protocol.errors import RequestError, unavailable
 
 
-class _Pending(NamedTuple):
+class _PendingRequest(NamedTuple):
     """`serials` are those of its model and its regions."""
 
     reply: asyncio.Future[Reply]
-    claims: Claims
+    lease: MemoryLease
     serials: Collection[int]
     rows: int
 
 
-class _Link(asyncio.Protocol):
+class _EngineLink(asyncio.Protocol):
     def __init__(self, dispatcher: "Dispatcher", engine: int) -> None:
-        self._dispatcher, self._engine, self._decoder = dispatcher, engine, wire.Decoder()
-        self.pending: dict[int, _Pending] = {}
+        self._dispatcher, self._engine, self._decoder = dispatcher, engine, wire.FrameDecoder()
+        self.pending: dict[int, _PendingRequest] = {}
         self.rows = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._dispatcher.links.append(self)
 
-    def send(self, order: Infer | Cancel) -> None:
+    def send(self, message: Infer | Cancel) -> None:
         if not self._transport.is_closing():
-            self._transport.write(wire.encode_order(order))
+            self._transport.write(wire.encode_request(message))
 
     def data_received(self, data: bytes) -> None:
         for reply in self._decoder.replies(data):
             pending = self._close(reply.id)
-            pending.claims.let_go()
+            pending.lease.release()
             if not pending.reply.done():
                 pending.reply.set_result(reply)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._dispatcher.links.remove(self)
         self.fail(unavailable("the engine ended before it answered", "failed"))
-        self._dispatcher.quarantine[self._engine] += [self._close(id).claims for id in list(self.pending)]
+        self._dispatcher.quarantine[self._engine] += [self._close(id).lease for id in list(self.pending)]
 
     def fail(self, error: RequestError) -> None:
         for pending in self.pending.values():
             _fail(pending.reply, error)
 
-    def _close(self, request_id: int) -> _Pending:
+    def _close(self, request_id: int) -> _PendingRequest:
         pending = self.pending.pop(request_id)
         self.rows -= pending.rows
         self._dispatcher.uses.subtract(pending.serials)
@@ -67,17 +67,17 @@ class Dispatcher:
 
     def __init__(self, worker: int, workers: int, spin_seconds: float) -> None:
         self.ids, self._spin_seconds = itertools.count(worker, workers), spin_seconds
-        self.links: list[_Link] = []
-        self.quarantine: defaultdict[int, list[Claims]] = defaultdict(list)
+        self.links: list[_EngineLink] = []
+        self.quarantine: defaultdict[int, list[MemoryLease]] = defaultdict(list)
         self.uses: Counter[int] = Counter()
 
-    async def link(self, engine: int, end: socket.socket) -> None:
-        await asyncio.get_running_loop().create_unix_connection(lambda: _Link(self, engine), sock=end)
-        for claims in self.quarantine.pop(engine, ()):
-            claims.let_go()
+    async def link(self, engine: int, sock: socket.socket) -> None:
+        await asyncio.get_running_loop().create_unix_connection(lambda: _EngineLink(self, engine), sock=sock)
+        for lease in self.quarantine.pop(engine, ()):
+            lease.release()
 
     async def run(
-        self, request: Infer, claims: Claims, timeout_seconds: float | None, is_alone: bool
+        self, request: Infer, lease: MemoryLease, timeout_seconds: float | None, is_alone: bool
     ) -> Reply:
         """On the engine with the least to do. Cancelling drops the request unless it has started."""
         if not self.links:
@@ -85,12 +85,12 @@ class Dispatcher:
         self.links.append(self.links.pop(0))
         link, loop = min(self.links, key=lambda link: link.rows), asyncio.get_running_loop()
         tensors = (*request.inputs.values(), *request.outputs.values())
-        regions = {tensor.block for tensor in tensors if tensor} - {OWN_BLOCK}
-        pending = _Pending(loop.create_future(), claims, (request.model, *regions), request.rows or 1)
+        regions = {tensor.block for tensor in tensors if tensor} - {SERVER_BLOCK}
+        pending = _PendingRequest(loop.create_future(), lease, (request.model, *regions), request.rows or 1)
         link.pending[request.id] = pending
         link.rows += pending.rows
         self.uses.update(pending.serials)
-        claims.hold()
+        lease.retain()
         link.send(request)
 
         def expire() -> None:
@@ -112,7 +112,7 @@ class Dispatcher:
             if request.id in link.pending:
                 link.send(Cancel(request.id))
 
-    async def retire(self, serials: Collection[int]) -> None:
+    async def wait_until_unused(self, serials: Collection[int]) -> None:
         while any(self.uses[serial] for serial in serials):
             await asyncio.sleep(0.002)
         for serial in serials:

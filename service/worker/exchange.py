@@ -5,86 +5,86 @@ from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from service.config.units import format_size
-from service.ipc.pools import ALIGNMENT_BYTES, Claims, Pools
+from service.ipc.pools import ALIGNMENT_BYTES, MemoryLease, MemoryPools
 from service.protocol.errors import RequestError
 
 SCOPE_KEY = "convserve.exchange"
 
 
-class Exchange:
+class HttpExchange:
     """`missing_bytes` are those of a declared length that have yet to come. Once it is closed or has failed,
-    they are counted and dropped. `invite` tells a client that waits for it to send the body."""
+    they are counted and dropped. `send_continue` tells a client that waits for it to send the body."""
 
-    def __init__(self, pools: Pools, limit_bytes: int, declared_bytes: int) -> None:
+    def __init__(self, pools: MemoryPools, limit_bytes: int, declared_bytes: int) -> None:
         self._pools, self._limit_bytes, self.missing_bytes = pools, limit_bytes, declared_bytes
-        self.claims, self.is_gone = Claims(), False
-        self.invite: Callable[[], None] | None = None
+        self.lease, self.is_disconnected = MemoryLease(), False
+        self.send_continue: Callable[[], None] | None = None
         self.task: asyncio.Task[Any] | None = None
-        self._place: memoryview | None = None
+        self._shared: memoryview | None = None
         self._heap: bytearray | None = bytearray()
         self._error: RequestError | None = None
-        self._over = asyncio.Event()
+        self._complete = asyncio.Event()
         if declared_bytes > limit_bytes:
             self.fail(too_large("the body", limit_bytes))
 
-    def settle(self, tensors_start: int) -> None:
+    def reserve(self, tensors_start: int) -> None:
         """Finds the body a place where an engine can read it, so that byte `tensors_start` is aligned."""
         if self.missing_bytes and not self._error:
             padding = -tensors_start % ALIGNMENT_BYTES
-            if (offset := self._pools.for_body(padding + self.missing_bytes, self.claims)) is not None:
-                self._place = self._pools.memory.bytes.data[offset + padding :][: self.missing_bytes]
+            if (offset := self._pools.for_body(padding + self.missing_bytes, self.lease)) is not None:
+                self._shared = self._pools.memory.bytes.data[offset + padding :][: self.missing_bytes]
 
     @property
-    def room(self) -> memoryview | None:
+    def free_space(self) -> memoryview | None:
         """Where the next bytes may be received, to be followed by `advance`."""
-        return self._place and self._place[-self.missing_bytes :]
+        return self._shared and self._shared[-self.missing_bytes :]
 
     def advance(self, nbytes: int) -> None:
         self.missing_bytes = max(0, self.missing_bytes - nbytes)
 
     def append(self, data: bytes | memoryview) -> None:
-        if room := self.room:
-            room[: len(data)] = data
+        if free_space := self.free_space:
+            free_space[: len(data)] = data
         elif self._heap is not None:
             try:
                 if len(self._heap) + len(data) > self._limit_bytes:
                     raise too_large("the body", self._limit_bytes)
-                self._pools.charge(len(data), self.claims)
+                self._pools.charge(len(data), self.lease)
                 self._heap += data
             except RequestError as error:
                 self.fail(error)
         self.advance(len(data))
 
     def finish(self) -> None:
-        self._over.set()
+        self._complete.set()
 
     def fail(self, error: RequestError) -> None:
         """Unless the whole body is here."""
-        if not self._over.is_set():
-            self._error, self._place, self._heap = error, None, None
-            self._over.set()
+        if not self._complete.is_set():
+            self._error, self._shared, self._heap = error, None, None
+            self._complete.set()
 
     def abandon(self) -> None:
         """The client has gone."""
-        self.is_gone = True
+        self.is_disconnected = True
         if self.task:
             self.task.cancel()
 
     def close(self) -> None:
-        self.task = self.invite = self._error = self._place = self._heap = None
-        self.claims.let_go()
+        self.task = self.send_continue = self._error = self._shared = self._heap = None
+        self.lease.release()
 
     async def body(self) -> memoryview:
-        if self.invite and not self._error:
-            self.invite()
-        await self._over.wait()
+        if self.send_continue and not self._error:
+            self.send_continue()
+        await self._complete.wait()
         if self._error:
             raise self._error
-        return self._place or memoryview(self._heap or b"")
+        return self._shared or memoryview(self._heap or b"")
 
 
-def exchange_of(scope: MutableMapping[str, Any]) -> Exchange:
-    exchange: Exchange = scope[SCOPE_KEY]
+def exchange_of(scope: MutableMapping[str, Any]) -> HttpExchange:
+    exchange: HttpExchange = scope[SCOPE_KEY]
     return exchange
 
 

@@ -3,75 +3,75 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from service.ipc.pools import Claims
+from service.ipc.pools import MemoryLease
 from service.protocol import grpc_codec, schemas
 from service.protocol.errors import RequestError
 from service.worker import operations
-from service.worker.inference import Visit
+from service.worker.inference import InferenceRequest
 from service.worker.operations import Document
-from service.worker.state import State
+from service.worker.state import WorkerState
 
 # Lists of typed values of this size take about a millisecond to read.
 _LARGE_CONTENTS_BYTES = 50_000
 
 
-async def model_infer(state: State, message: Any, nbytes: int) -> Any:
-    claims = Claims()
+async def model_infer(state: WorkerState, message: Any, nbytes: int) -> Any:
+    lease = MemoryLease()
     try:
-        with Visit(state, message.model_name, message.model_version or None, claims) as visit:
-            state.pools.charge(nbytes, claims)
-            model, regions = visit.admit(), visit.regions
+        with InferenceRequest(state, message.model_name, message.model_version or None, lease) as inference:
+            state.pools.charge(nbytes, lease)
+            model, regions = inference.admit(), inference.regions
             is_slow = nbytes > _LARGE_CONTENTS_BYTES and not message.raw_input_contents
-            call = await state.compute(
+            parsed = await state.compute(
                 lambda: grpc_codec.parse_request(message, model.signature, regions), is_slow
             )
-            results = await visit.infer(model, call)
-            return grpc_codec.write_response(model.key.name, model.key.version, call, results)
+            results = await inference.infer(model, parsed)
+            return grpc_codec.write_response(model.key.name, model.key.version, parsed, results)
     finally:
-        claims.let_go()
+        lease.release()
 
 
-async def server_live(state: State, message: Any) -> Document:
+async def server_live(state: WorkerState, message: Any) -> Document:
     return {"live": state.view.live}
 
 
-async def server_ready(state: State, message: Any) -> Document:
+async def server_ready(state: WorkerState, message: Any) -> Document:
     return {"ready": _is_ready(state, None, None)}
 
 
-async def model_ready(state: State, message: Any) -> Document:
+async def model_ready(state: WorkerState, message: Any) -> Document:
     return {"ready": _is_ready(state, message.name, message.version or None)}
 
 
-async def server_metadata(state: State, message: Any) -> Document:
+async def server_metadata(state: WorkerState, message: Any) -> Document:
     return operations.server_metadata(state)
 
 
-async def model_metadata(state: State, message: Any) -> Document:
+async def model_metadata(state: WorkerState, message: Any) -> Document:
     return operations.model_metadata(state, message.name, message.version or None)
 
 
-async def model_config(state: State, message: Any) -> Document:
+async def model_config(state: WorkerState, message: Any) -> Document:
     return {"config": operations.model_config(state, message.name, message.version or None)}
 
 
-async def model_statistics(state: State, message: Any) -> Document:
+async def model_statistics(state: WorkerState, message: Any) -> Document:
     return operations.statistics(state, message.name or None, message.version or None)
 
 
-async def repository_index(state: State, message: Any) -> Document:
+async def repository_index(state: WorkerState, message: Any) -> Document:
     return {"models": await operations.repository_index(state, message.ready)}
 
 
-async def repository_model_load(state: State, message: Any) -> None:
+async def repository_model_load(state: WorkerState, message: Any) -> None:
     await operations.change_model(state, "load", message.model_name, message.parameters)
 
 
-async def repository_model_unload(state: State, message: Any) -> None:
+async def repository_model_unload(state: WorkerState, message: Any) -> None:
     await operations.change_model(state, "unload", message.model_name, message.parameters)
 
 
-async def system_shared_memory_status(state: State, message: Any) -> Document:
+async def system_shared_memory_status(state: WorkerState, message: Any) -> Document:
     return {
         "regions": {
             region["name"]: region for region in operations.region_status(state, message.name or None)
@@ -79,21 +79,21 @@ async def system_shared_memory_status(state: State, message: Any) -> Document:
     }
 
 
-async def system_shared_memory_register(state: State, message: Any) -> None:
+async def system_shared_memory_register(state: WorkerState, message: Any) -> None:
     fields = {"key": message.key, "offset": message.offset, "byte_size": message.byte_size}
     region = schemas.checked(lambda: schemas.RegionRequest.model_validate(fields), "a key and a byte_size")
     await operations.register_region(state, message.name, region)
 
 
-async def system_shared_memory_unregister(state: State, message: Any) -> None:
+async def system_shared_memory_unregister(state: WorkerState, message: Any) -> None:
     await operations.unregister_region(state, message.name or None)
 
 
-async def cuda_shared_memory_unregister(state: State, message: Any) -> None:
+async def cuda_shared_memory_unregister(state: WorkerState, message: Any) -> None:
     """There never are any, but Triton's clients clear both kinds of region together."""
 
 
-def _is_ready(state: State, model: str | None, version: str | None) -> bool:
+def _is_ready(state: WorkerState, model: str | None, version: str | None) -> bool:
     try:
         operations.require_ready(state, model, version)
     except RequestError:
@@ -102,7 +102,7 @@ def _is_ready(state: State, model: str | None, version: str | None) -> bool:
 
 
 # All but inference.
-METHODS: dict[str, Callable[[State, Any], Awaitable[Document | None]]] = {
+METHODS: dict[str, Callable[[WorkerState, Any], Awaitable[Document | None]]] = {
     method.__name__.title().replace("_", ""): method
     for method in (
         server_live, server_ready, server_metadata, model_ready, model_metadata, model_config,

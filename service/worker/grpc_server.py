@@ -15,16 +15,16 @@ from gpu.errors import InputError
 from service.config.logs import request_id
 from service.protocol.errors import RequestError, client_too_slow, server_failed
 from service.worker import grpc_methods
-from service.worker.middleware import Passage
-from service.worker.state import State
+from service.worker.middleware import RequestContext
+from service.worker.state import WorkerState
 
 log = logging.getLogger(__name__)
 
 _SERVICE = "inference.GRPCInferenceService"
 _OPEN_METHODS = ("ServerLive", "ServerReady")
-_MOST_CALLS = 2048
+_MAX_CALLS = 2048
 # A stream reads no further while this many of its answers are outstanding.
-_MOST_AHEAD = 64
+_MAX_OUTSTANDING = 64
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
@@ -36,7 +36,7 @@ _CODES = {
 }
 
 
-async def start(state: State, address: str) -> Any:
+async def start(state: WorkerState, address: str) -> Any:
     settings, credentials = state.settings, state.credentials
     timeout_ms = min(round(1e3 * settings.client_timeout), 2**31 - 1)
     options = {
@@ -58,7 +58,7 @@ async def start(state: State, address: str) -> Any:
     server = grpc.aio.server(
         handlers=[grpc.method_handlers_generic_handler(_SERVICE, handlers)],
         options=list(options.items()),
-        maximum_concurrent_rpcs=_MOST_CALLS,
+        maximum_concurrent_rpcs=_MAX_CALLS,
     )
     if credentials.certificate:
         pair = credentials.private_key, credentials.certificate
@@ -69,7 +69,7 @@ async def start(state: State, address: str) -> Any:
     return server
 
 
-async def _unary(state: State, name: str, messages: object, context: Any) -> bytes:
+async def _unary(state: WorkerState, name: str, messages: object, context: Any) -> bytes:
     async def answer() -> Any:
         try:
             async with asyncio.timeout(state.settings.client_timeout):
@@ -82,14 +82,14 @@ async def _unary(state: State, name: str, messages: object, context: Any) -> byt
         fields = await grpc_methods.METHODS[name](state, message)
         return ParseDict(fields or {}, getattr(service_pb2, f"{name}Response")())
 
-    outcome = await _pass(state, name, context, answer)
+    outcome = await _in_request_context(state, name, context, answer)
     context.set_trailing_metadata([("x-request-id", request_id.get())])
     if isinstance(outcome, RequestError):
         await _abort(context, outcome)
     return bytes(outcome.SerializeToString())
 
 
-async def _stream(state: State, messages: object, context: Any) -> None:
+async def _stream(state: WorkerState, messages: object, context: Any) -> None:
     """Its requests run side by side, and are answered in order. One that fails does not end the stream."""
 
     async def answer(data: bytes) -> bytes:
@@ -100,7 +100,7 @@ async def _stream(state: State, messages: object, context: Any) -> None:
             response.infer_response.id = message.id
             response.infer_response.CopyFrom(await grpc_methods.model_infer(state, message, len(data)))
 
-        if error := await _pass(state, "ModelStreamInfer", context, run):
+        if error := await _in_request_context(state, "ModelStreamInfer", context, run):
             response.error_message = str(error)
         response.infer_response.parameters["triton_final_response"].bool_param = True
         return bytes(response.SerializeToString())
@@ -110,8 +110,8 @@ async def _stream(state: State, messages: object, context: Any) -> None:
             await answers.put(group.create_task(answer(data)))
         await answers.put(None)
 
-    answers: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue(_MOST_AHEAD)
-    if refusal := await _pass(state, "ModelStreamInfer", context, partial(asyncio.sleep, 0)):
+    answers: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue(_MAX_OUTSTANDING)
+    if refusal := await _in_request_context(state, "ModelStreamInfer", context, partial(asyncio.sleep, 0)):
         await _abort(context, refusal)
     try:
         async with asyncio.TaskGroup() as group:
@@ -123,13 +123,15 @@ async def _stream(state: State, messages: object, context: Any) -> None:
         context.set_code(grpc.StatusCode.DEADLINE_EXCEEDED)
 
 
-async def _pass(state: State, name: str, context: Any, work: Callable[[], Awaitable[Any]]) -> Any:
+async def _in_request_context(
+    state: WorkerState, name: str, context: Any, work: Callable[[], Awaitable[Any]]
+) -> Any:
     """What the work returns, or the RequestError that it comes to."""
     metadata = dict(context.invocation_metadata() or ())
-    with Passage(state, "gRPC", name, metadata.get("x-request-id")) as passage:
+    with RequestContext(state, "gRPC", name, metadata.get("x-request-id")) as request_context:
         try:
             if name not in _OPEN_METHODS:
-                passage.admit(metadata.get("authorization", "").encode(errors="replace"))
+                request_context.admit(metadata.get("authorization", "").encode(errors="replace"))
             outcome = await work()
         except RequestError as error:
             outcome = RequestError(error.status, str(error))
@@ -138,7 +140,7 @@ async def _pass(state: State, name: str, context: Any, work: Callable[[], Awaita
         except Exception:
             log.exception("%s failed", name)
             outcome = server_failed()
-        passage.status = outcome.status if isinstance(outcome, RequestError) else 200
+        request_context.status = outcome.status if isinstance(outcome, RequestError) else 200
         return outcome
 
 

@@ -13,21 +13,21 @@ from uvicorn.server import ServerState
 
 from service.protocol.errors import RequestError
 from service.worker.app import create_app
-from service.worker.connection import KEEP_ALIVE_SECONDS, Connection, Receiver
-from service.worker.state import State
+from service.worker.connection import KEEP_ALIVE_SECONDS, BufferedReceiver, HttpConnection
+from service.worker.state import WorkerState
 
-MOST_CONNECTIONS = 2048
+MAX_CONNECTIONS = 2048
 
 
 class HttpServer:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: WorkerState) -> None:
         self._state, self._shared, self._tls = state, ServerState(), state.credentials.tls_context()
         self._config = Config(
             create_app(state), http="httptools", ws="none", lifespan="off", log_config=None, access_log=False,
             proxy_headers=False, timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )  # fmt: skip
         self._config.load()
-        self._connections = cast(Collection[Connection], self._shared.connections)
+        self._connections = cast(Collection[HttpConnection], self._shared.connections)
         self._count = 0
 
     @property
@@ -38,10 +38,10 @@ class HttpServer:
         """Until it closes."""
         self._count += 1
         try:
-            if self._count > MOST_CONNECTIONS and not self._make_room():
+            if self._count > MAX_CONNECTIONS and not self._make_room():
                 client.close()
                 return
-            receiver = Receiver(Connection(self._config, self._shared, self._state))
+            receiver = BufferedReceiver(HttpConnection(self._config, self._shared, self._state))
             seconds = self._state.settings.client_timeout if self._tls else None
             with suppress(OSError):
                 await asyncio.get_running_loop().connect_accepted_socket(
@@ -54,7 +54,7 @@ class HttpServer:
                 await receiver.closed.wait()
         finally:
             self._count -= 1
-            self._state.ledger.departures(self._state.worker)[0] += 1
+            self._state.shared_counters.closed_connections(self._state.worker)[0] += 1
 
     def tick(self) -> None:
         self._shared.default_headers = [(b"date", formatdate(usegmt=True).encode())]
@@ -70,5 +70,5 @@ class HttpServer:
         """At the cost of the connection that would be the next to time out."""
         idle = [each for each in self._connections if not (each.is_serving or each.transport.is_closing())]
         if idle:
-            min(idle, key=lambda each: each.due).transport.abort()
+            min(idle, key=lambda each: each.timeout_at).transport.abort()
         return bool(idle)

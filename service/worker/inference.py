@@ -7,45 +7,45 @@ import time
 from gpu.errors import InputError
 from gpu.graph.tensors import Array
 from service.ipc import counters
-from service.ipc.memory import OWN_BLOCK
-from service.ipc.pools import Claims
-from service.ipc.view import Served
+from service.ipc.memory import SERVER_BLOCK
+from service.ipc.pools import MemoryLease
+from service.ipc.view import ServedModel
 from service.protocol.errors import Outcome, RequestError, UndecodableError, unavailable
-from service.protocol.requests import Call, Regions
+from service.protocol.requests import ParsedRequest, Regions
 from service.tasks.classify import classification
 from service.worker import placement
 from service.worker.dispatcher import timed_out
-from service.worker.middleware import name_request
-from service.worker.state import State
+from service.worker.middleware import set_request_id
+from service.worker.state import WorkerState
 
 log = logging.getLogger(__name__)
 
 
-class Visit:
-    """A context, which counts the request by its outcome. Results last as long as the `claims`."""
+class InferenceRequest:
+    """A context, which counts the request by its outcome. Results last as long as the `lease`."""
 
-    def __init__(self, state: State, name: str, version: str | None, claims: Claims) -> None:
-        self._state, self._name, self._version, self._claims = state, name, version, claims
+    def __init__(self, state: WorkerState, name: str, version: str | None, lease: MemoryLease) -> None:
+        self._state, self._name, self._version, self._lease = state, name, version, lease
         self._started, self._is_admitted, self._is_alone = time.perf_counter(), False, False
         self.key = state.view.find(name, version)
 
-    def __enter__(self) -> "Visit":
+    def __enter__(self) -> "InferenceRequest":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         state, seconds = self._state, time.perf_counter() - self._started
-        account = self._account()
+        row = self._counter_row()
         if self._is_admitted:
-            account[counters.WAITING] -= 1
+            row[counters.WAITING] -= 1
             state.dispatcher.uses[self.key.serial] -= 1
         elif self.key.slot not in (key.slot for key in state.view.versions.get(self._name, ())):
             return  # it was unloaded meanwhile, and the slot may be another model's
-        account[counters.OUTCOMES[_outcome(error)]] += 1
-        account[counters.LAST_REQUEST_TIME] = time.time()
+        row[counters.OUTCOMES[_outcome(error)]] += 1
+        row[counters.LAST_REQUEST_TIME] = time.time()
         if error:
-            account[counters.FAILED_SECONDS] += seconds
+            row[counters.FAILED_SECONDS] += seconds
         else:
-            counters.REQUEST_SECONDS.observe(account, seconds)
+            counters.REQUEST_SECONDS.observe(row, seconds)
         if isinstance(error, RequestError) and error.status == 500:
             log.error("%s", error)
 
@@ -56,41 +56,41 @@ class Visit:
             return None
         return {name: blocks[r.serial] for name, r in state.view.regions.items() if r.serial in blocks}
 
-    def check(self) -> Served:
+    def check(self) -> ServedModel:
         """Before the body is read too, so that a refusal is quick."""
-        state, most = self._state, self._state.settings.max_queue
+        state, max_queue = self._state, self._state.settings.max_queue
         model = state.view.model(self._name, self._version)
         if not state.dispatcher.links:
             raise unavailable("the engine is restarting")
-        others = state.ledger.waiting(model.key.slot) - self._is_admitted
+        others = state.shared_counters.waiting(model.key.slot) - self._is_admitted
         self._is_alone = not others
-        if others >= most:
-            raise unavailable(f"{most} requests are waiting already (--max-queue)")
-        state.pools.require_room(self._claims)
+        if others >= max_queue:
+            raise unavailable(f"{max_queue} requests are waiting already (--max-queue)")
+        state.pools.require_room(self._lease)
         return model
 
-    def admit(self) -> Served:
+    def admit(self) -> ServedModel:
         """Once the body is read, so that a slow upload holds neither a place in the queue nor a model that is
         to be unloaded. From here on the request stays with this load of the model."""
         self.key = self._state.view.find(self._name, self._version)
         # Counted before it is checked, so that two workers cannot both take the last place.
-        self._account()[counters.WAITING] += 1
+        self._counter_row()[counters.WAITING] += 1
         self._state.dispatcher.uses[self.key.serial] += 1
         self._is_admitted = True
         return self.check()
 
     def count(self, cell: int) -> None:
-        self._account()[cell] += 1
+        self._counter_row()[cell] += 1
 
-    async def infer(self, model: Served, call: Call) -> dict[str, Array]:
+    async def infer(self, model: ServedModel, parsed: ParsedRequest) -> dict[str, Array]:
         """Each output as it was wanted. Raises UndecodableError if the GPU turns down a picture."""
-        name_request(call.id)
+        set_request_id(parsed.id)
         dispatcher, memory = self._state.dispatcher, self._state.pools.memory
-        request = await placement.place(next(dispatcher.ids), model, call, self._state.pools, self._claims)
-        seconds_left = call.timeout_seconds and self._started + call.timeout_seconds - time.perf_counter()
+        request = await placement.place(next(dispatcher.ids), model, parsed, self._state.pools, self._lease)
+        seconds_left = parsed.timeout_seconds and self._started + parsed.timeout_seconds - time.perf_counter()
         if seconds_left is not None and seconds_left <= 0:
             raise timed_out()
-        reply = await dispatcher.run(request, self._claims, seconds_left, self._is_alone)
+        reply = await dispatcher.run(request, self._lease, seconds_left, self._is_alone)
         match reply.outcome:
             case "invalid":
                 raise InputError(reply.message)
@@ -101,20 +101,20 @@ class Visit:
             case "undecodable":
                 raise UndecodableError
         results = {}
-        for name, wanted in call.outputs.items():
+        for name, options in parsed.outputs.items():
             tensor = request.outputs[name]
-            if tensor and tensor.block != OWN_BLOCK and wanted.window is not None:
-                results[name] = placement.fitted(name, wanted.window, tensor)
+            if tensor and tensor.block != SERVER_BLOCK and options.buffer is not None:
+                results[name] = placement.output_view(name, options.buffer, tensor)
                 continue
             results[name] = array = memory.view(tensor) if tensor else reply.outputs[name]
-            if wanted.window is not None:
-                placement.write_to(wanted.window, name, array)
-            elif wanted.classes:
-                results[name] = classification(array, wanted.classes, model.mergeable, model.labels)
+            if options.buffer is not None:
+                placement.write_to(options.buffer, name, array)
+            elif options.classes:
+                results[name] = classification(array, options.classes, model.mergeable, model.labels)
         return results
 
-    def _account(self) -> counters.Account:
-        return self._state.ledger.account(self.key.slot, self._state.worker)
+    def _counter_row(self) -> counters.CounterRow:
+        return self._state.shared_counters.row(self.key.slot, self._state.worker)
 
 
 def _outcome(error: BaseException | None) -> Outcome:

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from service.config.logs import request_id
 from service.protocol.errors import CLIENT_GONE, RequestError, unavailable
 from service.worker.exchange import exchange_of
-from service.worker.state import State
+from service.worker.state import WorkerState
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _HEADERS = {
 }
 
 
-def name_request(given: str | None) -> None:
+def set_request_id(given: str | None) -> None:
     """The first usable id that the caller gives stands. Until then, the request has one of the server's."""
     known = request_id.get()
     if given and (not known or known.startswith(_OWN_PREFIX)) and _USABLE_ID.fullmatch(given):
@@ -36,16 +36,16 @@ def name_request(given: str | None) -> None:
         request_id.set(f"{_OWN_PREFIX}{next(_own_numbers)}")
 
 
-class Passage:
+class RequestContext:
     """A context for one request. `admit` raises RequestError, and `status` is what the log will say."""
 
-    def __init__(self, state: State, method: str, path: str, given_id: str | None) -> None:
+    def __init__(self, state: WorkerState, method: str, path: str, given_id: str | None) -> None:
         self._state, self._method, self._path = state, method, path
         self._started, self._is_counted, self.status = time.perf_counter(), False, CLIENT_GONE
         request_id.set(None)
-        name_request(given_id)
+        set_request_id(given_id)
 
-    def __enter__(self) -> "Passage":
+    def __enter__(self) -> "RequestContext":
         return self
 
     def admit(self, authorization: bytes) -> None:
@@ -53,11 +53,11 @@ class Passage:
             raise RequestError(401, "send a valid key, in the header Authorization: Bearer KEY")
         if self._state.view.draining:
             raise unavailable("the server is stopping")
-        self._state.under_way += 1
+        self._state.in_flight += 1
         self._is_counted = True
 
     def __exit__(self, *_: object) -> None:
-        self._state.under_way -= self._is_counted
+        self._state.in_flight -= self._is_counted
         if self._state.settings.access_log:
             path, seconds = self._path[:200], round(time.perf_counter() - self._started, 6)
             fields = {"method": self._method, "path": path, "status": self.status, "seconds": seconds}
@@ -66,8 +66,8 @@ class Passage:
             )
 
 
-class Gate:
-    def __init__(self, app: ASGIApp, state: State) -> None:
+class RequestMiddleware:
+    def __init__(self, app: ASGIApp, state: WorkerState) -> None:
         self._app, self._state = app, state
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -76,23 +76,23 @@ class Gate:
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                passage.status = message["status"]
+                request_context.status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", str(request_id.get()).encode())]
             await send(message)
 
         exchange.task = asyncio.current_task()
         try:
-            with Passage(self._state, scope["method"], scope["path"], given_id) as passage:
+            with RequestContext(self._state, scope["method"], scope["path"], given_id) as request_context:
                 app = self._app
                 try:
                     if scope["path"] not in _OPEN_PATHS:
-                        passage.admit(headers.get(b"authorization", b""))
+                        request_context.admit(headers.get(b"authorization", b""))
                 except RequestError as error:
                     app = error_response(error.status, str(error))
-                if not exchange.is_gone:
+                if not exchange.is_disconnected:
                     await app(scope, receive, send_with_id)
         except asyncio.CancelledError:
-            if not exchange.is_gone:
+            if not exchange.is_disconnected:
                 raise
         finally:
             exchange.close()

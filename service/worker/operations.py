@@ -10,18 +10,18 @@ from service.ipc.view import ModelKey
 from service.protocol import schemas
 from service.protocol.errors import RequestError, unavailable
 from service.protocol.tensors import DATATYPES
-from service.worker.state import State
+from service.worker.state import WorkerState
 
 Document = dict[str, Any]
 _EXTENSIONS = ("binary_tensor_data", "classification", "model_configuration", "statistics")
 
 
-def require_live(state: State) -> None:
+def require_live(state: WorkerState) -> None:
     if not state.view.live:
         raise RequestError(503, "the server has given up restarting a process; its log says why", "failed")
 
 
-def require_ready(state: State, model: str | None = None, version: str | None = None) -> None:
+def require_ready(state: WorkerState, model: str | None = None, version: str | None = None) -> None:
     if model is not None:
         state.view.model(model, version)
     require_live(state)
@@ -31,7 +31,7 @@ def require_ready(state: State, model: str | None = None, version: str | None = 
         raise unavailable("the engine is loading its models")
 
 
-def server_metadata(state: State) -> Document:
+def server_metadata(state: WorkerState) -> Document:
     switches = {
         "model_repository": state.settings.model_control,
         "system_shared_memory": state.settings.client_shared_memory,
@@ -40,7 +40,7 @@ def server_metadata(state: State) -> Document:
     return {"name": "convserve", "version": __version__, "extensions": extensions}
 
 
-def model_metadata(state: State, name: str, version: str | None) -> Document:
+def model_metadata(state: WorkerState, name: str, version: str | None) -> Document:
     def tensors(specs: Sequence[TensorSpec]) -> list[Document]:
         return [{"name": s.name, "datatype": DATATYPES[s.dtype], "shape": _dims(s)} for s in specs]
 
@@ -54,7 +54,7 @@ def model_metadata(state: State, name: str, version: str | None) -> Document:
     }
 
 
-def model_config(state: State, name: str, version: str | None) -> Document:
+def model_config(state: WorkerState, name: str, version: str | None) -> Document:
     """As in Triton, a model that batches has no batch axis in its `dims`, and any other has a size of 0."""
     model = state.view.model(name, version)
 
@@ -88,7 +88,7 @@ def model_config(state: State, name: str, version: str | None) -> Document:
     }
 
 
-def statistics(state: State, name: str | None, version: str | None) -> Document:
+def statistics(state: WorkerState, name: str | None, version: str | None) -> Document:
     """With no name, of every model; with no version, of every version."""
     keys = list(state.view.loaded)
     if name is not None:
@@ -97,22 +97,22 @@ def statistics(state: State, name: str | None, version: str | None) -> Document:
     return {"model_stats": [_statistics(state, key) for key in keys]}
 
 
-async def repository_index(state: State, only_ready: bool) -> list[Document]:
+async def repository_index(state: WorkerState, only_ready: bool) -> list[Document]:
     _require_control(state)
-    entries: list[Document] = await state.supervisor.ask(worker_messages.ListRepositories(only_ready))
+    entries: list[Document] = await state.supervisor.call(worker_messages.ListRepositories(only_ready))
     return entries
 
 
 async def change_model(
-    state: State, action: Literal["load", "unload"], name: str, parameters: Mapping[str, Any] | None
+    state: WorkerState, action: Literal["load", "unload"], name: str, parameters: Mapping[str, Any] | None
 ) -> None:
     _require_control(state)
     if parameters and action == "load":
         raise RequestError(400, "a load takes no parameters; put the config and the files in the repository")
-    await state.supervisor.ask(worker_messages.ChangeModel(action, name))
+    await state.supervisor.call(worker_messages.ChangeModel(action, name))
 
 
-def region_status(state: State, name: str | None) -> list[Document]:
+def region_status(state: WorkerState, name: str | None) -> list[Document]:
     _require_shared_memory(state)
     found = [region for region in state.view.regions.values() if name in (None, region.name)]
     if name is not None and not found:
@@ -120,26 +120,26 @@ def region_status(state: State, name: str | None) -> list[Document]:
     return [{"name": r.name, "key": r.key, "offset": r.offset, "byte_size": r.nbytes} for r in found]
 
 
-async def register_region(state: State, name: str, region: schemas.RegionRequest) -> None:
+async def register_region(state: WorkerState, name: str, region: schemas.RegionRequest) -> None:
     _require_shared_memory(state)
     if not 0 < len(name) < 256:
         raise RequestError(400, "a region's name has from 1 to 255 characters")
-    await state.supervisor.ask(
+    await state.supervisor.call(
         worker_messages.RegisterRegion(name, region.key, region.offset, region.byte_size)
     )
 
 
-async def unregister_region(state: State, name: str | None) -> None:
+async def unregister_region(state: WorkerState, name: str | None) -> None:
     _require_shared_memory(state)
-    await state.supervisor.ask(worker_messages.UnregisterRegion(name))
+    await state.supervisor.call(worker_messages.UnregisterRegion(name))
 
 
-def _require_control(state: State) -> None:
+def _require_control(state: WorkerState) -> None:
     if not state.settings.model_control:
         raise RequestError(403, "the repository routes are off; start the server with --model-control")
 
 
-def _require_shared_memory(state: State) -> None:
+def _require_shared_memory(state: WorkerState) -> None:
     if not state.settings.client_shared_memory:
         raise RequestError(403, "shared memory is off; start the server with --client-shared-memory")
 
@@ -148,9 +148,9 @@ def _dims(spec: TensorSpec) -> list[int]:
     return [DYNAMIC] if spec.dims is None else list(spec.dims)
 
 
-def _statistics(state: State, key: ModelKey) -> Document:
+def _statistics(state: WorkerState, key: ModelKey) -> Document:
     """Copies overlap with other batches' kernels, so they count as part of `compute_infer`."""
-    totals = state.ledger.totals(key.slot)
+    totals = state.shared_counters.totals(key.slot)
     failures = sum(int(totals[cell]) for outcome, cell in counters.OUTCOMES.items() if outcome != "ok")
     ran = counters.QUEUE_SECONDS.count(totals)
     durations = {

@@ -11,68 +11,70 @@ from gpu.errors import InputError
 from gpu.graph.tensors import Array, Dims
 from gpu.kernels.resample import Picture
 from service.ipc.memory import SharedTensor
-from service.ipc.pools import Claims, Pools, aligned
-from service.ipc.view import Served
+from service.ipc.pools import MemoryLease, MemoryPools, aligned
+from service.ipc.view import ServedModel
 from service.ipc.wire import Infer
-from service.protocol.requests import Call
+from service.protocol.requests import ParsedRequest
 from service.protocol.tensors import from_bytes, to_bytes
 
 
-async def place(number: int, model: Served, call: Call, pools: Pools, claims: Claims) -> Infer:
-    memory, rows = pools.memory, _common_rows(call.inputs) if model.mergeable else None
-    arrays = {name: x.jpeg if isinstance(x, Picture) else x for name, x in call.inputs.items()}
+async def place(
+    number: int, model: ServedModel, parsed: ParsedRequest, pools: MemoryPools, lease: MemoryLease
+) -> Infer:
+    memory, rows = pools.memory, _common_rows(parsed.inputs) if model.mergeable else None
+    arrays = {name: x.jpeg if isinstance(x, Picture) else x for name, x in parsed.inputs.items()}
     located = {name: memory.locate(array) for name, array in arrays.items()}
     data = {name: to_bytes(array) for name, array in arrays.items() if not located[name]}
-    known = _known_outputs(model, call, rows)
+    known = _known_outputs(model, parsed, rows)
     inputs = {name: tensor for name, tensor in located.items() if tensor}
-    outputs: dict[str, SharedTensor | None] = dict.fromkeys(call.outputs)
+    outputs: dict[str, SharedTensor | None] = dict.fromkeys(parsed.outputs)
     for name, y in list(known.items()):
-        window = call.outputs[name].window
-        if window is not None and (own := memory.locate(fitted(name, window, y))):
+        buffer = parsed.outputs[name].buffer
+        if buffer is not None and (own := memory.locate(output_view(name, buffer, y))):
             outputs[name] = own
             del known[name]
     sizes = [*map(len, data.values()), *(y.nbytes for y in known.values())]
     *starts, nbytes = itertools.accumulate(map(aligned, sizes), initial=0)
-    offset = await pools.for_tensors(nbytes, sum(sizes[: len(data)]), model.key, claims) if nbytes else 0
+    offset = await pools.for_tensors(nbytes, sum(sizes[: len(data)]), model.key, lease) if nbytes else 0
     places = (offset + start for start in starts)
     for name, blob in data.items():
         inputs[name] = SharedTensor(arrays[name].dtype.name, arrays[name].shape, next(places), len(blob))
         memory.raw(inputs[name]).data[:] = blob
     outputs |= {name: y._replace(offset=next(places)) for name, y in known.items()}
     cut = None
-    for name, x in call.inputs.items():
+    for name, x in parsed.inputs.items():
         if isinstance(x, Picture):
             inputs[name], cut = inputs[name]._replace(shape=x.shape), x.cut
     return Infer(number, model.key.serial, rows, inputs, outputs, cut, time.perf_counter())
 
 
-def write_to(window: Array, name: str, array: Array) -> None:
+def write_to(buffer: Array, name: str, array: Array) -> None:
     data = to_bytes(array)
-    _require_room(name, window, len(data))
-    window.data[: len(data)] = data
+    _require_room(name, buffer, len(data))
+    buffer.data[: len(data)] = data
 
 
-def fitted(name: str, window: Array, y: SharedTensor) -> Array:
-    _require_room(name, window, y.nbytes)
-    return from_bytes(window[: y.nbytes].data, y.dtype, y.shape)
+def output_view(name: str, buffer: Array, y: SharedTensor) -> Array:
+    _require_room(name, buffer, y.nbytes)
+    return from_bytes(buffer[: y.nbytes].data, y.dtype, y.shape)
 
 
-def _require_room(name: str, window: Array, nbytes: int) -> None:
-    if nbytes > window.nbytes:
+def _require_room(name: str, buffer: Array, nbytes: int) -> None:
+    if nbytes > buffer.nbytes:
         raise InputError(
-            f"output {name!r} is {nbytes} bytes, but its shared_memory_byte_size is {window.nbytes}"
+            f"output {name!r} is {nbytes} bytes, but its shared_memory_byte_size is {buffer.nbytes}"
         )
 
 
-def _known_outputs(model: Served, call: Call, rows: int | None) -> dict[str, SharedTensor]:
+def _known_outputs(model: ServedModel, parsed: ParsedRequest, rows: int | None) -> dict[str, SharedTensor]:
     """Those whose size is known ahead, with no offset yet."""
     batch: Dims = (rows,) if rows else ()
     planned = model.outputs.get(
-        tuple(call.inputs[x.name].shape[len(batch) :] for x in model.signature.inputs), {}
+        tuple(parsed.inputs[x.name].shape[len(batch) :] for x in model.signature.inputs), {}
     )
     known = {}
     for spec in model.signature.outputs:
-        if spec.name in call.outputs and spec.name in planned:
+        if spec.name in parsed.outputs and spec.name in planned:
             shape = (*batch, *planned[spec.name])
             known[spec.name] = SharedTensor(
                 spec.dtype, shape, 0, math.prod(shape) * np.dtype(spec.dtype).itemsize

@@ -11,29 +11,29 @@ from starlette.requests import Request
 
 from service.config.credentials import Credentials
 from service.config.settings import Settings
-from service.ipc.channel import Dialogue
-from service.ipc.counters import Ledger
-from service.ipc.pools import Pools
-from service.ipc.view import View
+from service.ipc.channel import RpcChannel
+from service.ipc.counters import SharedCounters
+from service.ipc.pools import MemoryPools
+from service.ipc.view import ServerView
 from service.worker.dispatcher import Dispatcher
 
 T = TypeVar("T")
 
 
 @dataclass
-class State:
-    """`under_way` counts the requests that a drain waits for."""
+class WorkerState:
+    """`in_flight` counts the requests that a drain waits for."""
 
     worker: int
     settings: Settings
     credentials: Credentials
-    ledger: Ledger
-    pools: Pools
+    shared_counters: SharedCounters
+    pools: MemoryPools
     dispatcher: Dispatcher
-    supervisor: Dialogue
+    supervisor: RpcChannel
     threads: Executor
-    view: View
-    under_way: int = 0
+    view: ServerView
+    in_flight: int = 0
 
     async def compute(self, work: Callable[[], T], is_slow: bool = True) -> T:
         """Slow work goes to a thread. It may outlive its request, so it must not write to shared memory."""
@@ -42,6 +42,6 @@ class State:
         return await asyncio.get_running_loop().run_in_executor(self.threads, copy_context().run, work)
 
 
-def state_of(request: Request) -> State:
-    state: State = request.app.state.convserve
+def state_of(request: Request) -> WorkerState:
+    state: WorkerState = request.app.state.convserve
     return state

@@ -11,7 +11,7 @@ from service.config.image import ImageSettings
 from service.tasks import images, preprocess
 from tests.onnx_models import Builder, random_inputs, reference, relative_error, residual_network, save
 from tests.servers import error_of, outputs_of, serving, wait_for
-from tests.service.tasks.test_jpeg import CAT, LEFT_TO_PILLOW, MOST_DIFFERENCE, turned
+from tests.service.tasks.test_jpeg import CAT, LEFT_TO_PILLOW, MAX_DIFFERENCE, turned
 from tests.service.worker.test_tritonclient import call_concurrently
 
 pytestmark = pytest.mark.gpu
@@ -20,7 +20,7 @@ MODEL = residual_network()
 FLAGS = ("--max-batch-size", "4", "--workers", "3")
 
 
-def test_jpegs_share_batches_with_other_pictures_and_a_damaged_one_fails_alone(tmp_path):
+def test_jpegs_share_batches_with_other_images_and_a_damaged_one_fails_alone(tmp_path):
     b = Builder()
     path = save(b.model(b.Relu(b.input("N", 3, 32, 32), name="y")), tmp_path / "pixels.onnx")
     target = preprocess.ImageInput("x", "float32", 1, 3, (32, 32), channels_last=False)
@@ -36,7 +36,7 @@ def test_jpegs_share_batches_with_other_pictures_and_a_damaged_one_fails_alone(t
                 assert "cut off" in error_of(answer, 400)
                 continue
             expected = preprocess.to_tensor(images.decode(data), target, ImageSettings())
-            assert 255 * np.abs(outputs_of(answer)["y"] - expected).max() <= MOST_DIFFERENCE
+            assert 255 * np.abs(outputs_of(answer)["y"] - expected).max() <= MAX_DIFFERENCE
         assert [server.metric("pictures_total", decoder=decoder) for decoder in ("gpu", "cpu")] == [120, 60]
         assert server.metric("batch_size_count") < 180
         assert 'nv_gpu_memory_used_bytes{gpu_uuid="GPU-' in server.http.get("/metrics").text

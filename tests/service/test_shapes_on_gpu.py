@@ -102,7 +102,7 @@ def test_a_size_that_the_model_cannot_take_gets_400_and_the_server_goes_on(serve
     assert server.metric("engine_restarts_total") == 0
 
 
-def test_the_check_ran_on_the_configured_picture(server):
+def test_the_check_ran_on_the_configured_image(server):
     plan = server.http.get("/v2/models/skips/plan").json()
     [check] = plan["precision_checks"]
     assert (plan["programs"][0]["shape"], check["on_sample"]) == ("1x3x8x12", True)

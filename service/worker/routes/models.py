@@ -9,19 +9,19 @@ from fastapi.responses import JSONResponse
 
 from gpu.graph.tensors import Array
 from service.ipc import counters
-from service.ipc.view import Served
-from service.ipc.worker_messages import ShowPlan
+from service.ipc.view import ServedModel
+from service.ipc.worker_messages import GetPlan
 from service.protocol import schemas
 from service.protocol.errors import UndecodableError
 from service.protocol.http_codec import HEADER_LENGTH, json_length, parse_request, write_response
-from service.protocol.requests import Call, Wanted
+from service.protocol.requests import OutputOptions, ParsedRequest
 from service.tasks import images, jpeg, preprocess
 from service.tasks.classify import class_scores, top_classes
 from service.worker import operations
 from service.worker.body import compressed, read_body, read_file
 from service.worker.exchange import exchange_of
-from service.worker.inference import Visit
-from service.worker.state import State, state_of
+from service.worker.inference import InferenceRequest
+from service.worker.state import WorkerState, state_of
 
 router = APIRouter()
 
@@ -50,16 +50,16 @@ async def declare_version(version: str) -> None:
 )
 async def infer(request: Request, model: str) -> Response:
     """Runs the model on tensors: in JSON, in Triton's binary extension, or in shared memory."""
-    with _visit(request, model) as visit:
-        visit.check()
+    with _inference(request, model) as inference:
+        inference.check()
         body, header_length = await read_body(request), request.headers.get(HEADER_LENGTH)
-        served, regions = visit.admit(), visit.regions
-        call = await state_of(request).compute(
+        served, regions = inference.admit(), inference.regions
+        parsed = await state_of(request).compute(
             lambda: parse_request(body, header_length, served.signature, regions),
             json_length(header_length, len(body)) > _LARGE_JSON_BYTES,
         )
-        results = await visit.infer(served, call)
-        return await compressed(request, write_response(model, served.key.version, call, results))
+        results = await inference.infer(served, parsed)
+        return await compressed(request, write_response(model, served.key.version, parsed, results))
 
 
 @router.post(
@@ -69,13 +69,13 @@ async def infer(request: Request, model: str) -> Response:
 )
 async def image(request: Request, model: str, top: Annotated[int, Query(ge=1)] = TOP_CLASSES) -> Response:
     """Runs the model on a picture. A classifier gives its `top` classes; any other model its outputs."""
-    with _visit(request, model) as visit:
-        visit.check()
-        data, served = await read_file(request), visit.admit()
-        call, results = await _run_picture(state_of(request), visit, served, data)
-        [x] = call.inputs.values()
+    with _inference(request, model) as inference:
+        inference.check()
+        data, served = await read_file(request), inference.admit()
+        parsed, results = await _run_image(state_of(request), inference, served, data)
+        [x] = parsed.inputs.values()
         if (scores := class_scores(results, x.shape[0])) is None:
-            return await compressed(request, write_response(model, served.key.version, call, results))
+            return await compressed(request, write_response(model, served.key.version, parsed, results))
         predictions = top_classes(scores, served.gives_probabilities, served.labels, top)
         return Response(
             orjson.dumps({"model_name": model, "predictions": predictions}), media_type="application/json"
@@ -113,7 +113,7 @@ async def model_statistics(request: Request, model: str) -> dict[str, Any]:
 async def plan(request: Request, model: str, device: str | None = None) -> Response:
     """Every step's kernel and buffers, the candidates that lost and why, and the L2 decision."""
     state = state_of(request)
-    document = await state.supervisor.ask(ShowPlan(state.view.find(model, _version(request)), device))
+    document = await state.supervisor.call(GetPlan(state.view.find(model, _version(request)), device))
     return Response(document, media_type="application/json")
 
 
@@ -121,25 +121,25 @@ def _version(request: Request) -> str | None:
     return request.path_params.get("version")
 
 
-def _visit(request: Request, model: str) -> Visit:
-    return Visit(state_of(request), model, _version(request), exchange_of(request.scope).claims)
+def _inference(request: Request, model: str) -> InferenceRequest:
+    return InferenceRequest(state_of(request), model, _version(request), exchange_of(request.scope).lease)
 
 
-async def _run_picture(
-    state: State, visit: Visit, model: Served, data: memoryview
-) -> tuple[Call, dict[str, Array]]:
+async def _run_image(
+    state: WorkerState, inference: InferenceRequest, model: ServedModel, data: memoryview
+) -> tuple[ParsedRequest, dict[str, Array]]:
     target = preprocess.image_input(model.signature)
-    outputs = {spec.name: Wanted() for spec in model.signature.outputs}
+    outputs = {spec.name: OutputOptions() for spec in model.signature.outputs}
     is_large = len(data) > _LARGE_JPEG_BYTES
     if model.decodes_jpeg and (
-        picture := await state.compute(lambda: jpeg.for_gpu(data, target, model.image), is_large)
+        encoded := await state.compute(lambda: jpeg.for_gpu(data, target, model.image), is_large)
     ):
         with suppress(UndecodableError):
-            results = await visit.infer(model, call := Call({target.name: picture}, outputs))
-            visit.count(counters.GPU_PICTURES)
-            return call, results
+            results = await inference.infer(model, parsed := ParsedRequest({target.name: encoded}, outputs))
+            inference.count(counters.GPU_IMAGES)
+            return parsed, results
     tensor = await state.compute(
         lambda: preprocess.to_tensor(images.decode(bytes(data)), target, model.image)
     )
-    visit.count(counters.CPU_PICTURES)
-    return (call := Call({target.name: tensor}, outputs)), await visit.infer(model, call)
+    inference.count(counters.CPU_IMAGES)
+    return (parsed := ParsedRequest({target.name: tensor}, outputs)), await inference.infer(model, parsed)

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse
 
 from service import page
-from service.ipc.worker_messages import ShowStatus
+from service.ipc.worker_messages import GetStatus
 from service.worker.state import state_of
 
 router = APIRouter(include_in_schema=False)
@@ -19,5 +19,5 @@ async def home() -> Response:
 
 @router.get("/status/{part}")
 async def status(request: Request, part: Literal["plans", "traffic"]) -> Response:
-    document = await state_of(request).supervisor.ask(ShowStatus(part))
+    document = await state_of(request).supervisor.call(GetStatus(part))
     return Response(document, media_type="application/json", headers={"Cache-Control": "no-store"})

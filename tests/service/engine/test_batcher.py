@@ -1,4 +1,4 @@
-from service.engine.batcher import Batcher, Limits
+from service.engine.batcher import Batcher, BatchLimits
 from service.ipc.memory import SharedTensor
 from service.ipc.wire import Infer
 
@@ -6,7 +6,7 @@ from service.ipc.wire import Infer
 def batcher_with(*rows, delay=0):
     batcher = Batcher()
     for model in "ab":
-        batcher.open(model, Limits(8, delay))
+        batcher.open(model, BatchLimits(8, delay))
     for index, count in enumerate(rows):
         batcher.add(Infer(index, "a", count, {}, {}), now=0)
     return batcher
@@ -14,7 +14,7 @@ def batcher_with(*rows, delay=0):
 
 def drain(batcher, now=0):
     return [
-        [(piece.request.id, piece.start, piece.stop) for piece in batch]
+        [(part.request.id, part.start, part.stop) for part in batch]
         for batch in iter(lambda: batcher.take(now), [])
     ]
 

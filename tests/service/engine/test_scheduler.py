@@ -12,9 +12,9 @@ import pytest
 
 from gpu.runtime import finite
 from gpu.runtime.conveyor import open_conveyor
-from service.engine.batcher import Limits
+from service.engine.batcher import BatchLimits
 from service.engine.runners import GpuRunner
-from service.engine.scheduler import Bell, Lane, Tenant
+from service.engine.scheduler import ModelInstance, Scheduler, ThreadInbox
 from service.ipc import counters
 from service.ipc.engine_messages import ShapePlanned
 from service.ipc.memory import SharedMemory, SharedTensor
@@ -30,7 +30,9 @@ class Client:
     def __init__(self, device, memory, planner):
         self.planner, self.counts, self._memory = planner, np.zeros(128), memory
         self._ids, self._replies, self._reports = itertools.count(), queue.Queue(), []
-        self.lane = Lane(device, memory, np.zeros(1).data, self._receive, self._reports.append, Bell())
+        self.scheduler = Scheduler(
+            device, memory, np.zeros(1).data, self._receive, self._reports.append, ThreadInbox()
+        )
 
     @property
     def planned(self):
@@ -44,7 +46,7 @@ class Client:
         y = output_shape and SharedTensor(
             "float32", output_shape, start + x.nbytes, 4 * np.prod(output_shape)
         )
-        self.lane.submit(Infer(index, 0, len(x), {"x": tensor}, {"y": y}))
+        self.scheduler.submit(Infer(index, 0, len(x), {"x": tensor}, {"y": y}))
         return y and self._memory.view(y)
 
     def replies(self, count):
@@ -63,12 +65,14 @@ def client_of(device, model, shapes=(), delay=0, precision="tf32"):
     with (
         session_of(device, network_of(model, [1, 2], shapes), precision) as session,
         device.pinned(memory.bytes),
-        open_conveyor((cache := session.residents["model"].cache).shared) as conveyor,
+        open_conveyor((cache := session.residents["model"].cache).shared) as executor,
         ThreadPoolExecutor(1) as planner,
-        closing((client := Client(device, memory, planner)).lane) as lane,
+        closing((client := Client(device, memory, planner)).scheduler) as scheduler,
     ):
-        runner = GpuRunner(cache, session.l2, conveyor, planner)
-        lane.add(Tenant(ModelKey("model", "1"), runner, client.counts.data), Limits(2, delay))
+        runner = GpuRunner(cache, session.l2, executor, planner)
+        scheduler.add(
+            ModelInstance(ModelKey("model", "1"), runner, client.counts.data), BatchLimits(2, delay)
+        )
         yield client
 
 
@@ -106,7 +110,7 @@ def test_a_request_that_is_split_gets_all_its_rows_back_in_order(client):
     assert [shape.program.batch for shape in client.planned] == [2, 1]
 
 
-def test_a_size_that_the_model_cannot_take_is_refused_and_the_lane_goes_on(client):
+def test_a_size_that_the_model_cannot_take_is_refused_and_the_scheduler_goes_on(client):
     client.send(image(3, 3, 2))
     [refused] = client.replies(1)
     assert refused.outcome == "invalid"
@@ -138,11 +142,11 @@ def test_one_callers_bad_index_does_not_fail_the_other_in_its_batch(device):
     np.testing.assert_array_equal(fine.outputs["y"], reference(model, {"x": good})["y"])
 
 
-@pytest.mark.parametrize("least_bytes", [0, finite.LEAST_BYTES], ids=["on the device", "on the host"])
+@pytest.mark.parametrize("min_bytes", [0, finite.LEAST_BYTES], ids=["on the device", "on the host"])
 def test_non_finite_outputs_are_counted_only_where_the_inputs_were_finite(
-    device, caplog, monkeypatch, least_bytes
+    device, caplog, monkeypatch, min_bytes
 ):
-    monkeypatch.setattr(finite, "LEAST_BYTES", least_bytes)
+    monkeypatch.setattr(finite, "LEAST_BYTES", min_bytes)
     b = Builder()
     model = b.model(b.Conv(b.input("N", 8, 1, 2), np.ones((8, 8, 1, 1)), name="y"))
     with client_of(device, model, precision="fp16") as client:

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from service.engine.worker_connections import Switchboard
+from service.engine.worker_connections import WorkerConnections
 from service.ipc import wire
-from service.ipc.children import Chute
+from service.ipc.children import SocketPasser
 
 REQUEST = wire.Infer(7, 0, 1, {}, {})
 
@@ -19,40 +19,43 @@ REQUEST = wire.Infer(7, 0, 1, {}, {})
 def wired(request):
     """The switchboard, a worker's socket, and each request with the thread that read it."""
     (near, far), (worker, engine) = socket.socketpair(type=socket.SOCK_SEQPACKET), socket.socketpair()
-    switchboard, read = Switchboard(Chute(far), np.zeros(1).data, print, request.param), queue.Queue()
-    requests = SimpleNamespace(submit=lambda order: read.put((order, threading.current_thread())))
-    with near, far, worker, switchboard.running(requests):
+    connections, read = (
+        WorkerConnections(SocketPasser(far), np.zeros(1).data, print, request.param),
+        queue.Queue(),
+    )
+    requests = SimpleNamespace(submit=lambda message: read.put((message, threading.current_thread())))
+    with near, far, worker, connections.running(requests):
         with engine:
-            Chute(near).put(engine)
-        switchboard.wait(None)
-        yield switchboard, worker, read
-    switchboard.close()
+            SocketPasser(near).send(engine)
+        connections.wait(None)
+        yield connections, worker, read
+    connections.close()
 
 
-def test_a_lane_that_waits_reads_a_request_itself(wired):
-    switchboard, worker, read = wired
-    threading.Timer(0.1, worker.sendall, [wire.encode_order(REQUEST)]).start()
-    switchboard.wait(None)
+def test_a_scheduler_that_waits_reads_a_request_itself(wired):
+    connections, worker, read = wired
+    threading.Timer(0.1, worker.sendall, [wire.encode_request(REQUEST)]).start()
+    connections.wait(None)
     assert read.get_nowait() == (REQUEST, threading.current_thread())
 
 
-def test_requests_are_read_and_large_replies_sent_while_the_lane_is_busy(wired):
-    switchboard, worker, read = wired
-    worker.sendall(wire.encode_order(REQUEST))
+def test_requests_are_read_and_large_replies_sent_while_the_scheduler_is_busy(wired):
+    connections, worker, read = wired
+    worker.sendall(wire.encode_request(REQUEST))
     assert read.get(timeout=30)[0] == REQUEST
-    y, decoder = np.arange(1 << 20), wire.Decoder()
-    switchboard.reply([wire.Reply(REQUEST.id, "ok", outputs={"y": y})])
+    y, decoder = np.arange(1 << 20), wire.FrameDecoder()
+    connections.reply([wire.Reply(REQUEST.id, "ok", outputs={"y": y})])
     worker.settimeout(30)
     while not (replies := decoder.replies(worker.recv(1 << 20))):
         pass
     np.testing.assert_array_equal(replies[0].outputs["y"], y)
 
 
-def test_a_wake_is_not_lost_while_the_lane_is_busy(wired):
-    switchboard, worker, read = wired
-    switchboard.wake()
-    worker.sendall(wire.encode_order(REQUEST))
+def test_a_wake_is_not_lost_while_the_scheduler_is_busy(wired):
+    connections, worker, read = wired
+    connections.wake()
+    worker.sendall(wire.encode_request(REQUEST))
     read.get(timeout=30)
-    (lane := threading.Thread(target=switchboard.wait, args=[None], daemon=True)).start()
-    lane.join(30)
-    assert not lane.is_alive()
+    (scheduler := threading.Thread(target=connections.wait, args=[None], daemon=True)).start()
+    scheduler.join(30)
+    assert not scheduler.is_alive()

@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from service.cli.plan import plan_for_h100
 from service.config.settings import Settings
-from service.ipc.snapshot import Snapshot
+from service.ipc.snapshot import EngineSnapshot
 from service.ipc.view import ModelKey
 from service.metrics import plan_metrics, series
 from service.models.source import resolve_models
@@ -65,7 +65,7 @@ def test_names_from_a_models_file_stay_text_in_labels_even_if_they_are_not_utf8(
     (path := tmp_path / "net.onnx").write_bytes(model.SerializeToString().replace(b"LATIN", b"caf\xe9s"))
     settings = Settings(max_batch_size=1)
     [(_, info)] = plan_for_h100(resolve_models([str(path)], settings), settings).models
-    samples = plan_metrics.samples(Snapshot({ModelKey("net", "1"): info}))
+    samples = plan_metrics.samples(EngineSnapshot({ModelKey("net", "1"): info}))
     gauges = SimpleNamespace(collect=lambda: series.families(samples))
     families = text_string_to_metric_families(generate_latest(gauges).decode())
     layers = {sample.labels.get("layer") for family in families for sample in family.samples}

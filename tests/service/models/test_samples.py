@@ -45,7 +45,7 @@ def test_the_image_size_is_the_shape_where_none_is_named(tmp_path):
     )
 
 
-def test_a_sample_may_be_a_picture_an_array_or_named_arrays(tmp_path):
+def test_a_sample_may_be_an_image_an_array_or_named_arrays(tmp_path):
     Image.new("RGB", (6, 4), "white").save(tmp_path / "white.png")
     np.save(tmp_path / "ones.npy", np.ones((3, 4, 6), order="F"))
     for name in ("white.png", "ones.npy"):

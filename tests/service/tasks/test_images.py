@@ -91,7 +91,7 @@ def test_a_cut_off_file_is_refused(kind):
 
 
 @pytest.mark.parametrize("data", [b"", b"hello", b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n"])
-def test_what_is_no_picture_is_refused(data):
+def test_what_is_no_image_is_refused(data):
     with pytest.raises(InputError, match="not an image"):
         decode(data)
 

@@ -21,13 +21,13 @@ CAT = Image.open(photos.CAT).convert("RGB")
 SMALL = CAT.resize((45, 31))
 TARGET = preprocess.ImageInput("x", "float32", 1, 3, (8, 8), channels_last=False)
 # In levels of 255: what docs/api.md promises.
-MOST_DIFFERENCE, MEAN_DIFFERENCE = 4, 0.5
+MAX_DIFFERENCE, MEAN_DIFFERENCE = 4, 0.5
 
 
 class PillowDecoder:
     def decode(self, batch, addresses):
-        for picture, address in zip(batch, addresses, strict=True):
-            pixels = Image.open(io.BytesIO(picture.jpeg)).convert("RGB").tobytes()
+        for encoded_image, address in zip(batch, addresses, strict=True):
+            pixels = Image.open(io.BytesIO(encoded_image.jpeg)).convert("RGB").tobytes()
             ctypes.memmove(address, pixels, len(pixels))
         return True
 
@@ -55,16 +55,16 @@ def assert_paths_agree(device, files, dims=(3, 9, 12), dtype="float32", **fields
     device.require({resample.launch(recipe, 1, (1, 1)).kernel}, silent)
     with (
         decoder_of(device) as decoder,
-        open_darkroom(device, decoder) as darkroom,
+        open_darkroom(device, decoder) as preprocessor,
         device.memory(actual.nbytes) as y,
     ):
-        darkroom.develop(recipe, dict(enumerate(batch)), y)
+        preprocessor.develop(recipe, dict(enumerate(batch)), y)
         device.queues.main.copy([(actual.ctypes.data, y, actual.nbytes)])
         device.synchronize()
-    assert not any(picture.failed for picture in batch)
+    assert not any(encoded_image.failed for encoded_image in batch)
     levels = np.abs(actual.astype(float) - expected) / min(recipe.factors)
     print(f"largest difference {levels.max():.2f}, mean {levels.mean():.3f}")
-    assert levels.max() <= MOST_DIFFERENCE + 0.2
+    assert levels.max() <= MAX_DIFFERENCE + 0.2
     assert levels.mean() <= MEAN_DIFFERENCE
 
 
@@ -119,14 +119,14 @@ def test_rare_and_damaged_files_never_reach_the_gpu(kind):
 
 
 @pytest.mark.gpu
-def test_a_damaged_file_that_passes_the_check_shows_nothing_of_an_earlier_picture(cuda):
+def test_a_damaged_file_that_passes_the_check_shows_nothing_of_an_earlier_image(cuda):
     random, nbytes, passed = np.random.default_rng(0), 3 * CAT.width * CAT.height, 0
     with cuda.jpeg_decoder() as decoder, cuda.memory(nbytes) as address:
 
-        def decoded_over(picture, level):
+        def decoded_over(encoded_image, level):
             cuda.write(address, pixels := np.full(nbytes, level, np.uint8))
             cuda.synchronize()
-            is_decoded = decoder.decode([picture], [address])
+            is_decoded = decoder.decode([encoded_image], [address])
             cuda.queues.inbound.copy([(pixels.ctypes.data, address, nbytes)])
             cuda.queues.inbound.mark().wait()
             return is_decoded and pixels.tobytes()
@@ -136,8 +136,8 @@ def test_a_damaged_file_that_passes_the_check_shows_nothing_of_an_earlier_pictur
             # A run of ones is no code of any Huffman table.
             patch = b"\xff\x00" * 3 if trial % 3 == 1 else random.bytes(1)
             data[at : at + len(patch)] = patch
-            picture = jpeg.for_gpu(memoryview(data), TARGET, ImageSettings())
-            if picture and picture.cut.nbytes == nbytes:
+            encoded_image = jpeg.for_gpu(memoryview(data), TARGET, ImageSettings())
+            if encoded_image and encoded_image.cut.nbytes == nbytes:
                 passed += 1
-                assert decoded_over(picture, 1) == decoded_over(picture, 254), (trial, at)
+                assert decoded_over(encoded_image, 1) == decoded_over(encoded_image, 254), (trial, at)
     assert passed > 50

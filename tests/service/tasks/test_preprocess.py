@@ -17,7 +17,7 @@ def tensor(image, dims, dtype="float32", **settings):
     return to_tensor(image, target, ImageSettings(**settings))
 
 
-def test_with_no_settings_a_picture_is_stretched_and_scaled_to_one():
+def test_with_no_settings_an_image_is_stretched_and_scaled_to_one():
     x = tensor(ORANGE, (-1, 3, 4, 6))
     assert x.shape == (1, 3, 4, 6)
     assert x[0, :, 0, 0] == pytest.approx([1, 0.4, 0])
@@ -45,11 +45,11 @@ def test_channel_order_mean_and_std_apply_in_either_layout():
         ((2, 3, 5, 5), {"size": 8}, (2, 3, 5, 5)),
     ],
 )
-def test_the_size_is_the_models_then_the_settings_then_the_pictures(dims, settings, shape):
+def test_the_size_is_the_models_then_the_settings_then_the_images(dims, settings, shape):
     assert tensor(ORANGE, dims, **settings).shape == shape
 
 
-def test_a_long_thin_picture_is_cropped_or_refused_without_growing():
+def test_a_long_thin_image_is_cropped_or_refused_without_growing():
     thin = Image.new("RGB", (500_000, 1))
     assert tensor(thin, (1, 3, 224, 224), keep_aspect=True).shape == (1, 3, 224, 224)
     with pytest.raises(RequestError, match="over the limit"):

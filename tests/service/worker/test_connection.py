@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 import numpy as np
 import pytest
 
-from service.worker.http_server import MOST_CONNECTIONS
+from service.worker.http_server import MAX_CONNECTIONS
 from tests.onnx_models import save
 from tests.servers import error_of, raw_post, read_answer, serving
 from tests.service.conftest import echo
@@ -56,7 +56,7 @@ def test_a_connection_goes_on_after_an_answer_that_came_before_the_body(server):
         assert echoed(read_answer(connection)) == b"next"
 
 
-def test_a_client_that_asks_first_is_invited_or_refused(server):
+def test_a_client_that_asks_first_gets_100_continue_or_a_refusal(server):
     with server.connect() as connection:
         connection.sendall(raw_post(INFER, b"", RAW, "Expect: 100-continue", length=4))
         assert read_answer(connection).status_code == 100
@@ -122,6 +122,6 @@ def test_large_requests_wait_for_the_overflow_and_keep_their_bytes(path):
 def test_at_the_limit_of_connections_an_idle_one_makes_room(path):
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     with serving(path, "--device", "cpu") as server, ExitStack() as stack:
-        idle = [stack.enter_context(server.connect()) for _ in range(MOST_CONNECTIONS)]
+        idle = [stack.enter_context(server.connect()) for _ in range(MAX_CONNECTIONS)]
         assert server.status("/v2/health/ready") == 200
         assert idle[0].recv(1) == b""
