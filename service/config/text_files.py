@@ -1,24 +1,22 @@
-"""Reading the text files that people write, as their editors save them."""
+"""Reads text files as users' editors save them."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
+
+import webencodings
 
 from gpu.errors import UserError
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark, with any line endings."""
+    """Reads UTF-8, or UTF-16 with a byte-order mark, and turns any line endings into newlines."""
     try:
-        data = path.read_bytes()
-        text = data.decode(
-            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
+        text: str = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0]
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}, is not UTF-8; save the file as UTF-8") from error
     if "\0" in text:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8")
@@ -26,7 +24,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Reads a JSON object from a file. A missing file gives an empty one."""
     if not path.exists():
         return {}
     try:
