@@ -1,7 +1,7 @@
 """Distinct requests with checked answers, while the engine and then a worker are killed.
 
-A request is one of a few pictures, with its own number written into the first pixels. The model hands those
-pixels back beside its logits, which must be nearest to ONNX Runtime's for that picture.
+A request is one of a few images, with its own number written into the first pixels. The model hands those
+pixels back beside its logits, which must be nearest to ONNX Runtime's for that image.
 """
 
 import multiprocessing

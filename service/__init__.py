@@ -1,3 +1,3 @@
-"""What users talk to: the command line, the settings and the HTTP server."""
+"""The server and the command line: everything that users talk to."""
 
 __version__ = "0.1.0"

@@ -20,6 +20,7 @@ from service.models.source import ModelSource
 def run_bench(
     source: ModelSource, settings: Settings, batches: Sequence[int], against_torch: bool, progress: Progress
 ) -> list[dict[str, Any]]:
+    """Times the model at each batch size, and returns a row of results for each."""
     with require_device(settings, "bench") as gpu:
         from gpu.bench.measure import measure, require_torch
 

@@ -1,4 +1,4 @@
-"""The command line. Each command imports what it needs, so that `--help` is quick."""
+"""Declares the commands and their flags. Each imports its own module when it runs, so `--help` is quick."""
 
 import logging
 import sys
@@ -38,6 +38,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a ta
 
 
 class BenchPeer(StrEnum):
+    """What `bench --against` can compare with."""
+
     TORCH = "torch"
 
 
@@ -160,6 +162,7 @@ def doctor(settings: Settings) -> None:
 
 
 def main(commands: typer.Typer = app) -> None:
+    """Runs the command line. A UserError becomes one line on stderr and exit status 1."""
     configure_logging()
     try:
         commands(prog_name="convserve")

@@ -28,7 +28,8 @@ def describe_problem(
     activation: Activation,
     groups: int = 1,
 ) -> ConvProblem:
-    """`pairs` has the text of --size, --kernel, --stride, --dilation and --pad. No pad keeps the size."""
+    """Builds the convolution that the flags describe. `pairs` has the text of --size, --kernel, --stride,
+    --dilation and --pad. With no --pad, the padding keeps the size."""
     size, kernel, stride, dilation = (
         _pair(name, pairs[name], 1) for name in ("size", "kernel", "stride", "dilation")
     )
@@ -48,7 +49,7 @@ def describe_problem(
 
 
 def try_candidates(problem: ConvProblem, settings: Settings, progress: Progress) -> list[dict[str, Any]]:
-    """The fastest first. The plan store is neither read nor written."""
+    """Checks and times every candidate, fastest first. The plan store is neither read nor written."""
     with require_device(settings, "conv") as gpu:
         tuner = Tuner(gpu, None, session_options(settings).limits)
         tuner.measure([problem], progress)
@@ -76,6 +77,7 @@ def candidates_table(rows: Sequence[dict[str, Any]]) -> Table:
 
 
 def _pair(flag: str, text: str, minimum: int) -> tuple[int, int]:
+    """Parses "N" or "HEIGHTxWIDTH"."""
     match = re.fullmatch(r"(\d{1,6})(?:[x×,](\d{1,6}))?", text.strip().lower())
     pair = (int(match[1]), int(match[2] or match[1])) if match else (-1, -1)
     if min(pair) < minimum:

@@ -21,12 +21,15 @@ _LOCKED = {"triton": "3.6.", "nvidia-cudnn-cu13": "9.19.", "nvidia-cudnn-fronten
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """One line of the report."""
+
     status: Literal["ok", "note", "fix"]
     subject: str
     text: str
 
 
 def diagnose(settings: Settings) -> Iterator[Diagnostic]:
+    """Checks the packages, the cache folder, the driver and each GPU."""
     yield Diagnostic("ok", "convserve", f"{__version__} on Python {platform.python_version()}")
     for package in (*_PACKAGES, *_LOCKED):
         yield _package(package)

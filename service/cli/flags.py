@@ -36,7 +36,8 @@ def with_settings(names: Collection[str]) -> Callable[[Command], Command]:
 
 
 def _flag(name: str) -> inspect.Parameter:
-    """It is taken as text and left None if absent: the settings check it, and know the default."""
+    """Makes the option for one setting. It is text, and None if absent, since `Settings` checks the value and
+    knows the default."""
     field = Settings.model_fields[name]
     flag = "--" + name.replace("_", "-")
     if field.annotation is bool:

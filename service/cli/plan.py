@@ -1,4 +1,4 @@
-"""`convserve plan` and `convserve tune`: a model's plan, and how it differs from another."""
+"""`convserve plan`: shows the models' plans, or how one differs from another."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -34,7 +34,7 @@ from service.page import write_report
 
 @dataclass(frozen=True)
 class PlannedModels:
-    """`gpu` is its description, if there is one."""
+    """Models with their plans. `gpu` describes the GPU, and is empty if there is none."""
 
     models: Sequence[tuple[ModelSource, ModelInfo]]
     gpu: str
@@ -76,7 +76,7 @@ def run_plan(
 
 
 def plan_models(sources: Sequence[ModelSource], settings: Settings) -> PlannedModels:
-    """As serving them would."""
+    """Plans and loads the models as serving them would."""
     keyed = {ModelKey(source.name, source.version): source for source in sources}
     with progress_bars() as progress, closing(EngineLoader(settings)) as loader:
         loaded, gpu = loader.load(keyed, progress), loader.gpu
@@ -86,7 +86,7 @@ def plan_models(sources: Sequence[ModelSource], settings: Settings) -> PlannedMo
 
 
 def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> PlannedModels:
-    """With no GPU, and so with no cuDNN, no check and no measurement."""
+    """Plans the models for an H100 without using a GPU, and so with no cuDNN, check or measurement."""
     options, opened = session_options(settings), [open_model(source) for source in sources]
     requests = [each.request(buckets(each.source.settings.max_batch_size)) for each in opened]
     plan = Planner(InterpreterDevice(), options).plan
@@ -104,7 +104,8 @@ def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> Planned
 
 
 def diff_plan(source: ModelSource, settings: Settings, saved: Path | None) -> list[Change]:
-    """Against a saved plan; else against the same without --deny; else the tuned against the heuristic."""
+    """Lists the layers whose kernels differ between two plans. It compares with the `saved` plan if there is
+    one, else with the plan without --deny, else the tuned plan with the heuristic one."""
     settings = settings.model_copy(update={"l2_pinning": "off"})
 
     def document(**changed: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A replica's server: `convserve serve` on a free port of loopback, which ends with the replica."""
+"""The server of a Ray Serve replica: `convserve serve` on a free loopback port. It ends with the replica."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""A loaded model and its plan, in words and tables for the terminal."""
+"""Describes loaded models and their plans in text and tables for the terminal."""
 
 import shlex
 from collections import Counter
@@ -23,6 +23,7 @@ from service.tasks.preprocess import takes_images
 def start_up_summary(
     snapshot: EngineSnapshot, sources: Mapping[ModelKey, ModelSource], url: str, processes: str
 ) -> str:
+    """The text that a server prints once it is ready, with a command to try for each model."""
     lines = ["", f"convserve is ready at {url}", processes]
     for key, source in sources.items():
         info = snapshot.models[key]
@@ -39,6 +40,7 @@ def start_up_summary(
 
 
 def describe_memory(memory: Footprint) -> str:
+    """One line on the GPU memory that all models take together."""
     parts = {
         "weights": memory.weight_bytes,
         "shared activations": memory.activation_bytes,
@@ -54,6 +56,7 @@ def describe_memory(memory: Footprint) -> str:
 
 
 def describe(source: ModelSource, info: ModelInfo, gpu: str) -> list[str]:
+    """The lines on one model: its device, memory, batching, kernels, error and L2 decision."""
     plan = info.plan
     if plan.programs:
         device = f"{plan.device} ({gpu}) in {plan.precision}"
@@ -85,6 +88,7 @@ def describe(source: ModelSource, info: ModelInfo, gpu: str) -> list[str]:
 
 
 def steps_table(plan: ModelPlan, program: Program) -> Table:
+    """A table of one program's steps, with the kernel chosen for each."""
     profile = plan.profiles.get(program.shape)
     table = Table(
         "step",

@@ -9,7 +9,7 @@ from service.models.source import ModelSource
 
 
 def tune_models(sources: Sequence[ModelSource], settings: Settings) -> list[str]:
-    """Returns a summary. With no GPU, or a model that cannot use one, there is nothing to tune."""
+    """Tunes the models and returns a summary. It fails if there is no GPU, or a model cannot use one."""
     refuse_cpu(settings, "tune")
     device = "cuda" if settings.device == "auto" else settings.device
     tuning = settings.model_copy(update={"planner": "tuned", "frozen_plans": False, "device": device})

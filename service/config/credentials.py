@@ -15,7 +15,8 @@ from service.config.text_files import read_text
 
 @dataclass(frozen=True)
 class Credentials:
-    """Keys are kept as digests, so the time of a comparison tells nothing about them."""
+    """The API keys and the TLS certificate. Keys are kept as digests, so the time that a comparison takes
+    reveals nothing about them."""
 
     key_digests: frozenset[bytes] = frozenset()
     certificate: bytes | None = None
@@ -23,6 +24,7 @@ class Credentials:
 
     @classmethod
     def read(cls, settings: Settings) -> "Credentials":
+        """Reads and checks the files that the settings name."""
         digests = _read_keys(settings.api_key_file) if settings.api_key_file else frozenset()
         if not (chain := settings.tls_cert):
             if settings.tls_key:
@@ -40,7 +42,8 @@ class Credentials:
         return credentials
 
     def admits(self, authorization: bytes) -> bool:
-        """A browser cannot send a bearer key, so the key may also be the password of Basic."""
+        """Whether an Authorization header has a valid key. A browser cannot send a bearer key, so the key may
+        also be the password of Basic authentication."""
         if not self.key_digests:
             return True
         scheme, _, key = authorization.strip().partition(b" ")
@@ -50,6 +53,7 @@ class Credentials:
         return scheme.lower() == b"bearer" and _digest(key.strip()) in self.key_digests
 
     def tls_context(self) -> ssl.SSLContext | None:
+        """A server's TLS context, or None if there is no certificate."""
         if self.certificate is None:
             return None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

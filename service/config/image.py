@@ -16,9 +16,10 @@ def _channels(value: object) -> object:
 
 
 class ImageSettings(BaseModel):
-    """Resize to `size / crop_fraction`, keep the middle `size`, then `(pixel * scale - mean) / std`.
+    """How to preprocess an image for a model.
 
-    `size` is (height, width), and counts only where the model's own is dynamic.
+    Resize to `size / crop_fraction`, crop the middle `size`, then compute `(pixel * scale - mean) / std`.
+    `size` is (height, width), and applies only where the model's own is dynamic.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)

@@ -1,4 +1,4 @@
-"""Logs and progress, on stderr."""
+"""Sets up the log and the progress bars, both on stderr."""
 
 import logging
 import sys
@@ -15,12 +15,12 @@ from rich.console import Console
 from gpu.progress import Progress
 
 console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-# What is logged while a request is served carries its id.
+# The id of the request being served, which is added to each log record.
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
 class _ConsoleHandler(logging.Handler):
-    """Prints above a progress bar instead of through it."""
+    """Writes text lines. On a terminal they go above a progress bar instead of through it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         record.request = f"[{known}] " if (known := request_id.get()) else ""
@@ -31,7 +31,7 @@ class _ConsoleHandler(logging.Handler):
 
 
 class _JsonHandler(logging.Handler):
-    """One write for each line, so that the processes' lines do not mix."""
+    """Writes JSON lines. Each is one write, so that lines from different processes do not mix."""
 
     def emit(self, record: logging.LogRecord) -> None:
         line: dict[str, Any] = {
@@ -58,7 +58,7 @@ def configure_logging(log_format: str = "text") -> None:
 
 
 def say(text: str, level: int = logging.INFO) -> None:
-    """As it is, unless the log is JSON."""
+    """Prints text for the user with no log prefix, or as a log record if the log is JSON."""
     if _logs_json():
         logging.getLogger(__name__).log(level, "%s", text.strip())
     else:
@@ -71,7 +71,8 @@ def _logs_json() -> bool:
 
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    """A bar for each stage on a terminal; elsewhere a line as each starts."""
+    """Yields a progress callback. It draws a bar for each stage on a terminal, and elsewhere prints a line as
+    each starts."""
     columns = (
         rich.progress.TextColumn("{task.description}", markup=False),
         rich.progress.BarColumn(),

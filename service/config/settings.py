@@ -38,6 +38,7 @@ def _devices(text: str) -> str:
 
 
 def _names(value: object) -> object:
+    """Splits comma-separated text, or a list of such texts, into names."""
     texts = [value] if isinstance(value, str) else value
     if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
         return value
@@ -45,7 +46,7 @@ def _names(value: object) -> object:
 
 
 def _switch(value: object) -> object:
-    """YAML reads a bare on or off as true or false."""
+    """Turns a boolean into "on" or "off", since YAML reads those bare words as booleans."""
     return ("on" if value else "off") if isinstance(value, bool) else value
 
 
@@ -63,7 +64,7 @@ class _Strict(BaseModel):
 
 
 class RunSettings(_Strict):
-    """Those that a model can have of its own."""
+    """The settings that each model can override."""
 
     precision: Literal["auto", "fp32", "tf32", "fp16", "bf16"] = Field(
         "auto", description="Arithmetic on a GPU. auto is fp16 for an FP16 file, else tf32."
@@ -72,7 +73,7 @@ class RunSettings(_Strict):
         32,
         ge=1,
         le=MAX_BATCH_SIZE,
-        description="Most rows in one run. Buckets are powers of two, and this.",
+        description="Maximum rows in a batch. The buckets are the powers of two below it, and itself.",
     )
     max_batch_delay: Duration = Field(
         "0ms",  # type: ignore[assignment]
@@ -82,10 +83,10 @@ class RunSettings(_Strict):
         (), description="An input shape to plan at load, such as 3x48x320. Repeat it for more."
     )
     max_shapes: int = Field(
-        64, ge=1, description="Most shapes of a model that stay planned, of those that come later."
+        64, ge=1, description="Maximum shapes planned after load that a model keeps cached."
     )
     sample_input: Folder | None = Field(
-        None, description="A picture, .npy or .npz file for the check at load, in place of noise."
+        None, description="An image, .npy or .npz file for the check at load, in place of noise."
     )
     tolerance: float | None = Field(
         None,
@@ -96,6 +97,8 @@ class RunSettings(_Strict):
 
 
 class ModelSettings(RunSettings):
+    """One model's settings: its table in the config file, over the server's values."""
+
     source: str | None = None
     labels: Path | list[str] | None = None
     image: ImageSettings = ImageSettings()
@@ -103,6 +106,8 @@ class ModelSettings(RunSettings):
 
 
 class Settings(RunSettings):
+    """The server's settings. Each field but `models` is a flag, a variable and a config key."""
+
     host: str = Field("127.0.0.1", min_length=1, description="Address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="HTTP port. 0 takes a free one.")
     grpc_port: int | None = Field(None, ge=0, le=65535, description="Also serve gRPC, on this port.")
@@ -138,10 +143,12 @@ class Settings(RunSettings):
     )
     workspace_limit: Size = Field(
         "1GiB",  # type: ignore[assignment]
-        description="Most scratch memory that one kernel may ask for.",
+        description="Maximum workspace that one kernel may ask for.",
     )
     memory_limit: Size | None = Field(
-        None, gt=0, description="Most GPU memory for all models. Workspace and large batches give way to it."
+        None,
+        gt=0,
+        description="Maximum GPU memory for all models. Workspace and batch sizes shrink to fit it.",
     )
     model_control: bool = Field(
         False, description="Offer Triton's routes to load and unload a repository's models."
@@ -149,7 +156,7 @@ class Settings(RunSettings):
     load_model: Annotated[tuple[str, ...], BeforeValidator(_names)] = Field(
         (), description="A repository's model to load at start-up, in place of all. Repeat it, or use commas."
     )
-    max_queue: int = Field(256, ge=1, description="Most unanswered requests for one model; more get 503.")
+    max_queue: int = Field(256, ge=1, description="Maximum unanswered requests for one model; more get 503.")
     max_body_size: Size = Field(
         "64MiB",  # type: ignore[assignment]
         gt=0,
@@ -168,7 +175,7 @@ class Settings(RunSettings):
     max_restarts: int = Field(5, ge=0, description="Restarts of an engine in a row before liveness fails.")
     drain_timeout: Duration = Field(
         "25s",  # type: ignore[assignment]
-        description="How long the requests under way get to finish after SIGTERM.",
+        description="How long the requests in flight get to finish after SIGTERM.",
     )
     api_key_file: Folder | None = Field(
         None, description="A file of bearer keys, one a line. All but health and metrics then need one."
@@ -190,7 +197,7 @@ class Settings(RunSettings):
 
     @property
     def devices(self) -> list[str]:
-        """One for each engine."""
+        """The device of each engine."""
         kind, _, numbers = self.device.partition(":")
         return [f"{kind}:{int(number)}" for number in numbers.split(",")] if numbers else kind.split(",")
 
@@ -199,7 +206,8 @@ class Settings(RunSettings):
         return self.plan_store or self.cache_dir / "plans"
 
     def for_model(self, name: str, published: Mapping[str, Any] | None = None) -> ModelSettings:
-        """What is `published` beside the model yields to its own table, to variables and to flags."""
+        """Resolves one model's settings. Those `published` beside the model, in config.pbtxt, yield to its
+        own table, to variables and to flags."""
         own = self.models.get(name, ModelSettings())
         inherited = {key: getattr(self, key) for key in RunSettings.model_fields}
         inherited |= {key: value for key, value in (published or {}).items() if key not in self._outside_file}
@@ -212,7 +220,7 @@ FLAGS = tuple(name for name in Settings.model_fields if name != "models")
 def load_settings(
     flags: Mapping[str, object], environment: Mapping[str, str], config: Path | None
 ) -> Settings:
-    """`flags` has None for those that were not given."""
+    """Merges the flags, the variables and the config file. A flag that was not given is None."""
     if config is None and (named := environment.get(f"{ENVIRONMENT_PREFIX}CONFIG")):
         config = Path(named)
     values = _read_config(config) if config else {}
@@ -235,7 +243,7 @@ def load_settings(
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    """Paths in the file are relative to it."""
+    """Reads the config file. Paths in it are relative to the file."""
     try:
         values = _underscored(tomllib.loads(read_text(path)), path)
     except tomllib.TOMLDecodeError as error:
@@ -263,7 +271,7 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def _underscored(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """A key may be spelled like its flag, with hyphens."""
+    """Replaces hyphens in a table's keys, so that a key may be spelled like its flag."""
     renamed = {key.replace("-", "_"): value for key, value in table.items()}
     if len(renamed) < len(table):
         twice = next(key for key in table if "-" in key and key.replace("-", "_") in table)
@@ -272,6 +280,7 @@ def _underscored(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _explain(error: ValidationError, origins: Mapping[str, str], config: Path | None) -> str:
+    """Words the first validation error, naming the flag, variable or key that caused it."""
     problem = error.errors()[0]
     keys = [str(key) for key in problem["loc"] if re.fullmatch(r"[^\[\]]+", str(key))]
     where = origins.get(keys[0]) or f"{'.'.join(keys)} in {config}"

@@ -1,4 +1,4 @@
-"""Sizes and durations, which always carry a unit, and shapes."""
+"""Parses sizes and durations, which always carry a unit, and shapes."""
 
 import re
 from collections.abc import Mapping
@@ -8,16 +8,18 @@ _SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0}
 
 
 def parse_size(text: object) -> int:
+    """Parses a size such as "64MiB" into bytes."""
     return round(_parse(text, _BYTES, "64MiB"))
 
 
 def parse_duration(text: object) -> float:
-    """In seconds."""
+    """Parses a duration such as "2ms" into seconds."""
     return _parse(text, _SECONDS, "2ms")
 
 
 def parse_shapes(value: object) -> list[list[list[int]]]:
-    """Spaces or semicolons part the shapes, and commas the inputs of one. A scalar input has no text."""
+    """Parses shapes such as "3x48x320". Spaces or semicolons separate the shapes, and commas the inputs of
+    one shape. A scalar input is empty text."""
     advice = "give lengths from 1 up as text, such as 3x48x320, with a comma between a model's inputs"
     texts = [value] if isinstance(value, str) else value
     if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):

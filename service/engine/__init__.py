@@ -1,1 +1,1 @@
-"""The engine process, which batches and runs requests, and its supervisor."""
+"""The engine process, which loads models on one device, and batches and runs their requests."""

@@ -1,4 +1,4 @@
-"""Started by the supervisor."""
+"""The engine's entry point, which the supervisor runs."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Which waiting requests run together next. It keeps no clock and takes no lock."""
+"""Dynamic batching: chooses the waiting requests that run together next. It has no clock and no lock."""
 
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -10,13 +10,15 @@ from service.ipc.wire import Infer
 
 @dataclass(frozen=True)
 class BatchLimits:
+    """A model's largest batch, and how long a request may wait for others to join it."""
+
     max_rows: int
     max_delay_seconds: float
 
 
 @dataclass(frozen=True)
 class RequestSlice:
-    """Rows `start` to `stop` of a request. One that must run alone is one piece, counted as one row."""
+    """Rows `start` to `stop` of a request. A request that must run alone is one slice, counted as one row."""
 
     request: Infer
     arrived: float
@@ -33,13 +35,17 @@ class RequestSlice:
 
 
 class Batcher:
-    """A model has a queue for each shape of row, since nothing is ever padded. Each queue is first come,
-    first served. The model that has had the least of the device goes next, so none starves another, and of
-    its queues the one that has waited longest."""
+    """Queues requests and forms batches from them.
+
+    A model has one FIFO queue for each shape of row, since nothing is ever padded. The model that has had the
+    least device time goes next, so none starves another. Of its queues, the one that has waited longest goes
+    first.
+    """
 
     def __init__(self) -> None:
         self._limits: dict[int, BatchLimits] = {}
-        # How far each model is ahead of the one that ran last. Time that it did not want is not saved up.
+        # How much more device time each model has had than the one that ran last. An idle model earns no
+        # credit.
         self._lead_seconds: dict[int, float] = {}
         self._queues: dict[Hashable, deque[RequestSlice]] = {}
         self._held: set[Hashable] = set()
@@ -51,12 +57,13 @@ class Batcher:
         del self._limits[model], self._lead_seconds[model]
 
     def charge(self, model: int, seconds: float) -> None:
-        """For a batch that has run."""
+        """Accounts for the device time of a batch that has run."""
         start = self._lead_seconds[model]
         self._lead_seconds = {key: max(0, lead - start) for key, lead in self._lead_seconds.items()}
         self._lead_seconds[model] = seconds
 
     def add(self, request: Infer, now: float) -> None:
+        """Queues a request, split into slices that each fit a batch."""
         rows, max_rows = request.rows or 1, self._limits[request.model].max_rows
         parts = (
             RequestSlice(request, now, start, min(rows, start + max_rows))
@@ -65,14 +72,14 @@ class Batcher:
         self._queues.setdefault(_queue_of(request), deque()).extend(parts)
 
     def hold(self, request: Infer) -> None:
-        """Nothing more is taken from its queue until `release`, so a request's pieces keep their order."""
+        """Pauses the request's queue until `release`, so that a request's slices keep their order."""
         self._held.add(_queue_of(request))
 
     def release(self, request: Infer) -> None:
         self._held.discard(_queue_of(request))
 
     def cancel(self, request_id: int) -> bool:
-        """Removes a request of which nothing has been taken yet."""
+        """Removes a request unless part of it has been taken. Returns whether it did."""
         for queue in self._queues.values():
             if any(part.request.id == request_id and part.start == 0 for part in queue):
                 self.discard(request_id)
@@ -80,14 +87,15 @@ class Batcher:
         return False
 
     def discard(self, request_id: int) -> None:
+        """Removes whatever is still queued of a request."""
         rest = {
             key: deque(p for p in queue if p.request.id != request_id) for key, queue in self._queues.items()
         }
         self._queues = {key: queue for key, queue in rest.items() if queue}
 
     def take(self, now: float, accepts: Callable[[int, int, bool], bool] | None = None) -> list[RequestSlice]:
-        """A batch that is full or has waited long enough; empty if there is none. If `accepts` turns down its
-        model, its rows and whether it is full, no other goes in its place."""
+        """Returns the next batch that is full or has waited long enough, or an empty list. `accepts` gets the
+        batch's model, its rows and whether it is full. If it declines, no other batch is taken instead."""
         for key in sorted(self._waiting(), key=self._precedence):
             queue = self._queues[key]
             count, closed = self._leading(queue)
@@ -101,6 +109,7 @@ class Batcher:
         return []
 
     def next_deadline(self) -> float | None:
+        """When the next queue will have waited long enough, or None if nothing waits."""
         return min((self._deadline(self._queues[key]) for key in self._waiting()), default=None)
 
     def _precedence(self, key: Hashable) -> tuple[float, float]:
@@ -114,7 +123,7 @@ class Batcher:
         return queue[0].arrived + self._limits[queue[0].request.model].max_delay_seconds
 
     def _leading(self, queue: deque[RequestSlice]) -> tuple[int, bool]:
-        """How many pieces from the front fit together, and whether no later one could join them."""
+        """How many slices at the front fit in one batch, and whether that batch is full."""
         room = self._limits[queue[0].request.model].max_rows
         for index, part in enumerate(queue):
             if part.request.rows is None or part.rows > room:

@@ -1,4 +1,4 @@
-"""The engine's models and the lanes that run them, and changing them while they serve."""
+"""The engine's core: routes requests to the schedulers, and loads and unloads models while they serve."""
 
 import ctypes
 import gc
@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class EngineCore:
-    """Each device has a lane, so that a slow model on the CPU does not hold up the GPU."""
+    """Owns the engine's models and schedulers. The CPU and the GPU each have a scheduler, so that a slow
+    model on the CPU does not hold up the GPU."""
 
     def __init__(
         self,
@@ -67,6 +68,7 @@ class EngineCore:
         self.set_regions(())
 
     def submit(self, request: Infer) -> None:
+        """Passes a request to its model's scheduler, or replies with an error."""
         if not ((scheduler := self._scheduler_of.get(request.model)) and scheduler.submit(request)):
             self._reply([Reply(request.id, "invalid", "its model or its shared memory region is gone")])
 
@@ -77,6 +79,7 @@ class EngineCore:
     def add_models(
         self, sources: Mapping[ModelKey, ModelSource], loaded: Mapping[ModelKey, EngineModel]
     ) -> ChangeApplied:
+        """Gives each loaded model to the scheduler of its device."""
         for key, model in loaded.items():
             scheduler = self._scheduler_of[key.serial] = self._schedulers[bool(model.info.plan.programs)]
             instance = ModelInstance(key, model.runner, self._counters.row(key.slot, self._process))
@@ -84,7 +87,8 @@ class EngineCore:
         return ChangeApplied({key: model.info for key, model in loaded.items()}, (), self._loader.gpu_state())
 
     def set_regions(self, regions: Collection[Region]) -> None:
-        """A region that cannot be page-locked still works, more slowly."""
+        """Maps and page-locks these clients' regions, and drops all others. A region that cannot be
+        page-locked still works, more slowly."""
         for serial in self._pins.keys() - {region.serial for region in regions}:
             self._pins.pop(serial).close()
         self._memory.set_regions(regions)
@@ -95,7 +99,7 @@ class EngineCore:
                     self._pins[serial].enter_context(gpu.pinned(self._memory.blocks[serial]))
 
     def change(self, command: EngineCommand) -> None:
-        """It always answers, unless the GPU is lost."""
+        """Carries out a command from the supervisor. It always reports the result, unless the GPU is lost."""
         report: EngineReport
         try:
             report = self._apply(command)
@@ -127,7 +131,7 @@ class EngineCore:
 
 
 def release_host_memory() -> None:
-    """Left alone, glibc keeps much of what reading a model has freed."""
+    """Returns freed heap memory to the system. glibc would keep much of what reading a model has freed."""
     gc.collect()
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

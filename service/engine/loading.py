@@ -1,4 +1,4 @@
-"""Deciding where each model runs, and loading it there."""
+"""Decides which device each model runs on, and loads it there."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -40,21 +40,27 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class EngineModel:
+    """A model that is ready to serve: its description and its runner."""
+
     info: ModelInfo
     runner: Runner
 
 
 @dataclass(frozen=True)
 class _GpuPlacement:
+    """A model that is to go on the GPU, and is not loaded yet."""
+
     request: ModelRequest
     gives_probabilities: bool
     recipe: Recipe | None
 
 
 class EngineLoader:
-    """For one thread at a time. The GPU opens in the background, while the first model's file is read.
+    """Loads and unloads an engine's models, each on the GPU or on the CPU.
 
-    `suffix` follows the device's name. One that is to serve gets the memory that requests will lie in.
+    Use it from one thread at a time. The GPU opens in the background while the first model's file is read.
+    `suffix` is appended to the device's name. A loader that is to serve gets `request_memory`, the shared
+    memory that requests arrive in.
     """
 
     def __init__(self, settings: Settings, suffix: str = "", request_memory: Array | None = None) -> None:
@@ -73,6 +79,7 @@ class EngineLoader:
 
     @property
     def gpu(self) -> "CudaDevice | None":
+        """The GPU, made current on this thread, or None if none is in use. It waits for the GPU to open."""
         if not self._opening or self._no_gpu():
             return None
         (gpu := self._opening.result()).make_current()
@@ -92,7 +99,7 @@ class EngineLoader:
         replacing: Collection[ModelKey] = (),
         skip_broken: bool = False,
     ) -> dict[ModelKey, EngineModel]:
-        """All of them or none, but for those whose files are broken if they may be skipped."""
+        """Loads all of the models or none. With `skip_broken`, those whose files are broken are left out."""
         placed: dict[ModelKey, EngineModel | _GpuPlacement] = {}
         for key, source in sources.items():
             try:
@@ -133,7 +140,8 @@ class EngineLoader:
         return gpu
 
     def _open_preprocessor(self, gpu: "CudaDevice") -> Darkroom | None:
-        """nvJPEG allocates as it likes, so no limit on memory could be kept with it."""
+        """Opens the GPU's JPEG preprocessor, if the settings allow it. Under a memory limit, auto does not,
+        since nvJPEG's allocations cannot be bounded."""
         decoder = self._settings.jpeg_decoder
         if decoder == "cpu" or (decoder == "auto" and self._settings.memory_limit):
             return None
@@ -148,6 +156,7 @@ class EngineLoader:
             return None
 
     def _no_gpu(self) -> NoDeviceError | None:
+        """Why the GPU could not be opened, if it could not. It raises that unless --device is auto."""
         error = self._opening and self._opening.exception()
         if not isinstance(error, NoDeviceError):
             return None
@@ -156,6 +165,7 @@ class EngineLoader:
         return error
 
     def _place(self, opened: OpenedModel) -> EngineModel | _GpuPlacement:
+        """Loads a model on the CPU, or prepares its request for the GPU."""
         source, cause = opened.source, self._no_gpu()
         if not self.gpu:
             return self._on_cpu(opened, cause)
@@ -210,11 +220,13 @@ def open_device(settings: Settings) -> "CudaDevice":
 
 
 def refuse_cpu(settings: Settings, command: str) -> None:
+    """Raises UserError if a command that needs a GPU was given --device cpu."""
     if settings.devices[0] == "cpu":
         raise UserError(f"{command} measures time on a GPU, so it cannot run with --device cpu")
 
 
 def require_device(settings: Settings, command: str) -> "CudaDevice":
+    """Opens the GPU for a command that cannot work without one."""
     refuse_cpu(settings, command)
     try:
         return open_device(settings)
@@ -223,6 +235,7 @@ def require_device(settings: Settings, command: str) -> "CudaDevice":
 
 
 def session_options(settings: Settings) -> Options:
+    """Translates the settings into the options of a GPU session."""
     return Options(
         planner=settings.planner,
         workspace_limit=settings.workspace_limit,

@@ -1,4 +1,4 @@
-"""A model's file, read and run once on the host: what loading it on any device starts from."""
+"""Reads a model's file and runs it once on the host, which is the first step of a load on any device."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -24,6 +24,8 @@ from service.tasks import preprocess
 
 @dataclass(frozen=True)
 class OpenedModel:
+    """A parsed model, its ONNX Runtime session, the shapes to plan, and the result of its probe run."""
+
     source: ModelSource
     model: onnx.ModelProto
     on_host: HostModel
@@ -31,7 +33,8 @@ class OpenedModel:
     probe: Probe | None
 
     def request(self, batch_sizes: Sequence[int]) -> ModelRequest:
-        """Raises UnsupportedModelError for a model that is better left to the CPU."""
+        """Builds the request to load it on a GPU. Raises UnsupportedModelError if it is better left to the
+        CPU."""
         settings = self.source.settings
         precision: str = settings.precision
         if precision == "auto":
@@ -49,6 +52,7 @@ class OpenedModel:
 
 
 def open_model(source: ModelSource) -> OpenedModel:
+    """Reads and probes a model, at its configured shapes or sample, or else at its image size."""
     with _naming(source):
         model = with_usable_opset(source.read())
         declared, on_host = signature(model), HostModel(model)
@@ -64,7 +68,8 @@ def open_model(source: ModelSource) -> OpenedModel:
 
 
 def check_labels(source: ModelSource, declared: Signature) -> None:
-    """A title or a missing line in a labels file would shift every name by one."""
+    """Raises ModelError unless there is one label for each class. A title or a missing line in a labels file
+    would shift every name by one."""
     [first, *others] = declared.outputs
     classes = first.dims[1] if first.dims and len(first.dims) == 2 and not others else 0
     if source.labels and classes > 1 and classes != len(source.labels):
@@ -75,13 +80,14 @@ def check_labels(source: ModelSource, declared: Signature) -> None:
 
 
 def _image_shapes(source: ModelSource, declared: Signature) -> list[InputShapes]:
-    """The size that the image route will send, where the file leaves it open."""
+    """The input shape that the image route will send, for a model whose file leaves it dynamic."""
     if not source.image.size or not any(DYNAMIC in (spec.dims or ())[1:] for spec in declared.inputs):
         raise InputError("the settings name no size")
     return [(preprocess.tensor_shape(preprocess.image_input(declared), source.image.size),)]
 
 
 def _sample(source: ModelSource, declared: Signature) -> Tensors | None:
+    """Reads --sample-input as the model's input tensors."""
     if not (path := source.settings.sample_input):
         return None
     if samples.is_tensor_file(path):
@@ -95,11 +101,12 @@ def _sample(source: ModelSource, declared: Signature) -> Tensors | None:
     except OSError as error:
         raise ModelError(f"cannot read the sample {path}: {error.strerror}") from error
     except (InputError, RequestError) as error:
-        raise ModelError(f"the sample {path} is neither .npy, .npz nor a picture for it: {error}") from error
+        raise ModelError(f"the sample {path} is neither .npy, .npz nor an image for it: {error}") from error
 
 
 @contextmanager
 def _naming(source: ModelSource) -> Iterator[None]:
+    """Adds the model's name to any ModelError."""
     try:
         yield
     except ModelError as error:

@@ -21,6 +21,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def main(sockets: ChildSockets, memory_descriptor: int) -> int:
+    """Loads the models, then carries out the supervisor's commands. Returns the exit status."""
     channel = BlockingChannel(sockets.control)
     commands = channel.receive()
     if not isinstance(start := next(commands, None), StartEngine):

@@ -1,4 +1,4 @@
-"""A request inside the engine: its tensors, its pieces' results, and its reply."""
+"""A request inside the engine: its tensors, the results of its slices, and its reply."""
 
 from collections.abc import Iterable
 
@@ -17,7 +17,8 @@ _CHUNK_ELEMENTS = 1 << 15
 
 
 class EngineRequest:
-    """Raises KeyError if a region that it names is gone."""
+    """A request with its tensors mapped from shared memory. Raises KeyError if a region that it names is
+    gone."""
 
     def __init__(self, request: Infer, memory: SharedMemory) -> None:
         self.request, cut = request, request.cut
@@ -26,10 +27,11 @@ class EngineRequest:
             for name, tensor in request.inputs.items()
         }
         self._outputs = {name: memory.view(y) if y else None for name, y in request.outputs.items()}
-        # Each piece's outputs that have no place in shared memory.
+        # For each slice, the outputs that have no place in shared memory.
         self._unshared: list[dict[str, Array]] = []
 
     def work(self, part: RequestSlice) -> Work:
+        """The inputs and outputs of one slice, for a runner."""
         if part.start == 0 and part.is_last:
             return Work(self._inputs, dict(self._outputs), self.request.rows)
         rows = slice(part.start, part.stop)
@@ -39,7 +41,7 @@ class EngineRequest:
         )
 
     def complete(self, part: RequestSlice, work: Work) -> Reply | None:
-        """None until its last piece."""
+        """Records a slice's results. Returns the reply after the last slice, and None before it."""
         unshared = {n: y for n, y in work.outputs.items() if y is not None and self._outputs[n] is None}
         self._unshared.append(unshared)
         if not part.is_last:
@@ -51,6 +53,7 @@ class EngineRequest:
         return Reply(self.request.id, "ok", outputs=unshared)
 
     def fail(self, model: str, error: Exception) -> Reply:
+        """The reply for an error. An InputError is the caller's fault, and any other the server's."""
         request = self.request
         if isinstance(error, UndecodableError):
             return Reply(request.id, "undecodable")
@@ -61,6 +64,7 @@ class EngineRequest:
 
 
 def failed_to_decode(work: Work) -> bool:
+    """Whether the GPU failed to decode a JPEG among the inputs."""
     return any(isinstance(x, Picture) and x.failed for x in work.inputs.values())
 
 
@@ -70,7 +74,8 @@ def became_non_finite(work: Work) -> bool:
 
 
 def _all_finite(arrays: Iterable[Array | None]) -> bool:
-    """In stretches, to stop early: perf_analyzer sends megabytes of random bits, many of them NaN."""
+    """Whether no float is NaN or infinite. It goes in chunks to stop early, since perf_analyzer sends
+    megabytes of random bits, many of them NaN."""
     floats = (array.reshape(-1) for array in arrays if array is not None and array.dtype.kind == "f")
     chunks = (
         x[start : start + _CHUNK_ELEMENTS] for x in floats for start in range(0, x.size, _CHUNK_ELEMENTS)

@@ -1,4 +1,4 @@
-"""Running a batch: on the GPU, or on ONNX Runtime's CPU provider."""
+"""Runs a batch, on the GPU or on ONNX Runtime's CPU provider."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -22,25 +22,28 @@ from gpu.runtime.shapes import ShapeCache
 from service.ipc.engine_messages import ShapePlanned
 from service.ipc.view import ModelKey
 
-# Finishes, on the thread that runs the batches, what was prepared beside it.
+# Adds a shape that was planned in the background to the model's cache. Call it on the scheduler's thread.
 CommitShape = Callable[[ModelKey], ShapePlanned]
 
 
 class Runner(Protocol):
+    """What a scheduler needs to run one model's batches."""
+
     @property
     def overlaps(self) -> bool:
         """Whether `launch` returns before the batch has run."""
 
     def prepare(self, batch: Sequence[Work]) -> Future[CommitShape] | None:
-        """None if the batch can run at once."""
+        """Starts planning the batch's shape in the background. Returns None if the batch can run at once."""
 
     def launch(self, batch: Sequence[Work], is_behind: bool = False, only: Work | None = None) -> Flight:
-        """All of a prepared batch, or `only` one part. Raises InputError if the model cannot take it."""
+        """Launches a prepared batch, or `only` one item of it. Raises InputError if the model cannot take
+        it."""
 
 
 @dataclass(frozen=True)
 class GpuRunner:
-    """It must be launched in a turn of its device. With a `recipe`, it takes JPEGs."""
+    """Runs a model on the GPU. Hold the device's lock to launch. With a `recipe`, it also takes JPEGs."""
 
     cache: ShapeCache
     l2: L2Owner
@@ -87,11 +90,13 @@ class GpuRunner:
 
 @dataclass(frozen=True)
 class CpuRunner:
+    """Runs a model on ONNX Runtime. A batch has finished when `launch` returns."""
+
     model: HostModel
     overlaps: bool = False
 
     def prepare(self, batch: Sequence[Work]) -> None:
-        """ONNX Runtime takes any shape as it comes."""
+        """Does nothing, since ONNX Runtime takes any shape as it comes."""
 
     def launch(self, batch: Sequence[Work], is_behind: bool = False, only: Work | None = None) -> Flight:
         batch = [only] if only else batch

@@ -33,14 +33,17 @@ log = logging.getLogger(__name__)
 
 
 class Inbox(Protocol):
+    """What an idle scheduler waits on."""
+
     def wait(self, seconds: float | None) -> None:
-        """Until a `wake` since the last wait, or sooner. It may submit requests meanwhile."""
+        """Blocks until there has been a `wake` since the last wait, or less long. It may submit requests
+        meanwhile."""
 
     def wake(self) -> None: ...
 
 
 class ThreadInbox:
-    """The inbox of a lane whose requests come from other threads."""
+    """The inbox of a scheduler whose requests come from other threads."""
 
     def __init__(self) -> None:
         self._woken = threading.Event()
@@ -55,6 +58,8 @@ class ThreadInbox:
 
 @dataclass(frozen=True)
 class ModelInstance:
+    """A model on a scheduler, with its runner and its counters."""
+
     key: ModelKey
     runner: Runner
     row: CounterRow
@@ -62,6 +67,8 @@ class ModelInstance:
 
 @dataclass(frozen=True)
 class _InFlightBatch:
+    """A batch that is launched and not yet answered. `errors` has an entry for each slice."""
+
     instance: ModelInstance
     parts: Sequence[RequestSlice]
     batch: Sequence[Work]
@@ -76,7 +83,8 @@ class _InFlightBatch:
 
 @contextmanager
 def exit_on_error() -> Iterator[None]:
-    """Many CUDA errors last as long as the process. The supervisor starts another."""
+    """Ends the process on any exception, and the supervisor starts another. Many CUDA errors last as long as
+    the process."""
     try:
         yield
     except Exception:
@@ -85,6 +93,8 @@ def exit_on_error() -> Iterator[None]:
 
 
 class Scheduler:
+    """Forms, launches and completes the batches of one device, on a thread of its own."""
+
     def __init__(
         self,
         gpu: Device | None,
@@ -119,7 +129,7 @@ class Scheduler:
             self._batcher.open(instance.key.serial, limits)
 
     def remove(self, model: int) -> None:
-        """Waits for its requests, which only a worker that has died leaves behind."""
+        """Removes a model once its requests are answered. Only a worker that has died leaves any behind."""
         with self._answered:
             self._answered.wait_for(
                 lambda: all(pending.request.model != model for pending in self._requests.values())
@@ -128,7 +138,7 @@ class Scheduler:
             self._batcher.close(model)
 
     def submit(self, request: Infer) -> bool:
-        """False if its model, or a region that it names, is gone."""
+        """Queues a request. Returns False if its model, or a region that it names, is gone."""
         try:
             pending = EngineRequest(request, self._memory)
             with self._lock:
@@ -159,7 +169,8 @@ class Scheduler:
                 self._step()
 
     def _step(self) -> None:
-        """Apart from the loop, so that an idle lane keeps nothing of an unloaded model alive."""
+        """Launches one batch, or else completes one. It is a method of its own so that an idle scheduler has
+        no locals that keep an unloaded model alive."""
         self._inbox.wait(0)
         parts, prepared = (self._take_ahead(), None) if self._in_flight else self._await_batch()
         self._heartbeat[0] = time.monotonic()
@@ -175,6 +186,7 @@ class Scheduler:
             self._complete(self._in_flight.popleft())
 
     def _await_batch(self) -> tuple[Sequence[RequestSlice], Future[CommitShape] | None]:
+        """Blocks until a batch is ready. One whose shape was just planned comes with that result."""
         while self._open:
             with self._lock:
                 if self._prepared:
@@ -187,7 +199,8 @@ class Scheduler:
         return (), None
 
     def _take_ahead(self) -> Sequence[RequestSlice]:
-        """A small batch does better to wait and grow, and one that would block must not hold up an answer."""
+        """Takes a batch to launch behind the running one, if that pays. A small batch does better to wait and
+        grow, and one that would block must not hold up an answer."""
         running = self._in_flight[-1]
         has_room = len(self._in_flight) < MOST_IN_FLIGHT and self._open and not self._prepared
         if not (has_room and running.instance.runner.overlaps):
@@ -200,6 +213,8 @@ class Scheduler:
             return self._batcher.take(time.perf_counter(), is_worth_it)
 
     def _defer(self, parts: Sequence[RequestSlice], future: Future[CommitShape]) -> None:
+        """Holds a batch back until its shape is planned, while other shapes run."""
+
         def resume(_: object) -> None:
             self._prepared.append((parts, future))
             self._inbox.wake()
@@ -229,17 +244,16 @@ class Scheduler:
         for index, (part, work) in enumerate(zip(parts, batch, strict=True)):
             if part.request.cut and failed_to_decode(work):
                 errors[index] = UndecodableError()
-            # The reply frees a request's memory, so its later pieces must not run.
+            # The reply frees a request's memory, so its later slices must not run.
             if errors[index]:
                 with self._lock:
                     self._batcher.discard(part.request.id)
         return _InFlightBatch(instance, parts, batch, errors, pending_batch, started)
 
     def _complete(self, launched: _InFlightBatch) -> None:
-        instance, is_finite = (
-            launched.instance,
-            bool(launched.pending_batch and launched.pending_batch.land()),
-        )
+        """Waits for a batch to finish, counts it, and sends its replies."""
+        instance = launched.instance
+        is_finite = bool(launched.pending_batch and launched.pending_batch.land())
         now, replies, non_finite = time.perf_counter(), [], 0
         with self._lock:
             self._batcher.charge(instance.key.serial, now - max(launched.started, self._last_completion))
@@ -268,10 +282,10 @@ class Scheduler:
 def _try_launch(
     runner: Runner, batch: Sequence[Work], is_behind: bool
 ) -> tuple[list[Exception | None], Flight | None]:
-    """Each part's refusal, and what is left to wait for.
+    """Launches a batch, and returns each item's error and the batch to wait for.
 
-    A host node may refuse one caller's values, such as an index. The others are not to blame, so each then
-    runs alone, in the bucket that they had together.
+    A host node may refuse one caller's values, such as an index. The other callers are not to blame, so each
+    item then runs alone, in the bucket that they had together.
     """
     try:
         return [None] * len(batch), runner.launch(batch, is_behind)
@@ -280,6 +294,7 @@ def _try_launch(
 
 
 def _run_alone(runner: Runner, batch: Sequence[Work], work: Work) -> InputError | None:
+    """Runs one item of a batch to its end, and returns its error if it has one."""
     try:
         runner.launch(batch, only=work).land()
     except InputError as error:
@@ -288,6 +303,7 @@ def _run_alone(runner: Runner, batch: Sequence[Work], work: Work) -> InputError 
 
 
 def _count(launched: _InFlightBatch, seconds: float, non_finite: int, on_gpu: bool) -> None:
+    """Adds a finished batch to its model's counters."""
     row = launched.instance.row
     counters.BATCH_SIZE.observe(row, launched.rows)
     counters.COMPUTE_SECONDS.observe(row, seconds)
@@ -297,7 +313,7 @@ def _count(launched: _InFlightBatch, seconds: float, non_finite: int, on_gpu: bo
         counters.QUEUE_SECONDS.observe(row, launched.started - part.arrived)
     before = int(row[counters.NON_FINITE])
     row[counters.NON_FINITE] = total = before + non_finite
-    # At the first, and then each time that the count has doubled.
+    # Warn the first time, and then each time that the count has doubled.
     if total.bit_length() > before.bit_length():
         advice = "If it runs in fp16, try --precision tf32."
         key = launched.instance.key

@@ -1,8 +1,4 @@
-"""The engine's sockets to the workers. No thread ever waits for a worker to read.
-
-It is the inbox of one lane, which reads the sockets itself between its steps: a second thread would cost a
-wake-up for each request, and fight the lane for the interpreter. One stands in while a step takes long.
-"""
+"""The engine's sockets to the workers. No thread ever waits for a worker to read."""
 
 import math
 import os
@@ -28,12 +24,16 @@ _READ_BYTES = 1 << 16
 
 
 class RequestSink(Protocol):
+    """Where the requests that are read go."""
+
     def submit(self, request: Infer) -> None: ...
     def cancel(self, request_id: int) -> None: ...
 
 
 @dataclass(eq=False)
 class _WorkerLink:
+    """The socket to one worker. `backlog` has the replies that it has not taken yet."""
+
     worker: int
     sock: socket.socket
     decoder: wire.FrameDecoder = field(default_factory=wire.FrameDecoder)
@@ -44,6 +44,13 @@ class _WorkerLink:
 
 
 class WorkerConnections:
+    """Reads the workers' requests and writes the replies.
+
+    It is the inbox of one scheduler, which reads the sockets itself between its steps: a second thread would
+    cost a wake-up for each request, and compete with the scheduler for the GIL. A backup thread reads only
+    while a step takes long.
+    """
+
     def __init__(
         self,
         passer: SocketPasser,
@@ -66,6 +73,7 @@ class WorkerConnections:
 
     @contextmanager
     def running(self, requests: RequestSink) -> Iterator[None]:
+        """Accepts workers and runs the backup reader for the length of the block."""
         self._requests = requests
         self._poll.register(self._passer.sock, select.EPOLLIN)
         thread = threading.Thread(target=self._run_backup_reader, name="backup reader")
@@ -77,13 +85,14 @@ class WorkerConnections:
             thread.join()
 
     def close(self) -> None:
-        """After its lane has."""
+        """Closes the sockets. Close the scheduler first."""
         for link in self._links.values():
             link.sock.close()
         self._poll.close()
         os.close(self._wake_fd)
 
     def wait(self, seconds: float | None) -> None:
+        """Reads whatever requests have come, after waiting up to `seconds` for any event."""
         self._unread_since = math.inf
         with self._reading:
             if seconds:
@@ -97,7 +106,7 @@ class WorkerConnections:
         os.eventfd_write(self._wake_fd, 1)
 
     def reply(self, replies: Iterable[Reply]) -> None:
-        """From any thread."""
+        """Sends each reply to the worker that made the request. Any thread may call it."""
         frames: defaultdict[_WorkerLink, list[bytes]] = defaultdict(list)
         with self._lock:
             for reply in replies:
@@ -121,6 +130,7 @@ class WorkerConnections:
                 time.sleep(0.001 if is_needed else _LONG_STEP_SECONDS)
 
     def _await_events(self) -> list[tuple[int, int]]:
+        """Waits for an event, spinning briefly before it sleeps."""
         deadline = time.monotonic() + self._spin_seconds
         while time.monotonic() < deadline:
             if events := self._poll.poll(0):
@@ -128,7 +138,7 @@ class WorkerConnections:
         return self._poll.poll()
 
     def _serve(self, found: list[tuple[int, int]]) -> bool:
-        """Returns whether the bell has rung."""
+        """Handles the sockets' events, and returns whether `wake` was called."""
         ready = dict(found)
         was_woken = bool(ready.pop(self._wake_fd, 0))
         for descriptor, events in ready.items():
@@ -165,7 +175,8 @@ class WorkerConnections:
                 self._requests.cancel(message.id)
 
     def _drop(self, link: _WorkerLink) -> None:
-        """The worker's memory is another's only once none of its requests can still be written to."""
+        """Closes a worker's link and cancels its requests. The worker is reported as detached only once none
+        of them can still be written to, since its replacement gets its memory."""
         with self._lock:
             link.is_open, unanswered = False, list(link.unanswered)
             del self._links[link.sock.fileno()]

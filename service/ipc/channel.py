@@ -19,13 +19,14 @@ _LENGTH = struct.Struct("<Q")
 
 
 def _encode(message: object) -> bytes:
-    """Only for socket pairs, which no other process can reach."""
+    """Pickles a message behind its length. That is safe only on socket pairs, which no other process can
+    reach."""
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(body)) + body
 
 
 class BlockingChannel:
-    """Any thread may send."""
+    """Sends and receives messages on a blocking socket. Any thread may send."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._sock, self._reader = sock, sock.makefile("rb")
@@ -36,12 +37,15 @@ class BlockingChannel:
             self._sock.sendall(_encode(message))
 
     def receive(self) -> Iterator[Any]:
+        """Yields messages until the socket closes."""
         with suppress(ConnectionError):
             while len(header := self._reader.read(_LENGTH.size)) == _LENGTH.size:
                 yield pickle.loads(self._reader.read(_LENGTH.unpack(header)[0]))
 
 
 class Channel:
+    """Sends and receives messages on an asyncio stream."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
 
@@ -54,7 +58,7 @@ class Channel:
             self._writer.write(_encode(message))
 
     async def receive(self) -> Any:
-        """None once either side has closed it."""
+        """Returns the next message, or None once either side has closed the channel."""
         try:
             [length] = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
             return pickle.loads(await self._reader.readexactly(length))
@@ -76,7 +80,8 @@ class _RpcResponse(NamedTuple):
 
 
 class RpcChannel:
-    """Either side asks, and the other's `handle` is begun in the order of the questions."""
+    """Remote calls in both directions over a channel. Each side's `handle` starts on the other's calls in the
+    order that they were made."""
 
     def __init__(self, channel: Channel, handle: Callable[[Any], Awaitable[object]]) -> None:
         self._channel, self._handle = channel, handle
@@ -86,11 +91,12 @@ class RpcChannel:
         self.ended = asyncio.create_task(self._listen())
 
     def notify(self, message: object) -> None:
-        """Asks, and ignores the answer."""
+        """Makes a call and ignores its result."""
         self._channel.send(_RpcRequest(-1, message))
 
     async def call(self, message: object) -> Any:
-        """Raises the RequestError that the other side raised, or one of its own if that side ends."""
+        """Makes a call and returns its result. Raises the other side's RequestError, or a 503 if that side
+        ends."""
         result: object = _ended()
         if not self.ended.done():
             future = self._waiting[number := next(self._ids)] = asyncio.Future()

@@ -1,4 +1,4 @@
-"""Starting engines and workers. This imports nothing heavy, so they load while the supervisor does."""
+"""Starts engines and workers. It imports nothing heavy, so that they load while the supervisor does."""
 
 import os
 import resource
@@ -20,14 +20,14 @@ _MAX_OPEN_FILES = 65536
 
 
 class SocketPasser:
-    """It passes open sockets to another process, each with a small number. It never blocks."""
+    """Passes open sockets to another process (SCM_RIGHTS), each with a one-byte number. It never blocks."""
 
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
         sock.setblocking(False)
 
     def send(self, passed: socket.socket, number: int = 0) -> bool:
-        """False if it is full, or the other process is gone."""
+        """Passes a socket. Returns False if the buffer is full or the other process is gone."""
         try:
             socket.send_fds(self.sock, [bytes([number])], [passed.fileno()])
         except OSError:
@@ -35,6 +35,7 @@ class SocketPasser:
         return True
 
     def receive(self) -> Iterator[tuple[int, socket.socket]]:
+        """Yields the sockets that have arrived, each with its number."""
         with suppress(BlockingIOError, ConnectionError):
             while (message := socket.recv_fds(self.sock, 1, 1))[0]:
                 yield from ((message[0][0], socket.socket(fileno=descriptor)) for descriptor in message[1])
@@ -42,8 +43,8 @@ class SocketPasser:
 
 @dataclass(frozen=True)
 class ChildSockets:
-    """One side of the sockets between the supervisor and a child. `links` brings the sockets between
-    workers and engines, and `clients` the connections that the supervisor has accepted."""
+    """One side of the sockets between the supervisor and a child. `links` passes the sockets between workers
+    and engines, and `clients` the connections that the supervisor has accepted."""
 
     control: socket.socket
     links: SocketPasser
@@ -59,7 +60,8 @@ class ChildSockets:
 
 
 class ChildProcess:
-    """Start it from the main thread, since it dies with the thread that started it."""
+    """A running engine or worker. Start it from the main thread, since it dies with the thread that started
+    it."""
 
     def __init__(self, module: str, memory_descriptor: int) -> None:
         kinds = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET, socket.SOCK_SEQPACKET)
@@ -77,13 +79,13 @@ class ChildProcess:
 
 
 class ChildProcesses:
-    """The shared memory, and the latest process for each engine and each worker."""
+    """Owns the shared memory, and the current process of each engine and each worker."""
 
     def __init__(self, layout: "ServerLayout") -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
         self.layout = layout
-        # It has no name, so it needs no room in /dev/shm and goes with its last user.
+        # An anonymous file needs no room in /dev/shm, and is freed when its last user ends.
         self.memory_descriptor = os.memfd_create("convserve")
         os.ftruncate(self.memory_descriptor, layout.total_bytes)
         self.engines = [self.new_engine() for _ in range(layout.engines)]
@@ -105,7 +107,7 @@ class ChildProcesses:
 
 
 def inherit() -> tuple[ChildSockets, int]:
-    """A child's first step. Returns its sockets and the shared memory's descriptor."""
+    """Sets up a child process, as its first step. Returns its sockets and the shared memory's descriptor."""
     parent_pid, memory_descriptor, *descriptors = map(int, sys.argv[1:])
     die_with(parent_pid)
     # A service manager signals every process; this one must outlive the requests that are draining.

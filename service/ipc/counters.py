@@ -1,5 +1,5 @@
-"""Counts in shared memory. Each process writes only its own accounts, so none takes a lock, a scrape adds
-them up, and what a process counted outlives it."""
+"""Counters and heartbeats in shared memory. Each process writes only its own rows, so none takes a lock. A
+scrape adds the rows up, and what a process counted outlives it."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -15,12 +15,13 @@ from service.protocol.errors import Outcome
 SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _CELLS = COUNTER_ROW_BYTES // 8
-# One process's cells for one model, as float64.
+# One process's counters for one model, as float64 cells.
 CounterRow: TypeAlias = "memoryview[float]"
 
 
 class SharedHistogram(NamedTuple):
-    """Its cells are the sum, a count for each bound, and one for what is larger."""
+    """A histogram's place in a counter row. Its cells are the sum, a count for each bound, and a count for
+    larger values."""
 
     start: int
     bounds: Sequence[float]
@@ -40,12 +41,14 @@ class SharedHistogram(NamedTuple):
         return int(totals[self.start + 1 : self.end].sum())
 
     def buckets(self, totals: Array) -> list[tuple[str, float]]:
-        """As Prometheus has them: each bound, and how many were at most that."""
+        """The cumulative buckets, as Prometheus has them: each bound, and how many values were at most
+        that."""
         names = [*(str(float(bound)) for bound in self.bounds), "+Inf"]
         return list(zip(names, totals[self.start + 1 : self.end].cumsum().tolist(), strict=True))
 
 
-# WAITING is the queue's depth. CALLER_SECONDS counts a batch's time once for each of its callers.
+# The cells of a row. WAITING is the queue's depth. CALLER_SECONDS counts a batch's time once for each of its
+# callers.
 (
     WAITING, LAST_REQUEST_TIME, FAILED_SECONDS, CALLER_SECONDS, REPLAYS, NON_FINITE, GPU_IMAGES,
     CPU_IMAGES, _FIRST_OUTCOME,
@@ -58,7 +61,8 @@ BATCH_SIZE = SharedHistogram(COMPUTE_SECONDS.end, _ROWS)
 
 
 class SharedCounters:
-    """A model has a slot. The workers are its first processes, and the engines follow."""
+    """The table of counters, with a row for each model's slot and each process. The workers are numbered
+    first, then the engines."""
 
     def __init__(self, memory: SharedMemory, layout: ServerLayout) -> None:
         self._workers, self._processes = layout.workers, layout.workers + layout.engines
@@ -70,18 +74,21 @@ class SharedCounters:
         return self._cells[start : start + _CELLS]
 
     def heartbeats(self, process: int) -> CounterRow:
-        """A thread keeps writing the time in its cell while it has work, and leaves 0 while it has none."""
+        """A process's heartbeat cells, one for each thread. A thread keeps writing the time while it has
+        work, and leaves 0 while it is idle."""
         return self.row(MAX_MODELS, process)[:4]
 
     def closed_connections(self, worker: int) -> CounterRow:
-        """Its one cell counts the worker's connections that have closed."""
+        """The one cell that counts a worker's closed connections."""
         return self.row(MAX_MODELS, worker)[4:5]
 
     def waiting(self, slot: int) -> int:
+        """A model's queue depth, over all workers."""
         start = slot * self._processes * _CELLS + WAITING
         return int(sum(self._cells[start : start + self._workers * _CELLS : _CELLS]))
 
     def totals(self, slot: int) -> Array:
+        """A model's row, added up over all processes."""
         totals: Array = self._table[slot].sum(0)
         totals[LAST_REQUEST_TIME] = self._table[slot, :, LAST_REQUEST_TIME].max()
         return totals
@@ -90,6 +97,6 @@ class SharedCounters:
         self._table[slot] = 0
 
     def reset_process(self, process: int) -> None:
-        """Of a process that has ended, nothing waits and nothing pulses."""
+        """Clears the heartbeats and the queue depths of a process that has ended."""
         self._table[MAX_MODELS, process] = 0
         self._table[:, process, WAITING] = 0

@@ -1,4 +1,4 @@
-"""What the supervisor and an engine say to each other."""
+"""The messages between the supervisor and an engine: commands one way, and reports the other."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ DeviceReason = Literal[
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """What an engine reports of a loaded model. `reason` and `detail` say why it runs on its device."""
+
     signature: Signature
     mergeable: bool
     max_rows: int
@@ -40,6 +42,8 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class GpuState:
+    """An engine's GPU, with its current L2 policy and memory use."""
+
     name: str
     description: str
     uuid: str
@@ -50,8 +54,8 @@ class GpuState:
 
 @dataclass(frozen=True)
 class StartEngine:
-    """It is answered by Changed or LoadFailed, as every order is. The settings name one device, and
-    `suffix` tells the engine from earlier ones on that device."""
+    """An engine's first command. Like every command, it is answered by ChangeApplied or ChangeFailed. The
+    settings name one device, and `suffix` tells this engine from earlier ones on that device."""
 
     index: int
     suffix: str
@@ -64,7 +68,7 @@ class StartEngine:
 
 @dataclass(frozen=True)
 class LoadModels:
-    """The models that it is `replacing` run until they are unloaded."""
+    """Loads models. Those that it is `replacing` keep running until they are unloaded."""
 
     sources: Mapping[ModelKey, ModelSource]
     replacing: Sequence[ModelKey]
@@ -72,16 +76,22 @@ class LoadModels:
 
 @dataclass(frozen=True)
 class UnloadModels:
+    """Unloads models and frees their memory."""
+
     keys: Sequence[ModelKey]
 
 
 @dataclass(frozen=True)
 class SetRegions:
+    """Replaces the set of clients' regions that the engine has mapped."""
+
     regions: Sequence[Region]
 
 
 @dataclass(frozen=True)
 class ChangeApplied:
+    """Reports a command's success, with the models that it added and removed."""
+
     added: Mapping[ModelKey, ModelInfo]
     removed: Sequence[ModelKey]
     gpu: GpuState | None
@@ -89,12 +99,14 @@ class ChangeApplied:
 
 @dataclass(frozen=True)
 class ChangeFailed:
+    """Reports why a command failed."""
+
     message: str
 
 
 @dataclass(frozen=True)
 class GpuReadings:
-    """Of the GPU, after a batch that found them changed."""
+    """Reports the GPU's allocation count and L2 set-aside, after a batch that found them changed."""
 
     allocations: int
     set_aside_bytes: int
@@ -102,14 +114,14 @@ class GpuReadings:
 
 @dataclass(frozen=True)
 class WorkerDetached:
-    """The link to that worker has closed, and the engine no longer touches its memory."""
+    """Reports that a worker's link has closed, and that the engine no longer touches its memory."""
 
     worker: int
 
 
 @dataclass(frozen=True)
 class ShapePlanned:
-    """A program that entered a model's cache, and the one that left it."""
+    """Reports a program that entered a model's shape cache, and the shape that it evicted."""
 
     model: ModelKey
     program: Program

@@ -1,7 +1,7 @@
 """How many processes a server has, and where each one's part of the shared memory lies.
 
-    | ledger | pool 0 | pool 1 | ... | overflow 0 | overflow 1 | ... |
-             '----- page-locked -----'
+    | counters | pool 0 | pool 1 | ... | overflow 0 | overflow 1 | ... |
+               '----- page-locked -----'
 
 Pages take memory only once they are touched or locked.
 """
@@ -15,17 +15,19 @@ from pathlib import Path
 from service.config.settings import Settings
 
 MAX_MODELS = 1024
-# What the ledger keeps of one model for one process.
+# The size of the counters for one model in one process.
 COUNTER_ROW_BYTES = 1024
 _MAX_WORKERS_PER_ENGINE = 14
 _MIB = 1 << 20
+# How long an engine that has answered, and a worker that waits for the only request, poll before they sleep.
 # A core that has slept wakes slowly and with cold caches, which costs a lone request more than the GPU does.
-# So an engine that has answered, and a worker that waits for the only request, first poll for this long.
 _SPIN_SECONDS, _MIN_CORES_TO_SPIN = 0.002, 8
 
 
 @dataclass(frozen=True)
 class ServerLayout:
+    """The numbers of workers and engines, and the sizes and offsets of their shared memory."""
+
     workers: int
     engines: int
     pool_bytes: int
@@ -34,6 +36,7 @@ class ServerLayout:
 
     @classmethod
     def of(cls, settings: Settings) -> "ServerLayout":
+        """The layout for these settings on this machine."""
         engines, cores = len(settings.devices), usable_cores()
         has_gpu = settings.devices[0] != "cpu" and any(Path("/dev", n).exists() for n in ("nvidiactl", "dxg"))
         workers = settings.workers or default_workers(cores, engines, has_gpu)
@@ -44,11 +47,12 @@ class ServerLayout:
 
     @property
     def counter_bytes(self) -> int:
-        """One more account than there are models holds the pulses."""
+        """The size of the counters. One slot beyond the models' holds the heartbeats."""
         return math.ceil((MAX_MODELS + 1) * (self.workers + self.engines) * COUNTER_ROW_BYTES / _MIB) * _MIB
 
     @property
     def pinned(self) -> slice:
+        """The part that engines page-lock: all workers' pools."""
         return slice(self.pool_offset(0), self.pool_offset(self.workers))
 
     @property
@@ -63,12 +67,12 @@ class ServerLayout:
 
 
 def default_workers(cores: int, engines: int, has_gpu: bool) -> int:
-    """With no GPU, the models need most of the cores themselves."""
+    """The number of workers if --workers is not given. With no GPU, most cores are left to the models."""
     return max(1, min(cores * (7 if has_gpu else 2) // 8, _MAX_WORKERS_PER_ENGINE * engines))
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """By the affinity mask, and by the CPU quota of this process's cgroup and of those above it."""
+    """Counts the cores allowed by the affinity mask, and by the CPU quotas of this cgroup and its parents."""
     limits, mount = [len(os.sched_getaffinity(0))], root / "sys/fs/cgroup"
     files = [(mount / "cpu/cpu.cfs_quota_us", mount / "cpu/cpu.cfs_period_us")]
     with suppress(OSError):

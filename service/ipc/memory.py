@@ -15,7 +15,8 @@ SERVER_BLOCK = -1
 
 
 class Region(NamedTuple):
-    """A part of a client's file in /dev/shm. `path` leads to the descriptor that the supervisor holds."""
+    """A client's registered part of a file in /dev/shm. `path` leads to the supervisor's descriptor for
+    it."""
 
     serial: int
     name: str
@@ -26,7 +27,7 @@ class Region(NamedTuple):
 
 
 class SharedTensor(NamedTuple):
-    """`block` is a region's serial, or OWN_BLOCK."""
+    """Where a tensor lies in shared memory. `block` is a region's serial, or SERVER_BLOCK."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -36,7 +37,8 @@ class SharedTensor(NamedTuple):
 
 
 class SharedMemory:
-    """A region's mapping lasts until the last array that lies in it is gone."""
+    """One process's mappings of the server's block and of clients' regions. A region's mapping lasts until
+    the last array that lies in it is gone."""
 
     def __init__(self, descriptor: int) -> None:
         self.mapping = mmap.mmap(descriptor, 0)
@@ -45,7 +47,8 @@ class SharedMemory:
         self._addresses = {SERVER_BLOCK: self.bytes.ctypes.data}
 
     def set_regions(self, regions: Collection[Region]) -> None:
-        """Maps those that are new, and forgets all others. One that its client has cut short is left out."""
+        """Maps the regions that are new, and forgets those not listed. One that its client has truncated is
+        left out."""
         blocks = {SERVER_BLOCK: self.bytes}
         for region in regions:
             with suppress(OSError, ValueError):
@@ -55,15 +58,17 @@ class SharedMemory:
         self._addresses = {serial: block.ctypes.data for serial, block in blocks.items()}
 
     def raw(self, tensor: SharedTensor) -> Array:
+        """A tensor's bytes, without a copy."""
         return self.blocks[tensor.block][tensor.offset : tensor.offset + tensor.nbytes]
 
     def view(self, tensor: SharedTensor) -> Array:
+        """A tensor as an array, without a copy unless it holds strings."""
         if tensor.dtype == STRINGS:
             return from_bytes(self.raw(tensor).data, tensor.dtype, tensor.shape)
         return np.ndarray(tensor.shape, tensor.dtype, self.blocks[tensor.block], tensor.offset)
 
     def locate(self, array: Array) -> SharedTensor | None:
-        """Where it lies, if an engine can use it there."""
+        """Finds where an array lies in shared memory. Returns None unless an engine can use it in place."""
         if array.base is None or not (array.flags.c_contiguous and array.flags.aligned):
             return None
         address = array.ctypes.data

@@ -21,8 +21,11 @@ def aligned(nbytes: int) -> int:
 
 
 class FirstFitAllocator:
-    """First fit. Callers wait their turn for space, so a large request is not starved by small ones. Each
-    owner has one caller in that line, so one with a backlog does not starve the others."""
+    """Allocates ranges of a block, first fit.
+
+    Callers wait for space in order, so small requests do not starve a large one. Each owner has at most one
+    caller in that queue, so an owner with a backlog does not starve the others.
+    """
 
     def __init__(self, start: int, capacity_bytes: int) -> None:
         self.start, self.capacity_bytes, self.used_bytes = start, capacity_bytes, 0
@@ -32,6 +35,7 @@ class FirstFitAllocator:
         self._freed = asyncio.Event()
 
     def try_allocate(self, nbytes: int) -> int | None:
+        """Returns the offset of `nbytes`, or None if no gap is large enough."""
         for index, (start, end) in enumerate(self._gaps):
             if end - start >= nbytes:
                 self._gaps[index : index + 1] = [(start + nbytes, end)] if end - start > nbytes else []
@@ -40,7 +44,7 @@ class FirstFitAllocator:
         return None
 
     async def allocate(self, nbytes: int, owner: Hashable = None) -> int:
-        """The offset of `nbytes`, which must be at most the capacity."""
+        """Waits for `nbytes`, which must be at most the capacity, and returns their offset."""
         async with self._owner_locks.setdefault(owner, asyncio.Lock()), self._lock:
             while (offset := self.try_allocate(nbytes)) is None:
                 self._freed.clear()
@@ -61,7 +65,8 @@ class FirstFitAllocator:
 
 
 class MemoryLease:
-    """One request's memory. It is given back once both its handler and the engine have let go."""
+    """A reference count on one request's memory. It is freed once the handler and the engine have both
+    released it."""
 
     def __init__(self) -> None:
         self.heap_bytes, self._holders = 0, 1
@@ -77,8 +82,11 @@ class MemoryLease:
 
 
 class MemoryPools:
-    """The page-locked pool is the quick one. The overflow takes what does not fit there, and the heap what
-    has no place yet: bodies that are compressed or chunked, and answers that a client has not read."""
+    """A worker's three kinds of request memory.
+
+    The page-locked pool is the fastest. The overflow takes what does not fit there. The heap takes what has
+    no place yet: bodies that are compressed or chunked, and responses that a client has not read.
+    """
 
     def __init__(self, memory: SharedMemory, layout: ServerLayout, worker: int) -> None:
         self.memory, self.heap_bytes = memory, 0
@@ -87,12 +95,14 @@ class MemoryPools:
         self._has_overflowed = True
 
     def for_body(self, nbytes: int, lease: MemoryLease) -> int | None:
-        """Bodies leave a quarter of the pool alone, so slow uploads cannot crowd out the outputs."""
+        """Allocates page-locked memory for a body, or returns None. Bodies leave a quarter of the pool free,
+        so that slow uploads cannot crowd out the outputs."""
         is_room = 4 * (self._pinned.used_bytes + nbytes) <= 3 * self._pinned.capacity_bytes
         return self._allocate_pinned(aligned(nbytes), lease) if is_room else None
 
     async def for_tensors(self, nbytes: int, waiting_bytes: int, owner: Hashable, lease: MemoryLease) -> int:
-        """`waiting_bytes` stay on the heap for as long as this has to wait."""
+        """Allocates memory for tensors, waiting for the overflow if the pool is full. `waiting_bytes` are
+        charged to the heap, where they stay during that wait."""
         if (offset := self._allocate_pinned(nbytes, lease)) is not None:
             return offset
         if nbytes > self._overflow.capacity_bytes:
@@ -106,7 +116,8 @@ class MemoryPools:
         return offset
 
     def charge(self, nbytes: int, lease: MemoryLease) -> None:
-        """For bytes on the heap. Raises RequestError if other requests have used up the budget."""
+        """Counts bytes on the heap against the budget. Raises RequestError if other requests have used it
+        up."""
         self.require_room(lease)
         if nbytes and not lease.heap_bytes:
             lease.releases.append(partial(self._refund, lease))
@@ -114,6 +125,7 @@ class MemoryPools:
         self.heap_bytes += nbytes
 
     def require_room(self, lease: MemoryLease) -> None:
+        """Raises RequestError if other requests have used up the heap's budget."""
         if self.heap_bytes - lease.heap_bytes >= self._overflow.capacity_bytes:
             raise unavailable("the server's memory for requests is full")
 

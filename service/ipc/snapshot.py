@@ -1,4 +1,4 @@
-"""What the supervisor knows of an engine's models, as its messages change them."""
+"""The supervisor's record of an engine's models, updated from the engine's reports."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,22 +11,24 @@ from service.models.source import ModelSource
 
 @dataclass(frozen=True)
 class EngineSnapshot:
-    """It never changes, so any thread may read it."""
+    """An engine's models and GPU at one moment. It is immutable, so any thread may read it."""
 
     models: Mapping[ModelKey, ModelInfo] = field(default_factory=dict)
     gpu: GpuState | None = None
 
     @property
     def newest(self) -> dict[ModelKey, ModelInfo]:
-        """Without those that a reload has replaced, and that only finish their requests."""
+        """The models, without those that a reload has replaced and that are only finishing their requests."""
         keys = {key.labels: key for key in sorted(self.models, key=lambda key: key.serial)}
         return {key: self.models[key] for key in keys.values()}
 
     def after(self, change: ChangeApplied) -> "EngineSnapshot":
+        """The snapshot after a load or an unload."""
         kept = {key: info for key, info in self.models.items() if key not in change.removed}
         return EngineSnapshot({**kept, **change.added}).with_gpu(change.gpu)
 
     def with_shape(self, shape: ShapePlanned) -> "EngineSnapshot":
+        """The snapshot after a new shape was planned."""
         info = self.models[shape.model]
         kept = (program for program in info.plan.later_programs if program.shapes != shape.evicted)
         info = replace(info, plan=replace(info.plan, later_programs=(*kept, shape.program)))
@@ -34,7 +36,8 @@ class EngineSnapshot:
         return EngineSnapshot({**self.models, shape.model: info}).with_gpu(gpu)
 
     def with_gpu(self, gpu: GpuState | None) -> "EngineSnapshot":
-        """Every plan on the GPU shows its memory and its L2."""
+        """The snapshot with a new GPU state, whose memory and L2 policy are copied into each plan on that
+        GPU."""
         models = dict(self.models)
         for key, info in self.models.items():
             if gpu and info.plan.device == gpu.name:
@@ -43,7 +46,7 @@ class EngineSnapshot:
 
 
 def served_model(key: ModelKey, source: ModelSource, infos: Sequence[ModelInfo]) -> ServedModel:
-    """From what each engine says of the model."""
+    """Builds the workers' description of a model from each engine's report of it."""
     info, first = infos[0], int(infos[0].mergeable)
     outputs: dict[tuple[Dims, ...], Mapping[str, Dims]] = {
         tuple(port.dims[first:] for port in program.inputs.values()): {

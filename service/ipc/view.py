@@ -12,8 +12,8 @@ from service.protocol.errors import RequestError, unavailable
 
 
 class ModelKey(NamedTuple):
-    """One load of one version. A reload gets another `serial`, so that both can run for a while, and keeps
-    its `slot` in the ledger."""
+    """Identifies one load of one version of a model. A reload gets a new `serial`, so that both can run for a
+    while, and keeps its `slot` in the counters."""
 
     name: str
     version: str
@@ -22,6 +22,7 @@ class ModelKey(NamedTuple):
 
     @property
     def labels(self) -> tuple[str, str]:
+        """The values of the metrics' `model` and `version` labels."""
         return self.name, self.version
 
     def __str__(self) -> str:
@@ -30,8 +31,11 @@ class ModelKey(NamedTuple):
 
 @dataclass(frozen=True)
 class ServedModel:
-    """`outputs` has the shapes that each planned set of input shapes gives, both without the batch axis if
-    the model is `mergeable`. Only those outputs can have a place in shared memory."""
+    """What a worker needs to serve a model.
+
+    `outputs` maps each planned set of input shapes to its output shapes, both without the batch axis if the
+    model is `mergeable`. Only those outputs can have a place in shared memory.
+    """
 
     key: ModelKey
     signature: Signature
@@ -48,7 +52,8 @@ class ServedModel:
 
 @dataclass(frozen=True)
 class ServerView:
-    """`versions` has each name's keys in rising order. Those that are not `loaded` are still loading."""
+    """The server's models, regions and health. `versions` has each name's keys in rising order, and those
+    that are not in `loaded` are still loading."""
 
     versions: Mapping[str, Sequence[ModelKey]] = field(default_factory=dict)
     loaded: Mapping[ModelKey, ServedModel] = field(default_factory=dict)
@@ -57,7 +62,7 @@ class ServerView:
     draining: bool = False
 
     def find(self, name: str, version: str | None = None) -> ModelKey:
-        """With no version, the highest."""
+        """Looks up a model's key, by default that of its highest version. Raises a 404 if there is none."""
         if not (keys := self.versions.get(name)):
             raise RequestError(404, f"there is no model {name[:100]!r}; the models are {list(self.versions)}")
         if not (found := [key for key in keys if version in (None, key.version)]):
@@ -67,6 +72,7 @@ class ServerView:
         return found[-1]
 
     def model(self, name: str, version: str | None = None) -> ServedModel:
+        """Looks up a loaded model. Raises a 404 if there is none, or a 503 while it is loading."""
         if not (model := self.loaded.get(self.find(name, version))):
             raise unavailable("the model is loading")
         return model

@@ -1,5 +1,5 @@
-"""What a worker and an engine say to each other. A frame is a JSON list, and the bytes of any outputs
-that had no place in shared memory."""
+"""The request and reply messages between a worker and an engine. A frame is a JSON list, followed by the
+bytes of any outputs that had no place in shared memory."""
 
 import struct
 from collections.abc import Mapping
@@ -17,9 +17,12 @@ _LENGTHS = struct.Struct("<IQ")
 
 
 class Infer(NamedTuple):
-    """`model` is a key's serial. `rows` is None for a request that must run alone, as it is. An output whose
-    size is not known ahead has no shared tensor. With a `cut`, the one input's bytes are a JPEG.
-    `sent_at` is by `perf_counter`, which on Linux is the same in every process."""
+    """Asks an engine to run a model on tensors in shared memory.
+
+    `model` is a key's serial. `rows` is None for a request that must run alone and unsplit. An output whose
+    size is not known ahead has no shared tensor. With a `cut`, the one input's bytes are a JPEG. `sent_at` is
+    from `perf_counter`, which on Linux is the same in every process.
+    """
 
     id: int
     model: int
@@ -31,13 +34,13 @@ class Infer(NamedTuple):
 
 
 class Cancel(NamedTuple):
-    """It is ignored once the request has started."""
+    """Asks an engine to drop a request. It is ignored once the request has started."""
 
     id: int
 
 
 class Reply(NamedTuple):
-    """After it, the engine no longer touches the request's shared memory."""
+    """An engine's answer to a request. After it, the engine no longer touches the request's shared memory."""
 
     id: int
     outcome: Literal["ok", "invalid", "cancelled", "failed", "undecodable"]
@@ -57,7 +60,7 @@ def encode_reply(reply: Reply) -> bytes:
 
 
 class FrameDecoder:
-    """Of one stream, whose frames come in any pieces."""
+    """Decodes the frames of one stream, however their bytes are split across reads."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
@@ -101,7 +104,7 @@ def _tensors(named: Mapping[str, Any]) -> dict[str, Any]:
 def _reply(blob: bytearray, number: int, outcome: Any, message: str, layout: Any) -> Reply:
     outputs, start = {}, 0
     for name, dtype, shape, nbytes in layout:
-        # A slice is a copy, which is aligned for its type.
+        # Slicing a bytearray copies it, and the copy is aligned for its type.
         own = blob[start : (start := start + nbytes)] if layout[1:] else blob
         outputs[name] = from_bytes(memoryview(own), dtype, tuple(shape))
     return Reply(number, outcome, message, outputs)

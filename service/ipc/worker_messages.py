@@ -1,4 +1,5 @@
-"""What the supervisor and a worker ask of each other. A View is a question too, answered once it holds."""
+"""The calls between the supervisor and a worker. A ServerView is one too, answered once the worker uses
+it."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from service.ipc.view import ModelKey, ServerView
 
 @dataclass(frozen=True)
 class StartWorker:
-    """To a worker, before all else."""
+    """The supervisor's first call to a worker, which starts its servers."""
 
     index: int
     settings: Settings
@@ -24,45 +25,57 @@ class StartWorker:
 
 @dataclass(frozen=True)
 class WaitUntilUnused:
-    """To a worker. It answers once no request uses the models or regions with these serials."""
+    """Asks a worker to answer once no request uses the models or regions with these serials."""
 
     serials: Collection[int]
 
 
 @dataclass(frozen=True)
 class Drain:
-    """To a worker. It answers once it has no request left."""
+    """Asks a worker to answer once it has no request left."""
 
 
 @dataclass(frozen=True)
 class Scrape:
+    """Asks the supervisor for the metrics, in the format that an Accept header chooses."""
+
     accept: str
 
 
 @dataclass(frozen=True)
 class GetPlan:
+    """Asks the supervisor for a model's plan, by default on the first device that has it."""
+
     model: ModelKey
     device: str | None
 
 
 @dataclass(frozen=True)
 class GetStatus:
+    """Asks the supervisor for one of the status page's documents."""
+
     part: Literal["plans", "traffic"]
 
 
 @dataclass(frozen=True)
 class ListRepositories:
+    """Asks the supervisor for the repositories' index."""
+
     only_ready: bool
 
 
 @dataclass(frozen=True)
 class ChangeModel:
+    """Asks the supervisor to load or unload a repository's model."""
+
     action: Literal["load", "unload"]
     name: str
 
 
 @dataclass(frozen=True)
 class RegisterRegion:
+    """Asks the supervisor to register a client's shared memory."""
+
     name: str
     key: str
     offset: int
@@ -71,7 +84,7 @@ class RegisterRegion:
 
 @dataclass(frozen=True)
 class UnregisterRegion:
-    """With no name, all of them."""
+    """Asks the supervisor to unregister a region, or all of them if `name` is None."""
 
     name: str | None
 

@@ -1,4 +1,4 @@
-"""Prometheus metrics, read at each scrape. No label takes its value from a request."""
+"""Collects the Prometheus metrics at each scrape. No label takes its value from a request."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,7 +19,7 @@ from service.ipc.view import ModelKey
 from service.metrics import plan_metrics, triton_metrics
 from service.metrics.series import MODEL, PREFIX, SERIES, Sample, families, family
 
-# The ledger's cells, by a metric's name and the value of its own label.
+# The counters' cells, by a metric's name and the value of its own label.
 _CELLS: dict[tuple[str, ...], int] = {
     **{("requests", outcome): cell for outcome, cell in counters.OUTCOMES.items()},
     ("pictures", "gpu"): counters.GPU_IMAGES,
@@ -45,7 +45,7 @@ class MetricsSource(Protocol):
 
 
 class MetricsCollector:
-    """A model's series begin when it is loaded, and end when it is unloaded."""
+    """The server's Prometheus collector. A model's series begin at its load and end at its unload."""
 
     def __init__(self, source: MetricsSource, counts: SharedCounters, with_triton_names: bool) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -56,6 +56,7 @@ class MetricsCollector:
         ProcessCollector(registry=self.registry)
 
     def planned(self, shape: ShapePlanned) -> None:
+        """Counts a shape that an engine planned after load."""
         self._late.count(shape)
 
     def traffic(self) -> list[dict[str, Any]]:
@@ -92,7 +93,7 @@ class MetricsCollector:
 
 
 class _LateShapes:
-    """What the engines report of shapes that came after load."""
+    """The metrics of shapes that were planned after load."""
 
     def __init__(self) -> None:
         self._models: set[tuple[str, str]] = set()
@@ -110,6 +111,7 @@ class _LateShapes:
             self._convolutions.labels(*model, step.choice.provider, kind).inc(len(step.convolutions))
 
     def collect(self, models: set[tuple[str, str]]) -> Iterator[Metric]:
+        """Yields the series of these models, and drops those of any other."""
         gone, self._models = self._models - models, models
         for model in models:
             self._seconds.labels(*model)

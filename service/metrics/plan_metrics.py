@@ -11,7 +11,7 @@ from service.metrics.series import Sample
 
 
 def samples(snapshot: EngineSnapshot) -> Iterator[Sample]:
-    """Models on one device repeat that device's."""
+    """Yields the samples of one engine's plans. A device's are repeated for each model on it."""
     if gpu := snapshot.gpu:
         yield from _of_device(gpu.name, gpu.l2, gpu.memory)
     for key, info in snapshot.newest.items():

@@ -23,6 +23,8 @@ Sample = tuple[tuple[str, ...], float]
 
 
 class Series(NamedTuple):
+    """A metric's help text, labels and type."""
+
     meaning: str
     labels: tuple[str, ...] = ()
     kind: Literal["gauge", "counter", "histogram"] = "gauge"
@@ -37,7 +39,8 @@ PLANS = {
     "conv_workspace_bytes": Series("The workspace that a convolution's kernel needs", _LAYER),
     "host_node_info": Series("A node that ONNX Runtime runs, in a model on the GPU", (*MODEL, "node", "op")),
     "precision_error": Series(
-        "The error against ONNX Runtime at load, also of a precision that gave way", (*MODEL, "precision")
+        "The error against ONNX Runtime at load, also of a precision that failed the check",
+        (*MODEL, "precision"),
     ),
     "precision_fallback": Series("1 if it runs in tf32 because the precision asked for failed", MODEL),
     "rejected_kernels": Series("Candidates that failed the tuner's checks", (*MODEL, "reason")),
@@ -49,8 +52,10 @@ MEMORY = {
     "memory_predicted_bytes": Series("What all models take, beyond the context and the libraries", _DEVICE),
     "memory_limit_bytes": Series("--memory-limit, if it is set", _DEVICE),
     "memory_given_up": Series("1 if it gave up workspace or buckets to fit that limit", (*MODEL, "what")),
-    "max_batch_size": Series("The most rows in one run, after what the memory limit took", MODEL),
-    "device_allocations": Series("Since the engine started; only a load or a new shape adds any", _DEVICE),
+    "max_batch_size": Series("The maximum rows in a batch, after any cut to fit the memory limit", MODEL),
+    "device_allocations": Series(
+        "Device allocations since the engine started; only a load or a new shape adds any", _DEVICE
+    ),
 }
 LATER_SHAPES = {
     "cached_shapes": Series("Shapes that came after load, and are planned now", MODEL),
@@ -75,7 +80,7 @@ L2 = {
     "l2_pinned_bytes": Series(
         "A model's share of the set-aside, for weights and for the shared activations", (*_PLACED, "what")
     ),
-    "l2_largest_pinned_batch": Series("Pinning is let go for larger batches", _PLACED),
+    "l2_largest_pinned_batch": Series("The largest batch size that runs pinned", _PLACED),
     "l2_measured_gain_ratio": Series(
         "The share of the time that the best scheme saves with a warm or swept cache; negative for a loss",
         (*_PLACED, "batch", "cache"),
@@ -95,7 +100,7 @@ TRAFFIC = {
         MODEL,
         "counter",
     ),
-    "pictures": Series("Pictures decoded, by the gpu or the cpu", (*MODEL, "decoder"), "counter"),
+    "pictures": Series("Images decoded, by the gpu or the cpu", (*MODEL, "decoder"), "counter"),
 }
 PROCESSES = {
     "ready": Series("1 if the server takes requests"),
@@ -109,13 +114,13 @@ SERIES = PLANS | MEMORY | LATER_SHAPES | L2 | TRAFFIC | PROCESSES | GPU
 
 
 def family(name: str) -> Any:
-    """With no samples yet."""
+    """Makes an empty metric family for a series."""
     meaning, labels, kind = SERIES[name]
     return _FAMILIES[kind](f"{PREFIX}_{name}", meaning, labels=labels)
 
 
 def families(samples: Iterable[Sample]) -> Iterable[Metric]:
-    """Of samples with the same name and labels, the last stands."""
+    """Groups samples into metric families. Of samples with the same name and labels, the last wins."""
     found: dict[str, Any] = {}
     for (name, *labels), value in dict(samples).items():
         if name not in found:

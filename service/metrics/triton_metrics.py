@@ -1,4 +1,4 @@
-"""The same counts under the names and units of Triton Inference Server, for its dashboards."""
+"""Exports the counters under the names and units of Triton Inference Server, for its dashboards."""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -39,7 +39,7 @@ GPU_READINGS = {
 def families(
     models: Mapping[tuple[str, str], Array], readings: Mapping[str, Mapping[str, float]]
 ) -> Iterator[Metric]:
-    """`readings` are by a GPU's UUID."""
+    """Yields Triton's metrics, from each model's totals and the NVML `readings` by GPU UUID."""
     for name, (meaning, count) in COUNTS.items():
         family = UnknownMetricFamily(name, meaning, labels=MODEL)
         for model, totals in models.items():

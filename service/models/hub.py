@@ -16,6 +16,8 @@ _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
 
 @dataclass(frozen=True)
 class HubReference:
+    """A parsed `hf:` argument. `name` is the repository's name without its owner."""
+
     repo: str
     name: str
     file: str | None
@@ -29,7 +31,8 @@ class HubReference:
 
 
 def download(reference: HubReference) -> tuple[Path, Path]:
-    """The ONNX file or the ResNet's folder, and the folder of its side files. Offline, the cache serves."""
+    """Downloads a model, or finds it in the cache when offline. Returns the ONNX file or the ResNet's folder,
+    and the folder of its side files."""
     side_files = {name: _fetch(reference, name) for name in _SIDE_FILES}
     config = side_files["config.json"]
     buildable = not reference.file and config and is_resnet(read_json_object(config))
@@ -50,6 +53,7 @@ def download(reference: HubReference) -> tuple[Path, Path]:
 
 
 def _fetch(reference: HubReference, name: str) -> Path | None:
+    """Downloads one file, or returns None if the repository lacks it."""
     from huggingface_hub import errors, hf_hub_download  # slow to import, and only the hub needs it
 
     try:

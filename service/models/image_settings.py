@@ -1,4 +1,4 @@
-"""How a picture becomes a model's input, from the files that are published beside models."""
+"""Reads a model's image settings from the files that transformers and timm publish beside it."""
 
 from pathlib import Path
 from typing import Any
@@ -8,12 +8,12 @@ from service.config.image import ImageSettings, Resample
 from service.config.text_files import read_json_object
 
 _PILLOW_ORDER: tuple[Resample, ...] = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
-# From this size up, transformers' ConvNeXt processor stretches the picture and crops nothing.
+# From this size up, transformers' ConvNeXt processor stretches the image and crops nothing.
 _CONVNEXT_STRETCHES_FROM = 384
 
 
 def read_image_settings(folder: Path, own: ImageSettings) -> ImageSettings:
-    """Keys that `own` sets, from the config file, win over the folder's."""
+    """Reads the image settings in a folder. Keys that `own` sets, from the config file, win over them."""
     path = folder / "preprocessor_config.json"
     try:
         if processor := read_json_object(path):

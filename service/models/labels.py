@@ -10,7 +10,8 @@ _IMAGENET = Path(__file__).with_name("imagenet_labels.txt")
 
 
 def read_labels(folder: Path, own: Path | list[str] | None) -> dict[int, str]:
-    """By class index. `own`, from the config file, wins over labels.txt, and that over config.json."""
+    """Reads the labels by class index. `own`, from the config file, wins over labels.txt, and that over
+    config.json."""
     if isinstance(own, list):
         return dict(enumerate(own))
     if own or (folder / "labels.txt").exists():
@@ -29,7 +30,7 @@ def read_labels(folder: Path, own: Path | list[str] | None) -> dict[int, str]:
 
 
 def _read_lines(path: Path) -> dict[int, str]:
-    """One for each line. A blank line among them is a class without a name, and keeps its index."""
+    """Reads one label from each line. A blank line is a class without a name, and keeps its index."""
     if not (text := read_text(path).rstrip()):
         raise UserError(f"{path} is empty; give one label on each line")
     return dict(enumerate(line.strip() for line in text.split("\n")))

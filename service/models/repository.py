@@ -10,11 +10,13 @@ from service.models.triton_config import FILE_NAME, TritonConfig
 
 
 def versions_in(folder: Path) -> list[int]:
-    """As in Triton, a folder whose name is no number, or starts with a zero, is no version."""
+    """Lists a model's versions. As in Triton, a folder counts only if its name is a number with no leading
+    zero."""
     return sorted(int(path.name) for path in _folders(folder) if re.fullmatch(r"[1-9][0-9]{0,17}", path.name))
 
 
 def is_model_folder(path: Path) -> bool:
+    """Whether a folder is one model of a repository: it has a config.pbtxt, or a version with a model."""
     return (path / FILE_NAME).exists() or any(
         (path / str(version) / name).exists()
         for version in versions_in(path)
@@ -23,7 +25,7 @@ def is_model_folder(path: Path) -> bool:
 
 
 def is_repository(path: Path) -> bool:
-    """An empty folder is one, whose models may come later."""
+    """Whether a folder is a model repository. An empty one is, since its models may come later."""
     if (
         not path.is_dir()
         or is_model_folder(path)
@@ -35,7 +37,7 @@ def is_repository(path: Path) -> bool:
 
 
 def model_folders(repositories: Iterable[Path]) -> dict[str, Path]:
-    """By name, as they are on disk now."""
+    """Lists the repositories' model folders by name, as they are on disk now."""
     found: dict[str, Path] = {}
     for folder in (folder for repository in repositories for folder in _folders(repository)):
         if is_model_folder(folder) and found.setdefault(folder.name, folder) != folder:
@@ -44,7 +46,7 @@ def model_folders(repositories: Iterable[Path]) -> dict[str, Path]:
 
 
 def served_versions(folder: Path, config: TritonConfig) -> dict[str, Path]:
-    """Each version's ONNX file, or else its folder, which may hold a ResNet's safetensors."""
+    """Maps each version to serve to its ONNX file, or else to its folder of ResNet safetensors."""
     if config.other_backend:
         raise ModelError(f"{folder.name} is for Triton's {config.other_backend}, and convserve runs ONNX")
     found = {}
@@ -65,7 +67,8 @@ def _folders(path: Path) -> list[Path]:
 
 
 def _entries(path: Path) -> list[Path]:
-    """Without the hidden ones, such as those that Kubernetes adds to a volume, and a file system's own."""
+    """Lists a folder, without lost+found and hidden entries such as those that Kubernetes adds to a
+    volume."""
     try:
         names = sorted(entry.name for entry in path.iterdir())
     except (FileNotFoundError, NotADirectoryError):

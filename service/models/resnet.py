@@ -1,4 +1,4 @@
-"""An ONNX graph for a transformers or timm ResNet, from its config.json and its safetensors."""
+"""Builds an ONNX graph for a transformers or timm ResNet, from its config.json and its safetensors."""
 
 import re
 from collections.abc import Sequence
@@ -30,10 +30,12 @@ _Layer = tuple[str, str, int]
 
 
 def is_resnet(config: dict[str, Any]) -> bool:
+    """Whether a config.json describes a ResNet that can be built here."""
     return config.get("model_type") == "resnet" or bool(_TIMM_NAME.fullmatch(str(config.get("architecture"))))
 
 
 def build_resnet(folder: Path, image_size: tuple[int, int]) -> onnx.ModelProto:
+    """Builds the model in a folder. Raises ModelError unless the weights match the config exactly."""
     config, path = read_json_object(folder / "config.json"), folder / WEIGHTS_FILE
     try:
         refuse_lfs_pointer(path)
@@ -90,6 +92,8 @@ def _timm(builder: "_ResNetBuilder", config: dict[str, Any]) -> None:
 
 
 class _ResNetBuilder:
+    """Collects a ResNet's nodes, and tracks which of its weights are still `unused`."""
+
     def __init__(self, tensors: dict[str, Array]) -> None:
         self.unused = tensors
         self._used: dict[str, Array] = {}

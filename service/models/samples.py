@@ -15,7 +15,7 @@ from gpu.plan.tasks import MOST_ELEMENTS
 
 
 def fit_shapes(shapes: InputShapes, signature: Signature) -> InputShapes:
-    """A shape may leave out the batch axis."""
+    """Checks a --shape against the model's inputs, and adds the batch axis where it was left out."""
     specs = signature.inputs
     if len(shapes) != len(specs):
         names = ", ".join(spec.name for spec in specs)
@@ -32,7 +32,7 @@ def is_tensor_file(path: Path) -> bool:
 
 
 def read_tensors(path: Path, signature: Signature) -> dict[str, Array]:
-    """An .npy file for a model with one input, or an .npz file with an array for each by its name."""
+    """Reads a sample: an .npy file for a model with one input, or an .npz file with each input by name."""
     specs = signature.inputs
     try:
         with path.open("rb") as file:
@@ -56,7 +56,8 @@ def read_tensors(path: Path, signature: Signature) -> dict[str, Array]:
 
 
 def _as_input(array: Array, spec: TensorSpec, path: Path) -> Array:
-    """Floats may change their width, and whole numbers their type, as long as they keep their values."""
+    """Converts an array to an input's type and shape. Floats may change their width, and whole numbers their
+    type, as long as they keep their values."""
     kind = np.dtype(spec.dtype).kind
     if array.dtype.kind in {"f": "biuf", "O": "U"}.get(kind, "biu") and array.size:
         with np.errstate(over="ignore"):

@@ -1,4 +1,4 @@
-"""From a MODEL argument to files on this machine."""
+"""Resolves MODEL arguments to files on this machine."""
 
 import logging
 import os
@@ -28,8 +28,8 @@ _RESNET_SIZE = (224, 224)
 
 @dataclass(frozen=True)
 class ModelSource:
-    """`path` is an ONNX file, or a folder of ResNet safetensors. One from a repository is `versioned`, and
-    may have `ignored_fields` in its config.pbtxt."""
+    """One version of a model, with its files and settings. `path` is an ONNX file, or a folder of ResNet
+    safetensors. A model from a repository is `versioned`, and its config.pbtxt may have `ignored_fields`."""
 
     name: str
     path: Path
@@ -42,6 +42,7 @@ class ModelSource:
 
     @property
     def title(self) -> str:
+        """Its name in messages, with the version if it is from a repository."""
         return f"{self.name}/{self.version}" if self.versioned else self.name
 
     def read(self) -> onnx.ModelProto:
@@ -51,7 +52,7 @@ class ModelSource:
 
 
 def resolve_models(arguments: Sequence[str], settings: Settings) -> list[ModelSource]:
-    """With no arguments: the config file's models, or else the default one."""
+    """Resolves the MODEL arguments. With none, it takes the config file's models, or else the default one."""
     configured = {name: model.source for name, model in settings.models.items() if model.source}
     folders = model_folders(repositories := repositories_among(arguments))
     others = [text for text in arguments if _absolute(text) not in repositories]
@@ -66,6 +67,7 @@ def resolve_models(arguments: Sequence[str], settings: Settings) -> list[ModelSo
 
 
 def resolve_one(argument: str, settings: Settings, command: str) -> ModelSource:
+    """Resolves the argument of a command that takes exactly one model."""
     first, *others = sources = resolve_models(
         [argument], settings.model_copy(update={"model_control": False})
     )
@@ -80,7 +82,8 @@ def repositories_among(arguments: Sequence[str]) -> list[Path]:
 
 
 def resolve_versions(name: str, folder: Path, settings: Settings) -> list[ModelSource]:
-    """Of a model's folder in a repository. Labels and image settings may be in it, or in a version's."""
+    """Resolves the versions to serve of a repository's model. Labels and image settings may be in the model's
+    folder or in a version's."""
     config, sources = read_triton_config(folder), []
     own = settings.for_model(name, config.settings)
     for version, where in served_versions(folder, config).items():
@@ -94,7 +97,7 @@ def resolve_versions(name: str, folder: Path, settings: Settings) -> list[ModelS
 
 
 def _first_with(folders: Sequence[Path], *files: str) -> Path:
-    """Or else the first."""
+    """Finds the first folder that has one of the files, tried in order. It defaults to the first folder."""
     return next((f for name in files for f in folders if (f / name).exists()), folders[0])
 
 
@@ -110,7 +113,7 @@ def _check_names(names: Sequence[str], settings: Settings) -> None:
 
 
 def _to_load(folders: Mapping[str, Path], settings: Settings) -> dict[str, Path]:
-    """Those that --load-model names, or else all but those for Triton's other backends."""
+    """Picks the folders that --load-model names, or else all but those for Triton's other backends."""
     for name in settings.load_model:
         if name not in folders:
             raise UserError(f"--load-model names {name!r}, but the repositories have {list(folders)}")
@@ -127,6 +130,7 @@ def _absolute(where: str) -> Path:
 
 
 def _split(argument: str) -> tuple[str, str]:
+    """Splits an argument into the model's name and its location."""
     name, equals, where = argument.partition("=")
     if equals and "/" not in name and not Path(argument).exists():
         return name, where
@@ -155,6 +159,7 @@ def _resolve(name: str, where: str, settings: Settings) -> list[ModelSource]:
 
 
 def _local(path: Path) -> tuple[Path, Path]:
+    """Finds the model at a local path, and the folder of its side files."""
     if not path.exists():
         raise ModelError(f"there is no {path}; give an ONNX file, a folder, or hf:OWNER/REPO")
     if not path.is_dir():

@@ -21,8 +21,8 @@ _PARTLY_USED = {name.partition(".")[0] for name in _USED if "." in name}
 
 @dataclass(frozen=True)
 class TritonConfig:
-    """`settings` are convserve's own, by their names. With no `specific` versions, the `latest` are served,
-    or all if that is None."""
+    """The parts of a config.pbtxt that convserve uses. `settings` has them under convserve's own names. With
+    no `specific` versions, the `latest` are served, or all if that is None."""
 
     settings: Mapping[str, Any] = field(default_factory=dict)
     model_file: str = "model.onnx"
@@ -32,10 +32,12 @@ class TritonConfig:
     ignored: tuple[str, ...] = ()
 
     def versions(self, present: Sequence[int]) -> Sequence[int]:
+        """Picks the versions to serve, by the version policy."""
         return sorted(set(self.specific)) or sorted(present)[-(self.latest or 0) :]
 
 
 def read_triton_config(folder: Path) -> TritonConfig:
+    """Reads a model folder's config.pbtxt, or returns the defaults if it has none."""
     if not (path := folder / FILE_NAME).exists():
         return TritonConfig()
     from tritonclient.grpc.model_config_pb2 import ModelConfig  # it imports gRPC, which is slow
@@ -79,6 +81,7 @@ def _file_name(name: str, path: Path) -> str:
 
 
 def _ignored(config: Any) -> tuple[str, ...]:
+    """Names the fields that are set and that convserve does not use."""
     names = []
     for descriptor, value in config.ListFields():
         if descriptor.name in _PARTLY_USED:

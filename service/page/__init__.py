@@ -23,12 +23,13 @@ Models = Sequence[tuple[ModelSource, ModelInfo]]
 
 
 def plans_document(models: Models, gpu: str) -> dict[str, Any]:
-    """All that the page shows but the traffic."""
+    """Builds the document with everything that the page shows, except the traffic."""
     return {"version": __version__, "gpu": gpu, "models": [_model(source, info) for source, info in models]}
 
 
 def render(report: Mapping[str, Any] | None) -> bytes:
-    """With no `report`, the page asks the server that sent it. Its policy lets no other code run or load."""
+    """Renders the page as one HTML file. With no `report`, it polls the server that sent it. Its Content
+    Security Policy lets no other code run or load."""
     style, script = (
         _read("style.css"),
         "\n".join(['"use strict";', *(_read(f"{name}.js") for name in _SCRIPTS)]),
@@ -47,6 +48,7 @@ def render(report: Mapping[str, Any] | None) -> bytes:
 
 
 def write_report(path: Path, models: Models, gpu: str) -> None:
+    """Writes the page to a file, with the plans embedded."""
     try:
         path.write_bytes(render(plans_document(models, gpu)))
     except OSError as error:

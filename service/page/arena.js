@@ -1,4 +1,4 @@
-// The activation arena: each buffer is as tall as its bytes, and as wide as its life.
+// The activation arena: each buffer is as tall as its bytes, and as wide as its lifetime.
 
 function arenaCard(program) {
   const steps = program.steps.length;

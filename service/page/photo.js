@@ -1,15 +1,15 @@
 // Trying a model on a photo.
 
 function photoCard(model) {
-  const picture = html("img", { alt: "", hidden: "", onerror: () => (picture.hidden = true) });
+  const preview = html("img", { alt: "", hidden: "", onerror: () => (preview.hidden = true) });
   const output = html("output", {}, quiet("Drop a photo here, or click to choose one."));
   let latest;
 
   async function send(file) {
     if (!file) return;
     latest = file;
-    URL.revokeObjectURL(picture.src);
-    Object.assign(picture, { src: URL.createObjectURL(file), hidden: false });
+    URL.revokeObjectURL(preview.src);
+    Object.assign(preview, { src: URL.createObjectURL(file), hidden: false });
     output.replaceChildren(quiet("Running…"));
     const lines = await runPhoto(model, file).catch((error) => [html("span", { class: "bad" }, error.message)]);
     if (latest === file) output.replaceChildren(...lines);
@@ -21,7 +21,7 @@ function photoCard(model) {
     if (event.type === "drop") send(event.dataTransfer.files[0]);
   };
   const input = html("input", { type: "file", accept: "image/*,.heic", onchange: () => send(input.files[0]) });
-  const box = html("label", { class: "drop", ondragover: hover(true), ondragleave: hover(false), ondrop: hover(false) }, input, picture, output);
+  const box = html("label", { class: "drop", ondragover: hover(true), ondragleave: hover(false), ondrop: hover(false) }, input, preview, output);
   return card("photo", "Try a photo", "", box);
 }
 

@@ -1,4 +1,4 @@
-// What each way to pin did to one bucket's time, at each size of the set-aside.
+// Charts each pinning scheme's effect on one bucket's time, at each size of the set-aside.
 
 const SCHEME_NAMES = {
   weights: "best weights", both: "weights and activations", activations: "activations",
@@ -9,7 +9,7 @@ const percent = (share) => `${share > 0 ? "+" : ""}${+(100 * share).toFixed(1)}%
 
 function pinningCard(l2, batch) {
   const same = (a, b) => ["kind", "set_aside_bytes", "weight_bytes"].every((key) => a[key] === b[key]);
-  // A finalist was measured twice, and the second time counts.
+  // The best schemes were measured twice, and the second measurement counts.
   const findings = l2.search.filter((one) => one.final || !l2.search.some((other) => other.final && same(one, other)));
   const points = findings
     .flatMap((finding) => finding.trials.filter((trial) => trial.batch === batch).map((trial) =>

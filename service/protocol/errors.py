@@ -1,14 +1,15 @@
-"""Why a request got no answer."""
+"""The errors that a request can end in, each with its HTTP status."""
 
 from typing import Literal
 
 Outcome = Literal["ok", "invalid", "rejected", "cancelled", "failed"]
-# Nobody receives this status. It is what proxies log for a client that has left.
+# The status that proxies log for a client that has disconnected. It is never sent.
 CLIENT_GONE = 499
 
 
 class RequestError(Exception):
-    """The message says what was wrong and what to send. `outcome` is how the metrics count it."""
+    """An error to send to the client. The message says what was wrong and what to send, and `outcome` is how
+    the metrics count it."""
 
     def __init__(self, status: int, message: str, outcome: Outcome = "invalid") -> None:
         super().__init__(message)
@@ -19,7 +20,7 @@ class RequestError(Exception):
 
 
 class UndecodableError(Exception):
-    """The GPU would not decode the picture. The worker then does."""
+    """The GPU could not decode an image, so the worker should decode it instead."""
 
 
 def client_too_slow(seconds: float) -> RequestError:
@@ -33,4 +34,5 @@ def server_failed() -> RequestError:
 
 
 def unavailable(cause: str, outcome: Outcome = "rejected") -> RequestError:
+    """Makes a 503 that tells the client to retry."""
     return RequestError(503, f"{cause}; try again shortly", outcome)

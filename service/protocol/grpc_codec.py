@@ -1,4 +1,4 @@
-"""Inference requests and answers over gRPC, in the message classes that tritonclient ships."""
+"""Parses and writes gRPC inference messages, using the message classes that tritonclient ships."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,7 @@ from service.protocol.tensors import DATATYPES, name_of, to_bytes
 
 
 def parse_request(message: Any, signature: Signature, regions: Regions) -> ParsedRequest:
+    """Parses a ModelInferRequest, and checks it against the model's signature."""
     inputs = [
         {
             "name": x.name,
@@ -34,6 +35,7 @@ def parse_request(message: Any, signature: Signature, regions: Regions) -> Parse
 
 
 def write_response(model: str, version: str, parsed: ParsedRequest, results: Mapping[str, Array]) -> Any:
+    """Builds the ModelInferResponse, with each output as raw bytes."""
     response = service_pb2.ModelInferResponse(model_name=model, model_version=version, id=parsed.id)
     for name, options in parsed.outputs.items():
         array = results[name]
@@ -48,7 +50,7 @@ def _values(parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _contents(tensor: Any) -> list[Any] | None:
-    """Those in a typed field, as JSON would have them."""
+    """Reads a tensor's typed `contents` as a flat list, as JSON would have it."""
     if not tensor.HasField("contents"):
         return None
     try:

@@ -1,4 +1,4 @@
-"""Inference requests and answers over HTTP: the Open Inference Protocol, with Triton's binary tensors."""
+"""Parses and writes HTTP inference bodies: the Open Inference Protocol, with Triton's binary tensors."""
 
 import codecs
 import math
@@ -20,7 +20,7 @@ HEADER_LENGTH = "Inference-Header-Content-Length"
 
 
 def json_length(header_length: str | None, body_bytes: int) -> int:
-    """How much of the body is JSON."""
+    """Returns how many bytes at the start of the body are JSON."""
     if header_length is None:
         return body_bytes
     if not (header_length.isdecimal() and len(header_length) < 20):
@@ -33,7 +33,7 @@ def json_length(header_length: str | None, body_bytes: int) -> int:
 def parse_request(
     body: memoryview, header_length: str | None, signature: Signature, regions: Regions
 ) -> ParsedRequest:
-    """Binary tensors stay where they are in the body."""
+    """Parses a body, and checks it against the model's signature. Binary tensors are not copied."""
     if (json_bytes := json_length(header_length, len(body))) == 0 and header_length is not None:
         return _parse_raw(body, signature)
     request = validated(_parse_json(body[:json_bytes]))
@@ -41,12 +41,13 @@ def parse_request(
 
 
 def write_response(model: str, version: str, parsed: ParsedRequest, results: Mapping[str, Array]) -> Response:
+    """Builds the response, with each output in JSON or binary as it was asked for."""
     outputs: list[dict[str, Any]] = []
     buffers: list[memoryview] = []
     for name, options in parsed.outputs.items():
         array = results[name]
         outputs.append({"name": name, "datatype": DATATYPES[name_of(array.dtype)], "shape": array.shape})
-        # Triton's C++ client takes any parameters for a promise of bytes in the body.
+        # An output in shared memory gets no parameters: Triton's C++ client would expect bytes in the body.
         if options.buffer is not None:
             continue
         if options.binary:
@@ -75,7 +76,7 @@ def _parse_json(text: memoryview) -> object:
 
 
 def _parse_raw(data: memoryview, signature: Signature) -> ParsedRequest:
-    """A body with no JSON is the one input's bytes, and its length gives the one dynamic axis."""
+    """Parses a body with no JSON as the one input's bytes. Its length gives the one dynamic axis."""
     spec = signature.inputs[0] if len(signature.inputs) == 1 else None
     if spec is None or spec.dims is None or spec.dims.count(DYNAMIC) > 1 or spec.dtype == STRINGS:
         raise InputError(
@@ -88,6 +89,7 @@ def _parse_raw(data: memoryview, signature: Signature) -> ParsedRequest:
 
 
 def _blobs(inputs: Sequence[RequestInput], binary: memoryview) -> Iterator[memoryview | None]:
+    """Yields each input's part of the binary data, or None for an input that has none."""
     for tensor in inputs:
         if (nbytes := (tensor.parameters or {}).get("binary_data_size")) is None:
             yield None

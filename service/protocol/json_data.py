@@ -1,4 +1,4 @@
-"""A tensor's `data` from JSON. Nothing is rounded, wrapped or reordered silently."""
+"""Converts a tensor's JSON `data` to an array. Nothing is rounded, wrapped or reordered silently."""
 
 import math
 from itertools import chain
@@ -21,6 +21,7 @@ _ELEMENTS: dict[str, tuple[str, set[type]]] = {
 
 
 def from_json(data: Any, dtype: str, shape: tuple[int, ...]) -> Array:
+    """Converts a flat or nested list. Raises InputError unless it fits the type and the shape."""
     flat, nesting = _flatten(data)
     if len(flat) != math.prod(shape):
         raise InputError(f"shape {list(shape)} has {math.prod(shape)} elements, but the data has {len(flat)}")
@@ -42,7 +43,7 @@ def from_json(data: Any, dtype: str, shape: tuple[int, ...]) -> Array:
 
 
 def _flatten(data: Any) -> tuple[list[Any], list[int]]:
-    """The elements, and the length of the lists at each depth."""
+    """Returns the elements, and the length of the lists at each depth."""
     level, nesting = [data], []
     while level and type(level[0]) is list:
         if set(map(type, level)) != {list} or len(set(map(len, level))) > 1:

@@ -1,4 +1,4 @@
-"""A request to run a model, checked against the model's signature. HTTP and gRPC both make these."""
+"""Checks an inference request against a model's signature, for HTTP and gRPC alike."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,8 @@ Regions = Mapping[str, Array] | None
 
 
 class OutputOptions(NamedTuple):
-    """How an output goes back: as its best `classes` unless that is 0, and into any `buffer` of a region."""
+    """How the client wants an output: as binary, as its top `classes` unless that is 0, or written into a
+    `buffer` in its shared memory."""
 
     binary: bool = False
     classes: int = 0
@@ -29,6 +30,8 @@ class OutputOptions(NamedTuple):
 
 @dataclass(frozen=True)
 class ParsedRequest:
+    """An inference request that fits its model, with its inputs as arrays or as an encoded JPEG."""
+
     inputs: Mapping[str, Array | Picture]
     outputs: Mapping[str, OutputOptions]
     id: str | None = None
@@ -36,6 +39,7 @@ class ParsedRequest:
 
 
 def validated(document: object) -> InferRequest:
+    """Validates a request's JSON. Raises InputError with the first problem and an example."""
     try:
         return InferRequest.model_validate(document)
     except ValidationError as error:
@@ -46,7 +50,8 @@ def validated(document: object) -> InferRequest:
 def check_request(
     request: InferRequest, blobs: Sequence[memoryview | None], signature: Signature, regions: Regions
 ) -> ParsedRequest:
-    """`blobs` has each input's bytes, if it came as bytes."""
+    """Checks a request against the model and reads its inputs. `blobs` has the bytes of each input that came
+    as binary."""
     specs = {spec.name: spec for spec in signature.inputs}
     _check_names("input", [tensor.name for tensor in request.inputs], list(specs))
     if missing := specs.keys() - {tensor.name for tensor in request.inputs}:
@@ -108,6 +113,7 @@ def _outputs(request: InferRequest, signature: Signature, regions: Regions) -> d
 
 
 def _region_buffer(parameters: Mapping[str, Any] | None, regions: Regions) -> Array | None:
+    """Returns the part of a client's region that a tensor's parameters name, if they name one."""
     if not parameters or (name := parameters.get("shared_memory_region")) is None:
         return None
     if regions is None:

@@ -101,12 +101,14 @@ class Error(BaseModel):
 
 
 def first_problem(error: ValidationError) -> str:
+    """Words the first of a validation's errors."""
     problem = error.errors(include_input=False)[0]
     where = ".".join(map(str, problem["loc"])) or "the body"
     return f"{where}: {problem['msg']}"
 
 
 def checked(validate: Callable[[], T], advice: str) -> T:
+    """Runs a validation, and turns its error into a 400 that ends with `advice` on what to send."""
     try:
         return validate()
     except ValidationError as error:
@@ -114,6 +116,7 @@ def checked(validate: Callable[[], T], advice: str) -> T:
 
 
 def json_body(model: type[BaseModel]) -> dict[str, Any]:
+    """The OpenAPI description of a JSON request body."""
     return {"requestBody": {"content": {"application/json": {"schema": inline_schema(model)}}}}
 
 

@@ -21,12 +21,12 @@ _LENGTH = struct.Struct("<I")
 
 @cache
 def name_of(dtype: np.dtype[Any]) -> str:
-    """NumPy works it out anew each time, in Python."""
+    """Returns a dtype's name. It is cached, since NumPy computes it in Python each time."""
     return dtype.name
 
 
 def to_bytes(array: Array) -> memoryview:
-    """A view where that is possible. Each string is its length, then its UTF-8."""
+    """Packs an array, without a copy where that is possible. Each string is its length, then its UTF-8."""
     if array.dtype != STRINGS:
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     encoded = (str(text).encode() for text in array.flat)
@@ -34,7 +34,7 @@ def to_bytes(array: Array) -> memoryview:
 
 
 def from_bytes(data: memoryview, dtype: str, shape: tuple[int, ...]) -> Array:
-    """A view of `data`, except for strings."""
+    """Unpacks an array. It is a view of `data`, unless it holds strings."""
     count = math.prod(shape)
     if dtype == STRINGS:
         return np.array(_strings(data, count), STRINGS).reshape(shape)

@@ -12,7 +12,8 @@ from service.ray_serve.replica import Replica
 
 
 def build(args: Mapping[str, Any]) -> Any:
-    """`arguments` are those of `convserve serve`. Each GPU that the cluster has now gets a replica."""
+    """Builds the application, with a replica for each GPU that the cluster has now. `args["arguments"]` is
+    the command line of `convserve serve`."""
     arguments = args.get("arguments", "")
     if args.keys() - {"arguments"} or not isinstance(arguments, str):
         raise ValueError(f'give one text, such as arguments="model.onnx --precision fp16", not {dict(args)}')

@@ -1,4 +1,4 @@
-"""Starting a replica's server, and learning its address."""
+"""Starts a replica's server, and learns its address."""
 
 import os
 import socket
@@ -13,7 +13,8 @@ from service.supervisor.notify import SOCKET_VARIABLE, read_notice
 
 
 class LocalServer:
-    """Start it from a thread that lasts, since it dies with that thread. Its log is this process's."""
+    """A convserve server in a child process, which logs to this process's stderr. Start it from a thread that
+    lasts, since it dies with that thread."""
 
     def __init__(self, arguments: Sequence[str], has_gpu: bool) -> None:
         self._notices = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -27,7 +28,8 @@ class LocalServer:
         self._is_wanted = True
 
     def wait_until_ready(self) -> str:
-        """Returns its URL. From then on, this process ends if the server does."""
+        """Waits for the server to be ready, and returns its URL. From then on, this process ends if the
+        server does."""
         notice = {"STATUS": "the replica's log says why"}
         while "READY" not in notice:
             has_ended = self._process.poll() is not None
@@ -46,7 +48,8 @@ class LocalServer:
             self._process.wait()
 
     def _end_with_it(self) -> None:
-        """Ray stops routing to a dead replica at once, but to an unhealthy one only after three checks."""
+        """Ends this process when the server ends. Ray stops routing to a dead replica at once, but to an
+        unhealthy one only after three checks."""
         self._process.wait()
         if self._is_wanted:
             os._exit(1)

@@ -1,4 +1,4 @@
-"""Forwarding Ray Serve's requests to the replica's own server."""
+"""Forwards Ray Serve's requests to the replica's own server."""
 
 import asyncio
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ _QUICK = aiohttp.ClientTimeout(5)
 
 
 class Replica:
+    """A Ray Serve replica: a reverse proxy to one local server."""
+
     async def __init__(self, arguments: Sequence[str]) -> None:  # type: ignore[misc]
         self._context = serve.get_replica_context()
         self._http = aiohttp.ClientSession(
@@ -46,11 +48,12 @@ class Replica:
             return error_response(error.status, str(error))
 
     async def scrape(self) -> tuple[str, str]:
+        """Returns this replica's id and its server's metrics."""
         async with self._http.get(f"{self._url}/metrics", timeout=_QUICK, raise_for_status=True) as answer:
             return self._context.replica_id.unique_id, await answer.text()
 
     async def check_health(self) -> None:
-        """An engine that restarts is no reason to replace the replica, so this is liveness."""
+        """Checks the server's liveness. Readiness would replace a replica whose engine is only restarting."""
         async with self._http.get(f"{self._url}/v2/health/live", timeout=_QUICK) as answer:
             answer.raise_for_status()
 
@@ -69,7 +72,8 @@ class Replica:
         return response
 
     async def _scrape_all(self) -> Response:
-        """A scrape reaches any one replica, so counters would jump unless it answered for all."""
+        """Merges all replicas' metrics. A scrape reaches any one replica, so its own counters alone would
+        jump."""
         handle = serve.get_deployment_handle(self._context.deployment, self._context.app_name)
         scrapes = await handle.broadcast("scrape").results_async(timeout_s=8, return_exceptions=True)
         text = await asyncio.to_thread(merge, dict(each for each in scrapes if isinstance(each, tuple)))

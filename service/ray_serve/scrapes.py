@@ -1,4 +1,4 @@
-"""Several replicas' metrics as one document."""
+"""Merges several replicas' metrics into one document."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class _Collected:
 
 
 def merge(scrapes: Mapping[str, str]) -> bytes:
-    """Each sample gets its replica's name as the label `replica`."""
+    """Merges scrapes by replica name, and gives each sample that name as the label `replica`."""
     families: dict[str, Metric] = {}
     for replica, text in scrapes.items():
         for family in text_string_to_metric_families(text):

@@ -1,1 +1,1 @@
-"""The first process. It starts and watches the others, and knows what is served."""
+"""The supervisor process, which owns the ports and the catalog, and starts and replaces the others."""

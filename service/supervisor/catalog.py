@@ -1,4 +1,4 @@
-"""Which models new requests go to."""
+"""The catalog: the models that new requests go to."""
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping
@@ -11,7 +11,8 @@ from service.models.source import ModelSource
 
 
 class Catalog:
-    """Regions take their `serials` here too, so that one number names whatever a request uses."""
+    """The served models by key. Regions take their `serials` here too, so that one number names anything that
+    a request uses."""
 
     def __init__(self, sources: Iterable[ModelSource], shared_counters: SharedCounters) -> None:
         self.serials, self._counters = itertools.count(), shared_counters
@@ -20,7 +21,7 @@ class Catalog:
         self.sources = self.keyed(sources)
 
     def keyed(self, sources: Iterable[ModelSource]) -> dict[ModelKey, ModelSource]:
-        """A version that is served already keeps its counts."""
+        """Gives each source a new key. A version that is served already keeps its slot, and so its counts."""
         slots, keyed = {key.labels: key.slot for key in self.sources}, {}
         free = iter(sorted(set(range(MAX_MODELS)) - set(slots.values())))
         for source in sources:
@@ -32,6 +33,7 @@ class Catalog:
         return keyed
 
     def versions(self, name: str) -> list[ModelKey]:
+        """Lists a model's keys in rising order of version."""
         return sorted((key for key in self.sources if key.name == name), key=lambda key: int(key.version))
 
     def replace(self, old: Collection[ModelKey], new: Mapping[ModelKey, ModelSource]) -> None:

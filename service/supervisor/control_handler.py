@@ -1,4 +1,4 @@
-"""Answering the workers' questions, which are all that is not a request to run a model."""
+"""Handles the workers' calls to the supervisor: metrics, plans, model control and regions."""
 
 import asyncio
 from collections.abc import Callable
@@ -21,13 +21,15 @@ _MAX_PENDING_CALLS = 256
 
 
 class ControlHandler:
-    """Documents are written on one thread of their own, since the event loop has connections to deal."""
+    """Answers the workers' calls. Documents are built on a thread of their own, so that the event loop stays
+    free to accept connections."""
 
     def __init__(self, group: ProcessGroup, metrics: MetricsCollector, control: ModelControl) -> None:
         self._group, self._metrics, self._control = group, metrics, control
         self._writer, self._slots = ThreadPoolExecutor(1, "documents"), asyncio.Semaphore(_MAX_PENDING_CALLS)
 
     async def handle(self, message: worker_messages.SupervisorCall) -> object:
+        """Answers one call, or raises a 503 if too many are pending."""
         if self._slots.locked():
             raise unavailable(f"{_MAX_PENDING_CALLS} requests for documents and changes are waiting already")
         async with self._slots:
@@ -67,14 +69,14 @@ class ControlHandler:
         return plan_document(plan)
 
     def _plans(self) -> dict[str, Any]:
-        """The page shows the first engine's."""
+        """Builds the status page's plans, which are the first engine's."""
         snapshot, sources = self._group.engines[0].snapshot, self._group.catalog.sources
         served = [(source, snapshot.models[key]) for key, source in sources.items() if key in snapshot.models]
         served.sort(key=lambda pair: (pair[0].name, -int(pair[0].version)))
         return page.plans_document(served, snapshot.gpu.description if snapshot.gpu else "")
 
     def _traffic(self) -> dict[str, Any]:
-        """The plans are worth asking for again when `revision` changes."""
+        """Builds the status page's traffic. Its `revision` changes when the plans should be fetched again."""
         snapshot, served = self._group.engines[0].snapshot, self._group.catalog.sources
         loads = [
             (key.serial, key in served, [program.shape for program in info.plan.later_programs])

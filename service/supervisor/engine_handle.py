@@ -1,4 +1,4 @@
-"""The supervisor's handle on one engine, whichever process that is now."""
+"""The supervisor's handle on one engine, across restarts of its process."""
 
 import asyncio
 import socket
@@ -26,14 +26,16 @@ from service.supervisor.watchdog import end_process
 
 
 class EngineHandle:
-    """`snapshot` outlives a process. `attached` has the workers whose memory the engine may touch."""
+    """Sends an engine its commands, and tracks its state. `snapshot` outlives a process. `attached` has the
+    workers whose memory the engine may touch."""
 
     def __init__(self, index: int, settings: Settings) -> None:
         devices = settings.devices
         device, duplicates = devices[index], devices[:index].count(devices[index])
         self.index, self.suffix = index, f".{duplicates}" if duplicates else ""
         self.title = f"the engine on {device}{self.suffix}" if devices[1:] else "the engine"
-        # Each would measure as if the L2 were its own, and pinning loses where it is shared.
+        # Engines that share a GPU do not pin under auto: each would measure as if the L2 were its own, and
+        # pinning loses where it is shared.
         shares_l2 = device != "cpu" and devices.count(device) > 1 and settings.l2_pinning == "auto"
         mode = "off" if shares_l2 else settings.l2_pinning
         self.settings = settings.model_copy(update={"device": device, "l2_pinning": mode})
@@ -47,13 +49,13 @@ class EngineHandle:
 
     @property
     def devices(self) -> set[str]:
-        """As the metrics name them."""
+        """The engine's devices, as the metrics name them."""
         named = {model.plan.device for model in self.snapshot.models.values()}
         named |= {self.snapshot.gpu.name} if self.snapshot.gpu else set()
         return named or ({f"cpu{self.suffix}"} if self.has_loaded else set())
 
     async def start(self, child: ChildProcess, start: StartEngine) -> None:
-        """Raises UserError if it does not load."""
+        """Has a new process load its models, and waits for that. Raises UserError if it fails."""
         self._child, self._channel = child, await Channel.open(child.sockets.control.dup())
         self._channel.send(start)
         if not isinstance(loaded := await self._channel.receive(), ChangeApplied):
@@ -64,7 +66,7 @@ class EngineHandle:
         self.snapshot, self.has_loaded, self.is_running = EngineSnapshot().after(loaded), True, True
 
     async def listen(self, on_shape: Callable[[ShapePlanned], None]) -> None:
-        """Until the process ends."""
+        """Applies the engine's reports until its process ends."""
         while self._channel and (report := await self._channel.receive()):
             match report:
                 case ChangeApplied():
@@ -83,7 +85,8 @@ class EngineHandle:
                     self.attached.remove(report.worker)
 
     async def execute(self, command: EngineCommand) -> None:
-        """One at a time. Raises ModelError if it fails, or RequestError if the engine is gone."""
+        """Sends a command and waits for its result. Call it for one at a time. Raises ModelError if the
+        command fails, or RequestError if the engine is gone."""
         if not (self._channel and self.is_running):
             if isinstance(command, UnloadModels):
                 self.snapshot = self.snapshot.after(ChangeApplied({}, command.keys, self.snapshot.gpu))
@@ -104,7 +107,8 @@ class EngineHandle:
                 passer.send(theirs, self.index)
 
     async def stop(self, grace_seconds: float = 0) -> None:
-        """The workers hear of it at once, even if a process that hangs in the driver is slow to end."""
+        """Ends the process. Its links are shut down first, so the workers know at once, even if it hangs in
+        the driver and is slow to end."""
         self.is_running = False
         while self._links:
             with suppress(OSError), self._links.popitem()[1] as link:

@@ -1,4 +1,5 @@
-"""The ports. The supervisor accepts every HTTP connection, so none is refused while a worker is replaced."""
+"""Listens on the ports. The supervisor accepts every HTTP connection itself, so none is refused while a
+worker is replaced."""
 
 import asyncio
 import logging
@@ -13,11 +14,12 @@ from service.supervisor.process_group import ProcessGroup
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
-# A worker that has been silent this long gets a connection only if all have been.
+# A worker whose heartbeat has stopped for this long gets a connection only if all workers' have.
 _SUSPECT_SECONDS = 1
 
 
 def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
+    """Opens a listening socket. Raises UserError, naming `flag`, if it cannot."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
@@ -31,8 +33,8 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
 
 @contextmanager
 def reserve_for_grpc(host: str, port: int | None) -> Iterator[socket.socket | None]:
-    """grpcio takes no open socket, so the workers share its port. That would also let them share it with
-    another server, so it is first taken alone."""
+    """Reserves the gRPC port for the workers to share with SO_REUSEPORT, since grpcio takes no open socket.
+    That option would also let them share it with another server, so the port is first bound exclusively."""
     if port is None:
         yield None
         return
@@ -46,6 +48,7 @@ def reserve_for_grpc(host: str, port: int | None) -> Iterator[socket.socket | No
 
 
 def address_of(bound: socket.socket, to_connect: bool = False) -> str:
+    """Formats a socket's HOST:PORT. With `to_connect`, a wildcard host becomes loopback."""
     host, port = bound.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host) if to_connect else host
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -54,7 +57,7 @@ def address_of(bound: socket.socket, to_connect: bool = False) -> str:
 async def accept_connections(
     listener: socket.socket, group: ProcessGroup, shared_counters: SharedCounters
 ) -> None:
-    """Each connection goes to the worker that has the fewest."""
+    """Accepts HTTP connections, and passes each to the worker that has the fewest."""
 
     def load(index: int) -> tuple[bool, float, int]:
         worker = group.workers[index]

@@ -1,4 +1,4 @@
-"""Loading, reloading and unloading the models of the repositories, one change at a time."""
+"""Loads, reloads and unloads the repositories' models, one change at a time."""
 
 import asyncio
 import logging
@@ -21,6 +21,8 @@ ModelState = Literal["READY", "UNAVAILABLE", "LOADING", "UNLOADING"]
 
 
 class IndexEntry(NamedTuple):
+    """One version of a model in the repository index."""
+
     name: str
     version: str
     state: ModelState
@@ -28,13 +30,15 @@ class IndexEntry(NamedTuple):
 
 
 class ModelControl:
+    """Carries out Triton's model repository extension: index, load and unload."""
+
     def __init__(self, group: ProcessGroup, repositories: Sequence[Path], settings: Settings) -> None:
         self._group, self._catalog = group, group.catalog
         self._repositories, self._settings = repositories, settings
         self._states: dict[str, tuple[ModelState, str]] = {}
 
     async def index(self) -> list[IndexEntry]:
-        """Every version that is on disk or is served. A `reason` tells of the last load that failed."""
+        """Lists every version that is on disk or is served. A `reason` tells of the last load that failed."""
         on_disk = await asyncio.to_thread(
             lambda: {name: versions_in(folder) for name, folder in self._folders().items()}
         )
@@ -49,7 +53,8 @@ class ModelControl:
         return entries
 
     async def load(self, name: str) -> None:
-        """The versions that were served go on until the new ones are ready, and stay if those fail."""
+        """Loads or reloads a model. The old versions serve until the new ones are ready, and stay if those
+        fail."""
         async with self._group.changing():
             folder, old = await self._folder_of(name), self._catalog.versions(name)
             self._states[name], reason = ("LOADING", ""), ""
@@ -69,7 +74,7 @@ class ModelControl:
             await self._retire(old)
 
     async def unload(self, name: str) -> None:
-        """It returns once the requests that had been read are answered, and the memory is free."""
+        """Unloads a model. It returns once the requests already read are answered, and the memory is free."""
         async with self._group.changing():
             old = self._catalog.versions(name)
             if not any(self._catalog.sources[key].versioned for key in old):
@@ -88,7 +93,8 @@ class ModelControl:
             await self._group.execute(UnloadModels(tuple(keys)))
 
     async def _folder_of(self, name: str) -> Path:
-        """A name is only looked up in a listing, so it cannot lead out of a repository."""
+        """Finds a model's folder. The name is only looked up in a listing, so it cannot lead out of a
+        repository."""
         folders = await asyncio.to_thread(self._folders)
         if any(not self._catalog.sources[key].versioned for key in self._catalog.versions(name)):
             raise RequestError(400, f"{name} is not from a repository, so only a restart changes it")

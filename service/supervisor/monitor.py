@@ -1,4 +1,4 @@
-"""Starting each engine and each worker, and replacing it when it ends or stalls."""
+"""Starts each engine and each worker, and replaces it when it exits or stalls."""
 
 import asyncio
 import logging
@@ -22,13 +22,14 @@ from service.supervisor.watchdog import Backoff, Watchdog, end_process
 
 log = logging.getLogger(__name__)
 
-# A start has no pulse, and may take this many times --stall-timeout.
+# A process has no heartbeat while it starts, which may take this many times --stall-timeout.
 _START_FACTOR = 20
 
 
 @dataclass(frozen=True)
 class ProcessMonitor:
-    """A keeper runs until it is cancelled, and raises UserError if it gives up."""
+    """Starts each child process and restarts it when it exits or stalls. Each `supervise_` method runs until
+    it is cancelled, and raises UserError after too many restarts."""
 
     children: ChildProcesses
     group: ProcessGroup
@@ -36,6 +37,7 @@ class ProcessMonitor:
     settings: Settings
 
     async def supervise_engine(self, engine: EngineHandle, on_shape: Callable[[ShapePlanned], None]) -> None:
+        """Keeps one engine running. A failure of its first load is raised at once."""
         backoff = Backoff(engine.title, self.settings.max_restarts)
         process = self.children.layout.workers + engine.index
         watchdog = Watchdog(self.shared_counters.heartbeats(process), self.settings.stall_timeout)
@@ -61,7 +63,8 @@ class ProcessMonitor:
             engine.restarts += 1
 
     async def supervise_worker(self, start: StartWorker, handle: Callable[[Any], Awaitable[object]]) -> None:
-        """Only failures to start count towards the limit, so no request can end the server."""
+        """Keeps one worker running. Only failures to start count towards the limit, so no request can end the
+        server."""
         group, index, backoff = (
             self.group,
             start.index,
@@ -88,7 +91,8 @@ class ProcessMonitor:
             group.worker_restarts += 1
 
     async def _start(self, engine: EngineHandle) -> None:
-        """One at a time, so that later engines find the kernels and measurements of the first."""
+        """Starts an engine. They start one at a time, so that later ones find the first's kernels and
+        measurements."""
         group, settings = self.group, engine.settings
         limit = _START_FACTOR * settings.stall_timeout + settings.tune_budget * (settings.planner == "tuned")
         async with group.lock:
@@ -111,9 +115,9 @@ class ProcessMonitor:
         group.link()
 
     async def _serve(self, worker: WorkerHandle, start: StartWorker) -> str:
-        """Returns why it is over."""
+        """Starts a worker and waits until it exits or stalls. Returns which it was."""
         group, index = self.group, start.index
-        # Until then, an engine may still write to the memory of the worker before.
+        # Until every engine has detached, one may still write to the previous worker's memory.
         while any(index in engine.attached for engine in group.engines):
             await asyncio.sleep(0.01)
         group.workers[index] = worker

@@ -1,4 +1,4 @@
-"""Telling whoever started the server how it is doing, by systemd's protocol (sd_notify)."""
+"""Reports the server's state to whoever started it, by systemd's protocol (sd_notify)."""
 
 import logging
 import os
@@ -11,7 +11,8 @@ _MAX_CHARACTERS = 900  # as UTF-8, within the 4,096 bytes that systemd reads
 
 
 def notify(**fields: object) -> None:
-    """It does nothing unless a socket is named. One that starts with @ is in the abstract namespace."""
+    """Sends fields to $NOTIFY_SOCKET, if that is set. A name that starts with @ is in the abstract
+    namespace."""
     if not (address := os.environ.get(SOCKET_VARIABLE)):
         return
     lines = (f"{name}={' '.join(str(value).split())[:_MAX_CHARACTERS]}" for name, value in fields.items())
@@ -26,5 +27,5 @@ def notify(**fields: object) -> None:
 
 
 def read_notice(sock: socket.socket) -> dict[str, str]:
-    """The next one that has reached a bound socket."""
+    """Reads the next notification from a bound socket."""
     return dict(line.split("=", 1) for line in sock.recv(4096).decode().split("\n"))

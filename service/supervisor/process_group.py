@@ -1,4 +1,4 @@
-"""The engines and workers that run now, and telling all of them of a change."""
+"""The running engines and workers, and the broadcast of changes to them."""
 
 import asyncio
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
@@ -21,13 +21,13 @@ from service.supervisor.catalog import Catalog
 from service.supervisor.engine_handle import EngineHandle
 from service.supervisor.watchdog import Watchdog
 
-# A worker that is slower than this takes the view when it gets to it, or is replaced.
+# How long to wait for the workers to take a view. A slower one takes it later, or is replaced.
 _PUBLISH_SECONDS = 2
 
 
 @dataclass
 class WorkerHandle:
-    """`assigned` counts the connections that it was given."""
+    """The supervisor's handle on one worker process. `assigned` counts the connections that it was given."""
 
     sockets: ChildSockets
     rpc: RpcChannel
@@ -37,7 +37,8 @@ class WorkerHandle:
 
 
 class ProcessGroup:
-    """Whoever changes the models or the regions, or starts an engine with them, holds `lock`."""
+    """The server's engines and workers, and the state that they share. Hold `lock` to change the models or
+    the regions, or to start an engine with them."""
 
     def __init__(self, settings: Settings, catalog: Catalog, worker_count: int) -> None:
         self.catalog, self.lock, self._worker_count = catalog, asyncio.Lock(), worker_count
@@ -52,6 +53,7 @@ class ProcessGroup:
 
     @property
     def is_complete(self) -> bool:
+        """Whether every engine and every worker is up."""
         up = sum(worker.is_up for worker in self.workers.values())
         return self.running == self.engines and up == self._worker_count
 
@@ -62,6 +64,7 @@ class ProcessGroup:
         return [engine.snapshot for engine in self.engines]
 
     def process_samples(self) -> Iterator[Sample]:
+        """Yields the metrics of the processes themselves."""
         yield ("ready",), bool(self.running) and self.is_live and not self.is_draining
         yield ("workers",), sum(worker.is_up for worker in list(self.workers.values()))
         yield ("worker_restarts",), self.worker_restarts
@@ -74,6 +77,7 @@ class ProcessGroup:
                 yield ("device_allocations", gpu.name), gpu.allocations
 
     def view(self) -> ServerView:
+        """Builds the workers' view of the server as it is now."""
         sources, loaded = self.catalog.sources, {}
         for key, source in sources.items():
             if infos := [
@@ -84,32 +88,37 @@ class ProcessGroup:
         return ServerView(versions, loaded, self.regions, self.is_live, self.is_draining)
 
     def push_view(self) -> None:
+        """Sends the workers the current view, without waiting for them."""
         view = self.view()
         for worker in self.workers.values():
             worker.rpc.notify(view)
 
     async def publish(self) -> None:
+        """Sends the workers the current view, and waits briefly until they use it."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self.call_workers(self.view()), _PUBLISH_SECONDS)
 
     async def call_workers(self, message: object) -> None:
+        """Calls every worker and waits for them all. Errors are ignored."""
         asked = [worker.rpc.call(message) for worker in self.workers.values()]
         await asyncio.gather(*asked, return_exceptions=True)
 
     def link(self) -> None:
+        """Connects every worker to every running engine."""
         for index, worker in self.workers.items():
             for engine in self.engines:
                 engine.link(index, worker.sockets.links)
 
     @asynccontextmanager
     async def changing(self) -> AsyncIterator[None]:
+        """Holds the lock for a change. Raises a 503 if no engine is running."""
         self._require_engine()
         async with self.lock:
             self._require_engine()
             yield
 
     async def load(self, sources: Mapping[ModelKey, ModelSource], replacing: Sequence[ModelKey]) -> None:
-        """On every engine that runs, or on none."""
+        """Loads models on every running engine, or on none."""
         done = []
         try:
             for engine in self.running:
@@ -120,10 +129,12 @@ class ProcessGroup:
             raise
 
     async def execute(self, command: EngineCommand, skip: EngineHandle | None = None) -> None:
+        """Sends a command to each engine but `skip`, in turn."""
         await _execute_on([engine for engine in self.engines if engine is not skip], command)
 
     async def retire(self, serials: Collection[int]) -> None:
-        """Of models or regions that the view has lost. It waits for the requests that use them."""
+        """Publishes a view without these models or regions, and waits for the requests that still use
+        them."""
         await self.publish()
         await self.call_workers(WaitUntilUnused(serials))
 
@@ -134,6 +145,6 @@ class ProcessGroup:
 
 async def _execute_on(engines: Iterable[EngineHandle], command: EngineCommand) -> None:
     for engine in engines:
-        # One that has ended starts again as things are then.
+        # An engine that has ended gets the current state when it restarts.
         with suppress(RequestError):
             await engine.execute(command)

@@ -16,6 +16,7 @@ _FOLDER = Path("/dev/shm")
 
 
 async def register(group: ProcessGroup, request: RegisterRegion) -> None:
+    """Registers a client's region with the engines, then with the workers."""
     async with group.changing():
         if request.name in group.regions:
             raise RequestError(400, f"a region {request.name!r} is registered already; unregister it first")
@@ -31,7 +32,8 @@ async def register(group: ProcessGroup, request: RegisterRegion) -> None:
 
 
 async def unregister(group: ProcessGroup, name: str | None) -> None:
-    """It returns once nothing reads or writes the region. As in Triton, an unknown name is no error."""
+    """Unregisters a region, or all of them, and returns once nothing reads or writes there. As in Triton, an
+    unknown name is no error."""
     async with group.lock:
         if not (gone := [region for region in group.regions.values() if name in (None, region.name)]):
             return
@@ -43,6 +45,7 @@ async def unregister(group: ProcessGroup, name: str | None) -> None:
 
 
 def _open(request: RegisterRegion) -> int:
+    """Opens and checks the region's file, and returns its descriptor."""
     name, end = request.key.removeprefix("/"), request.offset + request.nbytes
     if not name.strip(".") or "/" in name or not name.isprintable():
         raise RequestError(400, f"the key must name a file in {_FOLDER}, such as /input")

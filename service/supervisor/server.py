@@ -1,4 +1,4 @@
-"""`convserve serve`: listen, load, serve, drain."""
+"""The supervisor's main loop: listen, load, serve, drain."""
 
 import asyncio
 import gc
@@ -37,11 +37,12 @@ log = logging.getLogger(__name__)
 _FAILED_LIVENESS_SECONDS = 5
 # What a worker gets beyond --drain-timeout to send its last answers, and an engine to release the GPU.
 _FLUSH_SECONDS, _EXIT_SECONDS = 3, 10
-# Words the start-up summary, from the first engine's state, the models, the URL and a line on the processes.
+# Makes the start-up summary from the first engine's state, the models, the URL and a line on the processes.
 Summarize = Callable[[EngineSnapshot, Mapping[ModelKey, ModelSource], str, str], str]
 
 
 def serve(children: ChildProcesses, models: Sequence[str], settings: Settings, summarize: Summarize) -> None:
+    """Runs the server until it is stopped. Raises UserError if it cannot start, or gives up on a process."""
     credentials, repositories = Credentials.read(settings), repositories_among(models)
     if settings.model_control and not repositories:
         raise UserError("--model-control needs a repository among the models: a folder of NAME/1/model.onnx")
@@ -62,6 +63,8 @@ def serve(children: ChildProcesses, models: Sequence[str], settings: Settings, s
 
 @dataclass(frozen=True)
 class _Server:
+    """The supervisor's tasks, from start-up to shutdown."""
+
     monitor: ProcessMonitor
     metrics: MetricsCollector
     handler: ControlHandler
@@ -107,6 +110,7 @@ class _Server:
         self.monitor.group.push_view()
 
     async def _announce(self) -> None:
+        """Prints the summary and notifies systemd, once every process is up."""
         group = self.monitor.group
         while not group.is_complete:
             await asyncio.sleep(0.01)
@@ -123,10 +127,10 @@ class _Server:
             notify(READY=1, STATUS=f"Ready at {url}")
 
     async def _stop(self, signals: asyncio.Semaphore) -> None:
-        """The first signal drains, and a second one cuts that short."""
+        """Waits for a signal, then drains the workers. A second signal cuts the drain short."""
         await signals.acquire()
         group, seconds = self.monitor.group, self.monitor.settings.drain_timeout
-        log.info("Stopping, once the requests under way are answered.")
+        log.info("Stopping, once the requests in flight are answered.")
         notify(STOPPING=1, STATUS="Draining")
         group.is_draining = True
         group.push_view()

@@ -1,4 +1,4 @@
-"""Noticing that a process has stalled, ending it, and pacing its restarts."""
+"""Detects a stalled process, ends it, and paces its restarts."""
 
 import asyncio
 import time
@@ -15,14 +15,15 @@ _EXIT_SECONDS = 60
 
 
 class Watchdog:
-    """It counts its own ticks and reads no clock, so a machine that was suspended has not stalled."""
+    """Watches a process's heartbeats. It counts its own ticks and reads no clock, so a machine that was
+    suspended does not count as stalled."""
 
     def __init__(self, heartbeats: CounterRow, limit_seconds: float) -> None:
         self._heartbeats, self._limit_seconds = heartbeats, limit_seconds
         self.silent_seconds = 0.0
 
     async def until_over(self, until_exit: Awaitable[object]) -> str:
-        """Waits for the end of `until_exit` or for a stall, and says which it was."""
+        """Waits for `until_exit` or for a stall, and says which it was."""
         exiting, stalling = asyncio.ensure_future(until_exit), asyncio.create_task(self._stall())
         try:
             await asyncio.wait((exiting, stalling), return_when=asyncio.FIRST_COMPLETED)
@@ -44,13 +45,14 @@ class Watchdog:
 
 
 class Backoff:
-    """Pauses of 0, 1, 2, 4 and then 8 s. The count starts over once a process has served for a minute."""
+    """Paces restarts with pauses of 0, 1, 2, 4 and then 8 s. It starts over once a process has served for a
+    minute."""
 
     def __init__(self, subject: str, max_restarts: int) -> None:
         self._subject, self._max_restarts, self._restarts = subject, max_restarts, 0
 
     def pause_seconds(self, cause: str, served_seconds: float) -> float:
-        """Raises UserError at the limit."""
+        """Counts a failure, and returns the pause before the restart. Raises UserError at the limit."""
         earlier = 0 if served_seconds > _STABLE_SECONDS else self._restarts
         if earlier >= self._max_restarts:
             count = f"{earlier + 1} times in a row" if earlier else "once"
@@ -60,7 +62,7 @@ class Backoff:
 
 
 async def end_process(child: ChildProcess, grace_seconds: float = 0) -> None:
-    """It has that long to leave by itself. Afterwards it touches no shared memory."""
+    """Ends a child, killing it after `grace_seconds`. Once this returns, it touches no shared memory."""
     child.sockets.close()
     started = time.monotonic()
     while child.process.poll() is None:

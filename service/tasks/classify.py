@@ -1,4 +1,4 @@
-"""A classifier's answer."""
+"""Image classification: turns a model's scores into its top classes."""
 
 from collections.abc import Mapping
 
@@ -21,6 +21,7 @@ def class_scores(outputs: Mapping[str, Array], rows: int) -> Array | None:
 def top_classes(
     row: Array, are_probabilities: bool, labels: Mapping[int, str], count: int
 ) -> list[dict[str, object]]:
+    """Lists the `count` best classes with their probabilities. Logits go through a softmax first."""
     scores = row.astype(np.float64)
     if not are_probabilities:
         with np.errstate(invalid="ignore"):
@@ -37,7 +38,8 @@ def top_classes(
 
 
 def classification(output: Array, count: int, has_batch: bool, labels: Mapping[int, str]) -> Array:
-    """Triton's form: "value:index:label" for the largest values of each row, or of the whole output."""
+    """Formats Triton's classification extension: "value:index:label" for the largest values of each row, or
+    of the whole output."""
     rows = output.reshape(len(output) if has_batch else 1, -1 if output.size else 0)
     form = "f" if output.dtype.kind == "f" else "d"
 
@@ -49,7 +51,8 @@ def classification(output: Array, count: int, has_batch: bool, labels: Mapping[i
 
 
 def _best(scores: Array, count: int) -> list[int]:
-    """Of equal scores the first wins, and NaN comes last."""
+    """Returns the indices of the `count` highest scores. Of equal scores the first wins, and NaN comes
+    last."""
     losses, near = -scores, np.arange(len(scores))
     if count < len(scores):
         near = np.flatnonzero(~(losses > np.partition(losses, count - 1)[count - 1]))

@@ -1,4 +1,4 @@
-"""Decoding a picture to the upright, opaque, 8-bit colours that a person would see."""
+"""Decodes an image on the CPU, to the upright, opaque, 8-bit colours that a person would see."""
 
 import io
 from contextlib import suppress
@@ -11,7 +11,7 @@ from gpu.errors import InputError
 from service.protocol.errors import RequestError
 
 MAX_PIXELS = 120_000_000
-# Named, because Pillow would also hand PostScript to an interpreter.
+# The formats are listed, because Pillow would otherwise hand PostScript to an interpreter.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
 
 pi_heif.register_heif_opener()
@@ -19,7 +19,8 @@ Image.MAX_IMAGE_PIXELS = None  # the limit here is checked instead
 
 
 def decode(data: bytes) -> Image.Image:
-    """The first frame, in RGB."""
+    """Decodes a file's first frame to RGB. Raises InputError if it is damaged, or a 413 if it is too
+    large."""
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
@@ -42,6 +43,7 @@ def decode(data: bytes) -> Image.Image:
 
 
 def _true_colours(image: Image.Image) -> Image.Image:
+    """Converts any mode to 8-bit RGB, with transparency over white."""
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         image = _eight_bit_grey(image)
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
@@ -54,7 +56,8 @@ def _true_colours(image: Image.Image) -> Image.Image:
 
 
 def _eight_bit_grey(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255 instead of scaling. Floats run to 1, or else to 255."""
+    """Scales 16-bit or float grey to 8 bits, where Pillow would clip at 255. Floats are taken to run to 1, or
+    else to 255."""
     values = np.nan_to_num(np.asarray(image, np.float32))
     white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
     if isinstance(clear := image.info.get("transparency"), int):

@@ -1,4 +1,4 @@
-"""Which JPEGs may go to the GPU. nvJPEG reports no damage, and decodes some rare kinds wrongly."""
+"""Decides which JPEGs the GPU may decode. nvJPEG reports no damage, and decodes some rare kinds wrongly."""
 
 import io
 from contextlib import suppress
@@ -19,7 +19,8 @@ _SUBSAMPLINGS = ("444", "422", "420", "Gray")
 
 
 def for_gpu(data: memoryview, target: ImageInput, settings: ImageSettings) -> Picture | None:
-    """None for all else, which Pillow then decodes or refuses."""
+    """Checks a JPEG and describes its crop for the GPU. Returns None for any file that Pillow must decode or
+    refuse instead."""
     try:
         if not (markers := _baseline_markers(data)):
             return None
@@ -27,8 +28,8 @@ def for_gpu(data: memoryview, target: ImageInput, settings: ImageSettings) -> Pi
         is_usual = colours in ("YCbCr", "Gray") and subsampling in _SUBSAMPLINGS
         if not is_usual or min(height, width) < _MIN_SIDE or height * width > MOST_PIXELS:
             return None
-        # At an eighth of the size, this does little but read the whole scan. For one that is cut off,
-        # nvJPEG would leave an earlier caller's pixels in place.
+        # Check that the scan is whole, by decoding at an eighth of the size, which does little but read it.
+        # For a truncated scan, nvJPEG would leave an earlier caller's pixels in place.
         simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, strict=True)
         orientation = _orientation(data) if _METADATA in markers else 1
     except (ValueError, IndexError, KeyError, OSError):
@@ -40,7 +41,8 @@ def for_gpu(data: memoryview, target: ImageInput, settings: ImageSettings) -> Pi
 
 
 def _baseline_markers(data: memoryview) -> set[int]:
-    """Those before the scan, if the file is baseline with 8-bit tables and all its colours in that scan."""
+    """Lists the markers before the scan. It is empty unless the file is baseline, with 8-bit tables and all
+    its components in that scan."""
     markers: set[int] = set()
     at, components = 2, 0
     while bytes(data[:2]) == b"\xff\xd8" and data[at] == 0xFF and at < 1 << 20:

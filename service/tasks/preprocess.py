@@ -1,4 +1,4 @@
-"""From a decoded picture to a model's input tensor."""
+"""Turns a decoded image into a model's input tensor."""
 
 import math
 from dataclasses import dataclass
@@ -13,13 +13,13 @@ from gpu.kernels.resample import FILTERS, Recipe
 from service.config.image import ImageSettings
 from service.protocol.errors import RequestError
 
-# For a model that takes pictures at their own size. As float32, this is 192 MiB.
+# The limit for a model that takes images at their own size. As float32, this is 192 MiB.
 _MAX_UNRESIZED_PIXELS = 4096 * 4096
 
 
 @dataclass(frozen=True)
 class ImageInput:
-    """A model's one input, seen as a picture. A height or width may be DYNAMIC."""
+    """A model's one input, seen as an image. A height or width may be DYNAMIC."""
 
     name: str
     dtype: str
@@ -38,6 +38,7 @@ def takes_images(signature: Signature) -> bool:
 
 
 def image_input(signature: Signature) -> ImageInput:
+    """Reads a model's input as an NCHW or NHWC image. Raises InputError if it is neither."""
     spec = signature.inputs[0] if len(signature.inputs) == 1 else None
     if (
         spec
@@ -58,7 +59,7 @@ def image_input(signature: Signature) -> ImageInput:
 
 
 def gpu_recipe(signature: Signature, settings: ImageSettings) -> Recipe | None:
-    """How the GPU makes the tensor that `to_tensor` does, where it can."""
+    """Describes `to_tensor`'s work for the GPU, or returns None if the GPU cannot do it."""
     if not takes_images(signature) or settings.resample not in FILTERS:
         return None
     if (target := image_input(signature)).batch > 1 or not _channels_match(settings, target):
@@ -80,14 +81,14 @@ def gpu_recipe(signature: Signature, settings: ImageSettings) -> Recipe | None:
 
 
 def tensor_shape(target: ImageInput, size: tuple[int, int]) -> tuple[int, ...]:
-    """What `to_tensor` gives where the settings have this size."""
+    """The shape that `to_tensor` gives when the settings have this size."""
     height, width = (given if own == DYNAMIC else own for given, own in zip(size, target.size, strict=True))
     row = (height, width, target.channels) if target.channels_last else (target.channels, height, width)
     return target.batch, *row
 
 
 def to_tensor(image: Image.Image, target: ImageInput, settings: ImageSettings) -> Array:
-    """A file with a fixed batch gets the picture in every row."""
+    """Resizes, crops and normalises an image. A model with a fixed batch gets it in every row."""
     (height, width), box = crop_box(image.size, target, settings)
     image = image.convert("L") if target.channels == 1 else image
     resized = image.resize((width, height), Image.Resampling[settings.resample.upper()], box)
@@ -108,9 +109,10 @@ def to_tensor(image: Image.Image, target: ImageInput, settings: ImageSettings) -
 def crop_box(
     image_size: tuple[int, int], target: ImageInput, settings: ImageSettings
 ) -> tuple[tuple[int, int], tuple[float, float, float, float]]:
-    """For an upright picture's width and height: the tensor's height and width, and the box that fills it.
+    """Returns the tensor's height and width, and the box of the image that fills it.
 
-    Resizing and cropping are one step, so that a long, thin picture never becomes a huge one.
+    `image_size` is the upright width and height. Resizing and cropping are one step, so that a long, thin
+    image never becomes a huge one.
     """
     (image_width, image_height), (height, width) = image_size, _size(image_size, target, settings)
     full_height, full_width = (math.floor(side / settings.crop_fraction + 1e-6) for side in (height, width))
@@ -127,7 +129,8 @@ def crop_box(
 
 
 def _size(image_size: tuple[int, int], target: ImageInput, settings: ImageSettings) -> tuple[int, int]:
-    """The model's own size, else the configured one, else the picture's, which keeps its aspect."""
+    """Picks the tensor's height and width: the model's own, else the configured, else the image's, with its
+    aspect kept."""
     (image_width, image_height), (height, width) = image_size, target.size
     if settings.size:
         return (settings.size[0] if height == DYNAMIC else height), (

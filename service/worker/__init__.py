@@ -1,1 +1,1 @@
-"""A front-end process: it reads requests into shared memory, and sends them to an engine."""
+"""The worker process, which serves HTTP and gRPC: it reads requests into shared memory for an engine."""

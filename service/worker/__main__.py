@@ -1,4 +1,4 @@
-"""Started by the supervisor."""
+"""The worker's entry point, which the supervisor runs."""
 
 from service.ipc.children import inherit
 

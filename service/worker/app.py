@@ -1,4 +1,4 @@
-"""The application: the server's own routes, and one shape for every error."""
+"""The ASGI application: the server's own routes, and one format for every error."""
 
 import logging
 import re
@@ -29,6 +29,7 @@ _PLAIN_QUERY = re.compile(rb"(?:top=([1-9]\d{0,8}))?")
 
 
 def create_app(state: WorkerState) -> ASGIApp:
+    """Builds the application, wrapped in its middleware."""
     errors: dict[int | str, dict[str, object]] = {
         status: {"model": schemas.Error} for status in ("4XX", "5XX")
     }
@@ -94,6 +95,7 @@ async def metrics(request: Request) -> Response:
 
 
 async def _explain(request: Request, error: Exception) -> Response:
+    """Turns any exception into a JSON error response."""
     headers: Mapping[str, str] | None = None
     match error:
         case RequestError(status=status):

@@ -1,4 +1,4 @@
-"""Bodies: reading one whatever its encoding, and compressing an answer."""
+"""Reads request bodies in any supported encoding, and compresses responses."""
 
 import zlib
 from collections.abc import AsyncGenerator
@@ -21,7 +21,7 @@ _FORMATS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
 async def read_body(request: Request) -> memoryview:
-    """It lasts until the request is answered."""
+    """Waits for the whole body, and decompresses it. The memory is valid until the request is answered."""
     encoding = request.headers.get("content-encoding", "identity").strip().lower()
     if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
         raise RequestError(415, f"Content-Encoding {encoding!r} is not supported; send gzip, deflate or none")
@@ -35,19 +35,20 @@ async def read_body(request: Request) -> memoryview:
 
 
 async def read_document(request: Request, kind: type[Document], advice: str) -> Document:
+    """Reads the body as JSON of this `kind`. An empty body counts as {}."""
     text = bytes(await read_body(request)).strip() or b"{}"
     return schemas.checked(lambda: kind.model_validate_json(text), advice)
 
 
 async def refuse_other_sites(request: Request) -> None:
-    """Any web page can make its visitor's browser send a POST to a server on their machine."""
+    """Refuses cross-site requests. Any web page can make a browser POST to a server on its user's machine."""
     if request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
         raise RequestError(403, "these routes take no request from another site's page")
 
 
 async def compressed(request: Request, response: Response) -> Response:
-    """Only for a client that asks for one encoding alone, as Triton's do. Most others offer a list without
-    being told to, and would be slowed down."""
+    """Compresses a response if the client accepts exactly one encoding, as Triton's clients do. Most others
+    offer a list without being told to, and would be slowed down."""
     if (encoding := request.headers.get("accept-encoding", "").lower()) in _FORMATS:
         response.body = await state_of(request).compute(
             lambda: zlib.compress(response.body, 1, _FORMATS[encoding])
@@ -57,7 +58,7 @@ async def compressed(request: Request, response: Response) -> Response:
 
 
 async def read_file(request: Request) -> memoryview:
-    """The body itself, or the one file of a multipart form."""
+    """Reads an upload: the body itself, or the one file of a multipart form."""
     body = await read_body(request)
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         return body

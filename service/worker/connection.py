@@ -1,5 +1,8 @@
-"""An HTTP connection. uvicorn parses it and writes the answers; this receives bodies straight into shared
-memory, and keeps a slow client from holding anything for long."""
+"""An HTTP connection, built on uvicorn's protocol class.
+
+uvicorn parses requests and writes responses. This adds receiving bodies straight into shared memory, and
+timeouts for slow clients. The class is not public in uvicorn, so no other module may depend on it.
+"""
 
 import asyncio
 import time
@@ -19,15 +22,15 @@ from service.worker.state import WorkerState
 # Longer than the 60 s of common load balancers, which then never send on a connection that is closing.
 KEEP_ALIVE_SECONDS = 75
 MAX_HEAD_BYTES = 64 << 10
-# What comes in one read with a head is copied, so those reads are small.
+# Reads of a request's head are small, because any body bytes that come with it must be copied.
 _HEAD_READ_BYTES = 4 << 10
-# All connections read into this, each in its turn.
+# The read buffer that all connections share, one at a time.
 _SCRATCH = memoryview(bytearray(256 << 10))
 _TENSORS_START = HEADER_LENGTH.lower().encode()
 
 
 class HttpConnection(HttpToolsProtocol):
-    """`exchange` is the request whose body is arriving."""
+    """One client's connection. `exchange` is the request whose body is arriving."""
 
     def __init__(self, config: Config, shared: ServerState, state: WorkerState) -> None:
         super().__init__(config, shared, {})
@@ -44,6 +47,8 @@ class HttpConnection(HttpToolsProtocol):
         return bool(self.pipeline or (self.cycle and not self.cycle.response_complete and not self.exchange))
 
     def buffer(self) -> memoryview:
+        """Returns where the next read should go: the body's shared memory if it has any, else the scratch
+        buffer."""
         if not (exchange := self.exchange):
             return _SCRATCH[:_HEAD_READ_BYTES]
         return (
@@ -53,6 +58,7 @@ class HttpConnection(HttpToolsProtocol):
         )
 
     def received(self, nbytes: int) -> None:
+        """Handles `nbytes` that were read into `buffer()`. A body of known length bypasses the parser."""
         if not ((exchange := self.exchange) and exchange.missing_bytes):
             self._parse(_SCRATCH[:nbytes])
             return
@@ -65,7 +71,7 @@ class HttpConnection(HttpToolsProtocol):
             self._finish()
 
     def check(self, now: float) -> None:
-        """Ends a client that is too slow to send or to read."""
+        """Closes the connection if the client is too slow to send or to read."""
         seconds = self._state.settings.client_timeout
         is_write_blocked = self.transport.get_write_buffer_size() > 0
         self._blocked_since = (self._blocked_since or now) if is_write_blocked else None
@@ -77,7 +83,7 @@ class HttpConnection(HttpToolsProtocol):
             self.end(client_too_slow(seconds))
 
     def end(self, error: RequestError) -> None:
-        """A request that is still arriving is answered with the error."""
+        """Closes the connection. A request that is still arriving is first answered with the error."""
         if self.exchange and not self.cycle.response_started:
             self.cycle.keep_alive = False
             self.exchange.fail(error)
@@ -162,7 +168,8 @@ class HttpConnection(HttpToolsProtocol):
             )
 
     def _decline_upgrade(self, rest: bytes | memoryview) -> None:
-        """Java's client and `curl --http2` offer HTTP/2, and the parser then skips the request's body."""
+        """Parses a request again without its Upgrade header. Java's client and `curl --http2` offer HTTP/2,
+        and the parser then skips the request's body."""
         lines = [b"%s: %s\r\n" % pair for pair in self.headers if pair[0] != b"upgrade"]
         if len(lines) == len(self.headers):
             self._refuse(RequestError(400, "this server is no proxy"))
@@ -172,7 +179,8 @@ class HttpConnection(HttpToolsProtocol):
         self._parse(b"".join([first, *lines, b"\r\n", rest]))
 
     def _defer_continue(self, exchange: HttpExchange, cycle: RequestResponseCycle) -> None:
-        """A client that is refused at once may or may not send its body, so its connection then closes."""
+        """Holds back "100 Continue" until a route reads the body. A client that is refused before then may or
+        may not send its body, so its connection closes."""
         keep_alive, cycle.keep_alive = cycle.keep_alive, False
 
         def send_continue() -> None:
@@ -192,6 +200,7 @@ class HttpConnection(HttpToolsProtocol):
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
 
     def _refuse(self, error: RequestError) -> None:
+        """Writes an error response directly, and closes the connection."""
         if not self.transport.is_closing():
             response = error_response(error.status, str(error), {"connection": "close"})
             lines = [b"%s: %s\r\n" % pair for pair in response.raw_headers]
@@ -199,12 +208,13 @@ class HttpConnection(HttpToolsProtocol):
             self.transport.close()
 
     def _charge_unsent(self, unsent_bytes: int) -> None:
+        """Counts the response bytes that the client has not read against the heap's budget."""
         self._state.pools.heap_bytes += unsent_bytes - self._unsent_bytes
         self._unsent_bytes = unsent_bytes
 
 
 class _OneWrite:
-    """Holds an answer's head back until its body comes, which spares a packet and the client a wake-up."""
+    """Holds a response's head back until its body comes, which saves a packet and the client a wake-up."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport, self._head = transport, b""
@@ -218,7 +228,8 @@ class _OneWrite:
 
 
 class BufferedReceiver(asyncio.BufferedProtocol):
-    """uvloop fills a protocol's own buffer only if that is no `asyncio.Protocol`, which uvicorn's is."""
+    """Adapts a connection to asyncio's buffered protocol. uvloop fills a protocol's own buffer only if it is
+    not an `asyncio.Protocol`, which uvicorn's is."""
 
     def __init__(self, connection: HttpConnection) -> None:
         self._connection, self.closed = connection, asyncio.Event()

@@ -1,4 +1,4 @@
-"""A worker's sockets to the engines, and the requests that are out on them."""
+"""Sends a worker's requests to the engines, and tracks those that are in flight."""
 
 import asyncio
 import itertools
@@ -16,7 +16,7 @@ from service.protocol.errors import RequestError, unavailable
 
 
 class _PendingRequest(NamedTuple):
-    """`serials` are those of its model and its regions."""
+    """A request that an engine has not answered. `serials` are those of its model and its regions."""
 
     reply: asyncio.Future[Reply]
     lease: MemoryLease
@@ -25,6 +25,8 @@ class _PendingRequest(NamedTuple):
 
 
 class _EngineLink(asyncio.Protocol):
+    """The socket to one engine. `rows` counts the rows in flight on it."""
+
     def __init__(self, dispatcher: "Dispatcher", engine: int) -> None:
         self._dispatcher, self._engine, self._decoder = dispatcher, engine, wire.FrameDecoder()
         self.pending: dict[int, _PendingRequest] = {}
@@ -62,8 +64,11 @@ class _EngineLink(asyncio.Protocol):
 
 
 class Dispatcher:
-    """An engine that was cut off may still write, so its requests' memory stays in `quarantine` until the
-    next one has started. `uses` counts the requests for each serial of a model or a region."""
+    """Balances a worker's requests over the engines.
+
+    `uses` counts the requests for each serial of a model or a region. An engine that was cut off may still
+    write, so its requests' memory stays in `quarantine` until the next one has started.
+    """
 
     def __init__(self, worker: int, workers: int, spin_seconds: float) -> None:
         self.ids, self._spin_seconds = itertools.count(worker, workers), spin_seconds
@@ -72,6 +77,7 @@ class Dispatcher:
         self.uses: Counter[int] = Counter()
 
     async def link(self, engine: int, sock: socket.socket) -> None:
+        """Connects to an engine, and frees the memory that its predecessor left in quarantine."""
         await asyncio.get_running_loop().create_unix_connection(lambda: _EngineLink(self, engine), sock=sock)
         for lease in self.quarantine.pop(engine, ()):
             lease.release()
@@ -79,7 +85,8 @@ class Dispatcher:
     async def run(
         self, request: Infer, lease: MemoryLease, timeout_seconds: float | None, is_alone: bool
     ) -> Reply:
-        """On the engine with the least to do. Cancelling drops the request unless it has started."""
+        """Runs a request on the engine with the fewest rows in flight. Cancelling drops it unless it has
+        started. If it `is_alone`, this spins briefly before it sleeps."""
         if not self.links:
             raise unavailable("the engine is restarting")
         self.links.append(self.links.pop(0))
@@ -94,7 +101,8 @@ class Dispatcher:
         link.send(request)
 
         def expire() -> None:
-            # A caller may use its region again once it has an answer, so that waits for the engine's word.
+            # A caller may reuse its region once it has an answer, so the engine must first confirm the
+            # cancel.
             if regions:
                 link.send(Cancel(request.id))
             else:
@@ -113,12 +121,14 @@ class Dispatcher:
                 link.send(Cancel(request.id))
 
     async def wait_until_unused(self, serials: Collection[int]) -> None:
+        """Waits until no request uses these models or regions."""
         while any(self.uses[serial] for serial in serials):
             await asyncio.sleep(0.002)
         for serial in serials:
             del self.uses[serial]
 
     def fail(self, error: RequestError) -> None:
+        """Fails every request that is in flight."""
         for link in self.links:
             link.fail(error)
 

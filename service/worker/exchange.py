@@ -12,8 +12,11 @@ SCOPE_KEY = "convserve.exchange"
 
 
 class HttpExchange:
-    """`missing_bytes` are those of a declared length that have yet to come. Once it is closed or has failed,
-    they are counted and dropped. `send_continue` tells a client that waits for it to send the body."""
+    """The state that a connection and a route share for one request: its body and its memory.
+
+    `missing_bytes` are those of a declared length that have yet to come. Once it is closed or has failed,
+    they are counted and dropped. `send_continue` tells a client that sent "Expect: 100-continue" to go on.
+    """
 
     def __init__(self, pools: MemoryPools, limit_bytes: int, declared_bytes: int) -> None:
         self._pools, self._limit_bytes, self.missing_bytes = pools, limit_bytes, declared_bytes
@@ -28,7 +31,7 @@ class HttpExchange:
             self.fail(too_large("the body", limit_bytes))
 
     def reserve(self, tensors_start: int) -> None:
-        """Finds the body a place where an engine can read it, so that byte `tensors_start` is aligned."""
+        """Reserves shared memory for the body, if there is room, so that byte `tensors_start` is aligned."""
         if self.missing_bytes and not self._error:
             padding = -tensors_start % ALIGNMENT_BYTES
             if (offset := self._pools.for_body(padding + self.missing_bytes, self.lease)) is not None:
@@ -36,13 +39,14 @@ class HttpExchange:
 
     @property
     def free_space(self) -> memoryview | None:
-        """Where the next bytes may be received, to be followed by `advance`."""
+        """The shared memory that the next bytes may be received into. Call `advance` afterwards."""
         return self._shared and self._shared[-self.missing_bytes :]
 
     def advance(self, nbytes: int) -> None:
         self.missing_bytes = max(0, self.missing_bytes - nbytes)
 
     def append(self, data: bytes | memoryview) -> None:
+        """Copies bytes into the body's shared memory, or else onto the heap."""
         if free_space := self.free_space:
             free_space[: len(data)] = data
         elif self._heap is not None:
@@ -59,13 +63,13 @@ class HttpExchange:
         self._complete.set()
 
     def fail(self, error: RequestError) -> None:
-        """Unless the whole body is here."""
+        """Fails the request with this error, unless its whole body has arrived."""
         if not self._complete.is_set():
             self._error, self._shared, self._heap = error, None, None
             self._complete.set()
 
     def abandon(self) -> None:
-        """The client has gone."""
+        """Cancels the request, because its client has disconnected."""
         self.is_disconnected = True
         if self.task:
             self.task.cancel()
@@ -75,6 +79,7 @@ class HttpExchange:
         self.lease.release()
 
     async def body(self) -> memoryview:
+        """Waits for the whole body."""
         if self.send_continue and not self._error:
             self.send_continue()
         await self._complete.wait()

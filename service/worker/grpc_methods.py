@@ -16,6 +16,7 @@ _LARGE_CONTENTS_BYTES = 50_000
 
 
 async def model_infer(state: WorkerState, message: Any, nbytes: int) -> Any:
+    """Runs one ModelInferRequest, whose size on the wire was `nbytes`."""
     lease = MemoryLease()
     try:
         with InferenceRequest(state, message.model_name, message.model_version or None, lease) as inference:
@@ -90,7 +91,7 @@ async def system_shared_memory_unregister(state: WorkerState, message: Any) -> N
 
 
 async def cuda_shared_memory_unregister(state: WorkerState, message: Any) -> None:
-    """There never are any, but Triton's clients clear both kinds of region together."""
+    """Does nothing. There are no CUDA regions, but Triton's clients clear both kinds together."""
 
 
 def _is_ready(state: WorkerState, model: str | None, version: str | None) -> bool:
@@ -101,7 +102,7 @@ def _is_ready(state: WorkerState, model: str | None, version: str | None) -> boo
     return True
 
 
-# All but inference.
+# Every method but inference, by its RPC's name.
 METHODS: dict[str, Callable[[WorkerState, Any], Awaitable[Document | None]]] = {
     method.__name__.title().replace("_", ""): method
     for method in (

@@ -37,19 +37,21 @@ _CODES = {
 
 
 async def start(state: WorkerState, address: str) -> Any:
+    """Starts a gRPC server on the address that all workers share, and returns it."""
     settings, credentials = state.settings, state.credentials
     timeout_ms = min(round(1e3 * settings.client_timeout), 2**31 - 1)
     options = {
         "grpc.so_reuseport": 1,
         "grpc.max_receive_message_length": min(settings.max_body_size, 2**31 - 1),
         "grpc.server_handshake_timeout_ms": timeout_ms,
-        # Pings find a client that has vanished, and a client's own are no offence.
+        # Pings detect a client that has vanished. A client's own pings are never held against it.
         "grpc.keepalive_time_ms": timeout_ms,
         "grpc.keepalive_timeout_ms": timeout_ms,
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.http2.max_ping_strikes": 0,
     }
-    # Taken as streams, so that a call's key is checked before its message is read, and reading has a limit.
+    # Unary methods are registered as streams, so that a call's key is checked before its message is read, and
+    # the read can time out.
     handlers = {
         name: grpc.stream_unary_rpc_method_handler(partial(_unary, state, name))
         for name in (*grpc_methods.METHODS, "ModelInfer")
@@ -70,6 +72,8 @@ async def start(state: WorkerState, address: str) -> Any:
 
 
 async def _unary(state: WorkerState, name: str, messages: object, context: Any) -> bytes:
+    """Serves one call of a unary method."""
+
     async def answer() -> Any:
         try:
             async with asyncio.timeout(state.settings.client_timeout):
@@ -90,7 +94,8 @@ async def _unary(state: WorkerState, name: str, messages: object, context: Any) 
 
 
 async def _stream(state: WorkerState, messages: object, context: Any) -> None:
-    """Its requests run side by side, and are answered in order. One that fails does not end the stream."""
+    """Serves ModelStreamInfer. Its requests run concurrently and are answered in order, and one that fails
+    does not end the stream."""
 
     async def answer(data: bytes) -> bytes:
         response = service_pb2.ModelStreamInferResponse()
@@ -126,7 +131,7 @@ async def _stream(state: WorkerState, messages: object, context: Any) -> None:
 async def _in_request_context(
     state: WorkerState, name: str, context: Any, work: Callable[[], Awaitable[Any]]
 ) -> Any:
-    """What the work returns, or the RequestError that it comes to."""
+    """Admits and logs a call around `work`. Returns the result, or the failure as a RequestError."""
     metadata = dict(context.invocation_metadata() or ())
     with RequestContext(state, "gRPC", name, metadata.get("x-request-id")) as request_context:
         try:

@@ -20,6 +20,8 @@ MAX_CONNECTIONS = 2048
 
 
 class HttpServer:
+    """Serves the connections that are passed to a worker, up to a limit."""
+
     def __init__(self, state: WorkerState) -> None:
         self._state, self._shared, self._tls = state, ServerState(), state.credentials.tls_context()
         self._config = Config(
@@ -32,10 +34,11 @@ class HttpServer:
 
     @property
     def is_flushed(self) -> bool:
+        """Whether every response has been handed to the kernel."""
         return not any(each.transport.get_write_buffer_size() for each in self._connections)
 
     async def serve(self, client: socket.socket) -> None:
-        """Until it closes."""
+        """Serves one connection until it closes."""
         self._count += 1
         try:
             if self._count > MAX_CONNECTIONS and not self._make_room():
@@ -57,17 +60,19 @@ class HttpServer:
             self._state.shared_counters.closed_connections(self._state.worker)[0] += 1
 
     def tick(self) -> None:
+        """Refreshes the Date header, and times out slow clients."""
         self._shared.default_headers = [(b"date", formatdate(usegmt=True).encode())]
         now = time.monotonic()
         for connection in list(self._connections):
             connection.check(now)
 
     def end_uploads(self, error: RequestError) -> None:
+        """Closes every connection that is not waiting for a response."""
         for connection in [each for each in self._connections if not each.is_serving]:
             connection.end(error)
 
     def _make_room(self) -> bool:
-        """At the cost of the connection that would be the next to time out."""
+        """Drops the idle connection that would time out next. Returns whether there was one."""
         idle = [each for each in self._connections if not (each.is_serving or each.transport.is_closing())]
         if idle:
             min(idle, key=lambda each: each.timeout_at).transport.abort()

@@ -1,4 +1,4 @@
-"""One request to run a model, from its admission to its count in the ledger."""
+"""The life of one inference request in a worker: admission, the call to an engine, and its metrics."""
 
 import asyncio
 import logging
@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class InferenceRequest:
-    """A context, which counts the request by its outcome. Results last as long as the `lease`."""
+    """A context manager for one inference request, which counts it by its outcome. Results are valid as long
+    as the `lease`."""
 
     def __init__(self, state: WorkerState, name: str, version: str | None, lease: MemoryLease) -> None:
         self._state, self._name, self._version, self._lease = state, name, version, lease
@@ -51,13 +52,15 @@ class InferenceRequest:
 
     @property
     def regions(self) -> Regions:
+        """The clients' regions by name, or None if shared memory is off."""
         state, blocks = self._state, self._state.pools.memory.blocks
         if not state.settings.client_shared_memory:
             return None
         return {name: blocks[r.serial] for name, r in state.view.regions.items() if r.serial in blocks}
 
     def check(self) -> ServedModel:
-        """Before the body is read too, so that a refusal is quick."""
+        """Returns the model, or raises if the request cannot be queued. It is also called before the body is
+        read, so that a refusal is quick."""
         state, max_queue = self._state, self._state.settings.max_queue
         model = state.view.model(self._name, self._version)
         if not state.dispatcher.links:
@@ -70,8 +73,11 @@ class InferenceRequest:
         return model
 
     def admit(self) -> ServedModel:
-        """Once the body is read, so that a slow upload holds neither a place in the queue nor a model that is
-        to be unloaded. From here on the request stays with this load of the model."""
+        """Takes a place in the queue, and binds the request to the current load of its model.
+
+        Call it once the body is read, so that a slow upload holds neither that place nor a model that is to
+        be unloaded.
+        """
         self.key = self._state.view.find(self._name, self._version)
         # Counted before it is checked, so that two workers cannot both take the last place.
         self._counter_row()[counters.WAITING] += 1
@@ -83,7 +89,8 @@ class InferenceRequest:
         self._counter_row()[cell] += 1
 
     async def infer(self, model: ServedModel, parsed: ParsedRequest) -> dict[str, Array]:
-        """Each output as it was wanted. Raises UndecodableError if the GPU turns down a picture."""
+        """Runs the request, and returns each output in the form asked for. Raises UndecodableError if the GPU
+        cannot decode its image."""
         set_request_id(parsed.id)
         dispatcher, memory = self._state.dispatcher, self._state.pools.memory
         request = await placement.place(next(dispatcher.ids), model, parsed, self._state.pools, self._lease)

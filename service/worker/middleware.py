@@ -1,4 +1,4 @@
-"""What every request goes through: its id, its key, the drain, and the access log."""
+"""What every request goes through: its id, the key check, the refusal during a drain, and the access log."""
 
 import asyncio
 import itertools
@@ -28,7 +28,8 @@ _HEADERS = {
 
 
 def set_request_id(given: str | None) -> None:
-    """The first usable id that the caller gives stands. Until then, the request has one of the server's."""
+    """Sets the current request's id. The first usable one that the caller gives wins, and until then the
+    server makes one up."""
     known = request_id.get()
     if given and (not known or known.startswith(_OWN_PREFIX)) and _USABLE_ID.fullmatch(given):
         request_id.set(given)
@@ -37,7 +38,7 @@ def set_request_id(given: str | None) -> None:
 
 
 class RequestContext:
-    """A context for one request. `admit` raises RequestError, and `status` is what the log will say."""
+    """A context manager for one HTTP or gRPC request. Set `status` to what the access log should say."""
 
     def __init__(self, state: WorkerState, method: str, path: str, given_id: str | None) -> None:
         self._state, self._method, self._path = state, method, path
@@ -49,6 +50,8 @@ class RequestContext:
         return self
 
     def admit(self, authorization: bytes) -> None:
+        """Counts the request as in flight. Raises RequestError if its key is wrong or the server is
+        draining."""
         if not self._state.credentials.admits(authorization):
             raise RequestError(401, "send a valid key, in the header Authorization: Bearer KEY")
         if self._state.view.draining:
@@ -67,6 +70,8 @@ class RequestContext:
 
 
 class RequestMiddleware:
+    """ASGI middleware that runs each HTTP request in a RequestContext, and frees its memory afterwards."""
+
     def __init__(self, app: ASGIApp, state: WorkerState) -> None:
         self._app, self._state = app, state
 
@@ -99,6 +104,7 @@ class RequestMiddleware:
 
 
 def error_response(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+    """Builds the JSON response for an error, with the headers that its status needs."""
     response = JSONResponse({"error": message.encode(errors="replace").decode()}, status, headers)
     response.raw_headers += _HEADERS.get(status, ())
     return response

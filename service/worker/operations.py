@@ -1,4 +1,4 @@
-"""All that HTTP and gRPC both offer, but for inference. The documents have the protocol's field names."""
+"""The operations other than inference that HTTP and gRPC share. Documents use the protocol's field names."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -22,6 +22,7 @@ def require_live(state: WorkerState) -> None:
 
 
 def require_ready(state: WorkerState, model: str | None = None, version: str | None = None) -> None:
+    """Raises RequestError unless the server, and the model if one is named, can take requests."""
     if model is not None:
         state.view.model(model, version)
     require_live(state)
@@ -55,7 +56,8 @@ def model_metadata(state: WorkerState, name: str, version: str | None) -> Docume
 
 
 def model_config(state: WorkerState, name: str, version: str | None) -> Document:
-    """As in Triton, a model that batches has no batch axis in its `dims`, and any other has a size of 0."""
+    """Builds Triton's model configuration. As there, a model that batches has no batch axis in its `dims`,
+    and any other has a `max_batch_size` of 0."""
     model = state.view.model(name, version)
 
     def tensors(specs: Sequence[TensorSpec], **more: object) -> list[Document]:
@@ -89,7 +91,7 @@ def model_config(state: WorkerState, name: str, version: str | None) -> Document
 
 
 def statistics(state: WorkerState, name: str | None, version: str | None) -> Document:
-    """With no name, of every model; with no version, of every version."""
+    """Builds Triton's statistics. With no name they cover every model, and with no version every version."""
     keys = list(state.view.loaded)
     if name is not None:
         found = state.view.find(name, version)
@@ -149,7 +151,8 @@ def _dims(spec: TensorSpec) -> list[int]:
 
 
 def _statistics(state: WorkerState, key: ModelKey) -> Document:
-    """Copies overlap with other batches' kernels, so they count as part of `compute_infer`."""
+    """Builds one version's statistics. Copies overlap other batches' kernels, so they count as
+    `compute_infer`."""
     totals = state.shared_counters.totals(key.slot)
     failures = sum(int(totals[cell]) for outcome, cell in counters.OUTCOMES.items() if outcome != "ok")
     ran = counters.QUEUE_SECONDS.count(totals)

@@ -1,4 +1,4 @@
-"""Giving a call's tensors their places in shared memory. Those that already have one are not copied."""
+"""Places a request's tensors in shared memory. Those that are already there are not copied."""
 
 import itertools
 import math
@@ -21,6 +21,7 @@ from service.protocol.tensors import from_bytes, to_bytes
 async def place(
     number: int, model: ServedModel, parsed: ParsedRequest, pools: MemoryPools, lease: MemoryLease
 ) -> Infer:
+    """Copies in the inputs, reserves room for the outputs of known size, and returns the engine's message."""
     memory, rows = pools.memory, _common_rows(parsed.inputs) if model.mergeable else None
     arrays = {name: x.jpeg if isinstance(x, Picture) else x for name, x in parsed.inputs.items()}
     located = {name: memory.locate(array) for name, array in arrays.items()}
@@ -49,12 +50,14 @@ async def place(
 
 
 def write_to(buffer: Array, name: str, array: Array) -> None:
+    """Copies an output into the client's buffer. Raises InputError if it does not fit."""
     data = to_bytes(array)
     _require_room(name, buffer, len(data))
     buffer.data[: len(data)] = data
 
 
 def output_view(name: str, buffer: Array, y: SharedTensor) -> Array:
+    """Views the client's buffer as an output. Raises InputError if that does not fit."""
     _require_room(name, buffer, y.nbytes)
     return from_bytes(buffer[: y.nbytes].data, y.dtype, y.shape)
 
@@ -67,7 +70,7 @@ def _require_room(name: str, buffer: Array, nbytes: int) -> None:
 
 
 def _known_outputs(model: ServedModel, parsed: ParsedRequest, rows: int | None) -> dict[str, SharedTensor]:
-    """Those whose size is known ahead, with no offset yet."""
+    """Describes the outputs whose size is known ahead. They have no offset yet."""
     batch: Dims = (rows,) if rows else ()
     planned = model.outputs.get(
         tuple(parsed.inputs[x.name].shape[len(batch) :] for x in model.signature.inputs), {}

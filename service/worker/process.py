@@ -35,6 +35,8 @@ def main(sockets: ChildSockets, memory_descriptor: int) -> None:
 
 
 class _Worker:
+    """Handles the supervisor's calls, and runs the HTTP and gRPC servers."""
+
     def __init__(self, sockets: ChildSockets, memory: SharedMemory) -> None:
         self._sockets, self._memory = sockets, memory
         self._tasks: set[asyncio.Task[None]] = set()
@@ -43,7 +45,7 @@ class _Worker:
     async def run(self) -> None:
         self._rpc = RpcChannel(await Channel.open(self._sockets.control), self._handle)
         await self._rpc.ended
-        # Nothing here is worth waiting for, least of all a thread that decodes for a client who has gone.
+        # Exit without cleanup, which would wait for any thread that decodes for a client who has gone.
         os._exit(0)
 
     async def _handle(self, message: StartWorker | ServerView | WaitUntilUnused | Drain) -> None:
@@ -101,6 +103,8 @@ class _Worker:
     def _receive(
         self, passer: SocketPasser, use: Callable[[int, socket.socket], Coroutine[None, None, None]]
     ) -> None:
+        """Starts a task of `use` for each socket that the supervisor passes."""
+
         def on_readable() -> None:
             for number, passed in passer.receive():
                 self._tasks.add(task := asyncio.create_task(use(number, passed)))
@@ -115,6 +119,7 @@ class _Worker:
         asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
     async def _drain(self) -> None:
+        """Waits for the requests in flight, and fails those that outlast --drain-timeout."""
         if not await self._wait_until_idle(self._state.settings.drain_timeout):
             error = unavailable("the server stopped before it had an answer (--drain-timeout)", "failed")
             self._state.dispatcher.fail(error)
@@ -124,6 +129,7 @@ class _Worker:
             await self._grpc.stop(_LAST_ANSWERS_SECONDS)
 
     async def _wait_until_idle(self, seconds: float) -> bool:
+        """Waits until every request is answered and sent. Returns False if the time runs out."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self._state.in_flight or not self._http.is_flushed:

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 @dataclass
 class WorkerState:
-    """`in_flight` counts the requests that a drain waits for."""
+    """A worker's shared objects. `in_flight` counts the requests that a drain waits for."""
 
     worker: int
     settings: Settings
@@ -36,7 +36,8 @@ class WorkerState:
     in_flight: int = 0
 
     async def compute(self, work: Callable[[], T], is_slow: bool = True) -> T:
-        """Slow work goes to a thread. It may outlive its request, so it must not write to shared memory."""
+        """Runs `work`, on a thread if it is slow. It may then outlive its request, so it must not write to
+        shared memory."""
         if not is_slow:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self.threads, copy_context().run, work)

@@ -40,7 +40,7 @@ _LARGE_JSON_BYTES, _LARGE_JPEG_BYTES = 100_000, 200_000
 
 
 async def declare_version(version: str) -> None:
-    """For the OpenAPI document. The routes read it from the request."""
+    """Declares the path's version in the OpenAPI document. The routes read it from the request."""
 
 
 @router.post(
@@ -68,7 +68,7 @@ async def infer(request: Request, model: str) -> Response:
     openapi_extra={"requestBody": {"required": True, "content": _IMAGE_BODY}},
 )
 async def image(request: Request, model: str, top: Annotated[int, Query(ge=1)] = TOP_CLASSES) -> Response:
-    """Runs the model on a picture. A classifier gives its `top` classes; any other model its outputs."""
+    """Runs the model on an image. A classifier gives its `top` classes; any other model its outputs."""
     with _inference(request, model) as inference:
         inference.check()
         data, served = await read_file(request), inference.admit()
@@ -128,6 +128,7 @@ def _inference(request: Request, model: str) -> InferenceRequest:
 async def _run_image(
     state: WorkerState, inference: InferenceRequest, model: ServedModel, data: memoryview
 ) -> tuple[ParsedRequest, dict[str, Array]]:
+    """Runs the model on an encoded image, decoded on the GPU where possible and otherwise here."""
     target = preprocess.image_input(model.signature)
     outputs = {spec.name: OutputOptions() for spec in model.signature.outputs}
     is_large = len(data) > _LARGE_JPEG_BYTES

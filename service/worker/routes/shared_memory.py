@@ -36,7 +36,7 @@ async def register(request: Request, region: str) -> dict[str, str]:
 
 @router.post("/systemsharedmemory/region/{region}/unregister")
 async def unregister(request: Request, region: str) -> dict[str, str]:
-    """It answers once the requests that use the region are answered."""
+    """Unregisters a region. It answers once the requests that use the region are answered."""
     await operations.unregister_region(state_of(request), region)
     return {}
 
@@ -49,5 +49,5 @@ async def unregister_all(request: Request) -> dict[str, str]:
 
 @router.post("/cudasharedmemory/unregister", include_in_schema=False)
 async def unregister_cuda() -> dict[str, str]:
-    """There never are any, but Triton's clients clear both kinds of region together."""
+    """Does nothing. There are no CUDA regions, but Triton's clients clear both kinds together."""
     return {}

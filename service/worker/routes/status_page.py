@@ -1,4 +1,4 @@
-"""The status page, and what it asks for. These documents change with the page, and are no API."""
+"""The status page and its data. These documents change with the page, and are not a stable API."""
 
 from typing import Literal
 

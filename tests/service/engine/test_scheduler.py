@@ -1,4 +1,4 @@
-"""A lane over a real device and real shared memory, without the processes around it."""
+"""A scheduler over a real device and real shared memory, without the processes around it."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""Real sockets, with the test in the place of the lane and of a worker."""
+"""Real sockets, with the test in the place of the scheduler and of a worker."""
 
 import queue
 import socket
@@ -17,7 +17,7 @@ REQUEST = wire.Infer(7, 0, 1, {}, {})
 
 @pytest.fixture(params=[0, 0.002], ids=["sleeping", "spinning"])
 def wired(request):
-    """The switchboard, a worker's socket, and each request with the thread that read it."""
+    """The engine's connections, a worker's socket, and each request with the thread that read it."""
     (near, far), (worker, engine) = socket.socketpair(type=socket.SOCK_SEQPACKET), socket.socketpair()
     connections, read = (
         WorkerConnections(SocketPasser(far), np.zeros(1).data, print, request.param),

@@ -64,7 +64,7 @@ def test_a_sample_may_be_an_image_an_array_or_named_arrays(tmp_path):
         ("text.npy", lambda path: path.write_text("1 2 3"), "not a file of plain arrays"),
         ("empty.npz", lambda path: path.write_text(""), "not a file of plain arrays"),
         ("pickled.npy", lambda path: np.save(path, np.array([{}])), "not a file of plain arrays"),
-        ("text.csv", lambda path: path.write_text("1,2"), "neither .npy, .npz nor a picture"),
+        ("text.csv", lambda path: path.write_text("1,2"), "neither .npy, .npz nor an image"),
         ("flat.npy", lambda path: np.save(path, np.ones(5)), "does not fit"),
         ("nan.npy", lambda path: np.save(path, np.full((3, 2, 2), np.nan)), "finite float32"),
         ("other.npz", lambda path: np.savez(path, a=1, b=2), r"lacks the inputs \['x'\]"),

@@ -1,4 +1,4 @@
-"""What only gRPC has. tests/service/test_tritonclient.py runs over both protocols."""
+"""What only gRPC has. test_tritonclient.py runs over both protocols."""
 
 import queue
 
