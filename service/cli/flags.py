@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from service.config.settings import Settings, load_settings
+from service.config.settings import Settings, flag_of, load_settings
 
 _LISTED = {"deny": "NAME", "load_model": "NAME", "shape": "CxHxW"}
 Command = Callable[..., None]
@@ -39,7 +39,7 @@ def _flag(name: str) -> inspect.Parameter:
     """Makes the option for one setting. It is text, and None if absent, since `Settings` checks the value and
     knows the default."""
     field = Settings.model_fields[name]
-    flag = "--" + name.replace("_", "-")
+    flag = flag_of(name)
     if field.annotation is bool:
         return _parameter(name, bool, typer.Option(f"{flag}/--no-{flag[2:]}", help=field.description))
     if get_origin(field.annotation) is tuple:

@@ -9,7 +9,7 @@ from gpu.processes import die_with
 from service.cli.commands import Models, main
 from service.cli.flags import with_settings
 from service.cli.serve import run_server
-from service.config.settings import FLAGS, Settings
+from service.config.settings import FLAGS, Settings, flag_of
 
 # These would change one replica and not the others, or need a port that Ray's proxy does not forward.
 _REFUSED = ("model_control", "client_shared_memory", "grpc_port", "tls_cert")
@@ -24,7 +24,7 @@ commands = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode=None)
 def serve(settings: Settings, models: Models = None) -> None:
     for name in _REFUSED:
         if (value := getattr(settings, name)) is not None and value is not False:
-            raise UserError(f"--{name.replace('_', '-')} does not work behind Ray Serve; leave it out")
+            raise UserError(f"{flag_of(name)} does not work behind Ray Serve; leave it out")
     own = {"host": "127.0.0.1", "port": 0, "workers": settings.workers or _WORKERS}
     run_server(settings.model_copy(update=own), models)
 

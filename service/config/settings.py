@@ -217,6 +217,11 @@ class Settings(RunSettings):
 FLAGS = tuple(name for name in Settings.model_fields if name != "models")
 
 
+def flag_of(name: str) -> str:
+    """The flag that sets a setting."""
+    return "--" + name.replace("_", "-")
+
+
 def load_settings(
     flags: Mapping[str, object], environment: Mapping[str, str], config: Path | None
 ) -> Settings:
@@ -228,7 +233,7 @@ def load_settings(
     for name in FLAGS:
         variable = ENVIRONMENT_PREFIX + name.upper()
         if flags.get(name) is not None:
-            values[name], origins[name] = flags[name], "--" + name.replace("_", "-")
+            values[name], origins[name] = flags[name], flag_of(name)
         elif environment.get(variable) and not _SERVICE_LINK.match(environment[variable]):
             values[name], origins[name] = environment[variable].strip(), variable
     for model in values.get("models", {}).values():

@@ -44,10 +44,8 @@ class EngineCore:
     ) -> None:
         self._loader, self._memory, self._counters, self._process = loader, memory, shared_counters, process
         self._reply, self._report = connections.reply, report
-        devices, heartbeats = (
-            [None, gpu] if (gpu := loader.gpu) else [None],
-            shared_counters.heartbeats(process),
-        )
+        devices = [None, gpu] if (gpu := loader.gpu) else [None]
+        heartbeats = shared_counters.heartbeats(process)
         self._schedulers = [
             Scheduler(
                 device,

@@ -33,8 +33,7 @@ class OpenedModel:
     probe: Probe | None
 
     def request(self, batch_sizes: Sequence[int]) -> ModelRequest:
-        """Builds the request to load it on a GPU. Raises UnsupportedModelError if it is better left to the
-        CPU."""
+        """Builds the request to load it on a GPU. Raises UnsupportedModelError if the CPU suits it better."""
         settings = self.source.settings
         precision: str = settings.precision
         if precision == "auto":

@@ -17,8 +17,7 @@ _CHUNK_ELEMENTS = 1 << 15
 
 
 class EngineRequest:
-    """A request with its tensors mapped from shared memory. Raises KeyError if a region that it names is
-    gone."""
+    """A request with its tensors mapped from shared memory. Raises KeyError if its region is gone."""
 
     def __init__(self, request: Infer, memory: SharedMemory) -> None:
         self.request, cut = request, request.cut

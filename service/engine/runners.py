@@ -37,8 +37,7 @@ class Runner(Protocol):
         """Starts planning the batch's shape in the background. Returns None if the batch can run at once."""
 
     def launch(self, batch: Sequence[Work], is_behind: bool = False, only: Work | None = None) -> Flight:
-        """Launches a prepared batch, or `only` one item of it. Raises InputError if the model cannot take
-        it."""
+        """Launches a prepared batch, or `only` one item. Raises InputError if the model cannot take it."""
 
 
 @dataclass(frozen=True)

@@ -36,8 +36,8 @@ class Inbox(Protocol):
     """What an idle scheduler waits on."""
 
     def wait(self, seconds: float | None) -> None:
-        """Blocks until there has been a `wake` since the last wait, or less long. It may submit requests
-        meanwhile."""
+        """Blocks until woken, counting any `wake` since the last wait. It may return sooner, and may submit
+        requests meanwhile."""
 
     def wake(self) -> None: ...
 
@@ -62,7 +62,7 @@ class ModelInstance:
 
     key: ModelKey
     runner: Runner
-    row: CounterRow
+    counts: CounterRow
 
 
 @dataclass(frozen=True)
@@ -104,13 +104,8 @@ class Scheduler:
         report: Callable[[EngineReport], None],
         inbox: Inbox,
     ) -> None:
-        self._gpu, self._memory, self._heartbeat, self._reply, self._report = (
-            gpu,
-            memory,
-            heartbeat,
-            reply,
-            report,
-        )
+        self._gpu, self._memory, self._heartbeat = gpu, memory, heartbeat
+        self._reply, self._report = reply, report
         self._instances: dict[int, ModelInstance] = {}
         self._requests: dict[int, EngineRequest] = {}
         self._batcher, self._inbox, self._lock = Batcher(), inbox, threading.Lock()
@@ -304,15 +299,15 @@ def _run_alone(runner: Runner, batch: Sequence[Work], work: Work) -> InputError 
 
 def _count(launched: _InFlightBatch, seconds: float, non_finite: int, on_gpu: bool) -> None:
     """Adds a finished batch to its model's counters."""
-    row = launched.instance.row
-    counters.BATCH_SIZE.observe(row, launched.rows)
-    counters.COMPUTE_SECONDS.observe(row, seconds)
-    row[counters.CALLER_SECONDS] += seconds * len(launched.parts)
-    row[counters.REPLAYS] += on_gpu
+    counts = launched.instance.counts
+    counters.BATCH_SIZE.observe(counts, launched.rows)
+    counters.COMPUTE_SECONDS.observe(counts, seconds)
+    counts[counters.CALLER_SECONDS] += seconds * len(launched.parts)
+    counts[counters.REPLAYS] += on_gpu
     for part in (part for part in launched.parts if part.start == 0):
-        counters.QUEUE_SECONDS.observe(row, launched.started - part.arrived)
-    before = int(row[counters.NON_FINITE])
-    row[counters.NON_FINITE] = total = before + non_finite
+        counters.QUEUE_SECONDS.observe(counts, launched.started - part.arrived)
+    before = int(counts[counters.NON_FINITE])
+    counts[counters.NON_FINITE] = total = before + non_finite
     # Warn the first time, and then each time that the count has doubled.
     if total.bit_length() > before.bit_length():
         advice = "If it runs in fp16, try --precision tf32."

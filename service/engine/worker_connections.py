@@ -58,12 +58,10 @@ class WorkerConnections:
         report: Callable[[WorkerDetached], None],
         spin_seconds: float,
     ) -> None:
-        self._passer, self._heartbeat, self._report, self._spin_seconds = (
-            passer,
-            heartbeat,
-            report,
-            spin_seconds,
-        )
+        self._passer = passer
+        self._heartbeat = heartbeat
+        self._report = report
+        self._spin_seconds = spin_seconds
         self._poll, self._lock = select.epoll(), threading.Lock()
         self._links: dict[int, _WorkerLink] = {}
         self._link_of: dict[int, _WorkerLink] = {}

@@ -19,8 +19,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 def _encode(message: object) -> bytes:
-    """Pickles a message behind its length. That is safe only on socket pairs, which no other process can
-    reach."""
+    """Pickles a message behind its length. Use it only on socket pairs, which no other process can reach."""
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(body)) + body
 
@@ -95,8 +94,7 @@ class RpcChannel:
         self._channel.send(_RpcRequest(-1, message))
 
     async def call(self, message: object) -> Any:
-        """Makes a call and returns its result. Raises the other side's RequestError, or a 503 if that side
-        ends."""
+        """Makes a call and returns its result. Raises the other side's RequestError, or a 503 if it ends."""
         result: object = _ended()
         if not self.ended.done():
             future = self._waiting[number := next(self._ids)] = asyncio.Future()

@@ -60,8 +60,7 @@ class ChildSockets:
 
 
 class ChildProcess:
-    """A running engine or worker. Start it from the main thread, since it dies with the thread that started
-    it."""
+    """A running engine or worker. It dies with the thread that starts it, so use the main thread."""
 
     def __init__(self, module: str, memory_descriptor: int) -> None:
         kinds = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET, socket.SOCK_SEQPACKET)

@@ -41,8 +41,7 @@ class SharedHistogram(NamedTuple):
         return int(totals[self.start + 1 : self.end].sum())
 
     def buckets(self, totals: Array) -> list[tuple[str, float]]:
-        """The cumulative buckets, as Prometheus has them: each bound, and how many values were at most
-        that."""
+        """Prometheus's cumulative buckets: each bound, and how many values were at most that."""
         names = [*(str(float(bound)) for bound in self.bounds), "+Inf"]
         return list(zip(names, totals[self.start + 1 : self.end].cumsum().tolist(), strict=True))
 

@@ -15,8 +15,7 @@ SERVER_BLOCK = -1
 
 
 class Region(NamedTuple):
-    """A client's registered part of a file in /dev/shm. `path` leads to the supervisor's descriptor for
-    it."""
+    """A client's registered part of a file in /dev/shm. `path` leads to the supervisor's descriptor."""
 
     serial: int
     name: str

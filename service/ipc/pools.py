@@ -116,8 +116,7 @@ class MemoryPools:
         return offset
 
     def charge(self, nbytes: int, lease: MemoryLease) -> None:
-        """Counts bytes on the heap against the budget. Raises RequestError if other requests have used it
-        up."""
+        """Counts heap bytes against the budget. Raises RequestError if other requests have used it up."""
         self.require_room(lease)
         if nbytes and not lease.heap_bytes:
             lease.releases.append(partial(self._refund, lease))

@@ -36,8 +36,7 @@ class EngineSnapshot:
         return EngineSnapshot({**self.models, shape.model: info}).with_gpu(gpu)
 
     def with_gpu(self, gpu: GpuState | None) -> "EngineSnapshot":
-        """The snapshot with a new GPU state, whose memory and L2 policy are copied into each plan on that
-        GPU."""
+        """The snapshot with a new GPU state. Each plan on that GPU gets its memory and L2 policy."""
         models = dict(self.models)
         for key, info in self.models.items():
             if gpu and info.plan.device == gpu.name:

@@ -1,5 +1,4 @@
-"""The calls between the supervisor and a worker. A ServerView is one too, answered once the worker uses
-it."""
+"""The calls between the supervisor and a worker. A ServerView is one too, answered once it is in use."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

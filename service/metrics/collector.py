@@ -66,10 +66,8 @@ class MetricsCollector:
             outcomes = {outcome: float(totals[cell]) for outcome, cell in counters.OUTCOMES.items()}
             model: dict[str, Any] = {"name": name, "version": version, "requests_total": outcomes}
             for title, histogram in _HISTOGRAMS.items():
-                model[f"{title}_count"], model[f"{title}_sum"] = (
-                    histogram.count(totals),
-                    histogram.total(totals),
-                )
+                model[f"{title}_count"] = histogram.count(totals)
+                model[f"{title}_sum"] = histogram.total(totals)
                 model[f"{title}_bucket"] = dict(histogram.buckets(totals))
             models.append(model)
         return models

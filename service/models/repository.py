@@ -10,8 +10,7 @@ from service.models.triton_config import FILE_NAME, TritonConfig
 
 
 def versions_in(folder: Path) -> list[int]:
-    """Lists a model's versions. As in Triton, a folder counts only if its name is a number with no leading
-    zero."""
+    """Lists a model's versions: as in Triton, the folders named by a number with no leading zero."""
     return sorted(int(path.name) for path in _folders(folder) if re.fullmatch(r"[1-9][0-9]{0,17}", path.name))
 
 
@@ -67,8 +66,7 @@ def _folders(path: Path) -> list[Path]:
 
 
 def _entries(path: Path) -> list[Path]:
-    """Lists a folder, without lost+found and hidden entries such as those that Kubernetes adds to a
-    volume."""
+    """Lists a folder, without lost+found and hidden entries such as those of a Kubernetes volume."""
     try:
         names = sorted(entry.name for entry in path.iterdir())
     except (FileNotFoundError, NotADirectoryError):

@@ -30,10 +30,8 @@ def plans_document(models: Models, gpu: str) -> dict[str, Any]:
 def render(report: Mapping[str, Any] | None) -> bytes:
     """Renders the page as one HTML file. With no `report`, it polls the server that sent it. Its Content
     Security Policy lets no other code run or load."""
-    style, script = (
-        _read("style.css"),
-        "\n".join(['"use strict";', *(_read(f"{name}.js") for name in _SCRIPTS)]),
-    )
+    style = _read("style.css")
+    script = "\n".join(['"use strict";', *(_read(f"{name}.js") for name in _SCRIPTS)])
     policy = (
         f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; img-src blob: data:; "
         "connect-src 'self'; base-uri 'none'; form-action 'none'"

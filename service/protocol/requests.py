@@ -101,10 +101,8 @@ def _outputs(request: InferRequest, signature: Signature, regions: Regions) -> d
     _check_names("output", [output.name for output in request.outputs], list(dtypes))
 
     def options_of(output: RequestOutput) -> OutputOptions:
-        classes, buffer = (
-            _count(output.parameters, "classification"),
-            _region_buffer(output.parameters, regions),
-        )
+        classes = _count(output.parameters, "classification")
+        buffer = _region_buffer(output.parameters, regions)
         if classes and (buffer is not None or dtypes[output.name] == STRINGS):
             raise InputError(f"output {output.name!r}: classification needs numbers, and no shared memory")
         return OutputOptions(_flag(output.parameters, "binary_data", binary), classes, buffer)

@@ -72,7 +72,7 @@ class Replica:
         return response
 
     async def _scrape_all(self) -> Response:
-        """Merges all replicas' metrics. A scrape reaches any one replica, so its own counters alone would
+        """Merges all replicas' metrics. A scrape reaches any one replica, so counters would otherwise
         jump."""
         handle = serve.get_deployment_handle(self._context.deployment, self._context.app_name)
         scrapes = await handle.broadcast("scrape").results_async(timeout_s=8, return_exceptions=True)

@@ -53,8 +53,7 @@ class ModelControl:
         return entries
 
     async def load(self, name: str) -> None:
-        """Loads or reloads a model. The old versions serve until the new ones are ready, and stay if those
-        fail."""
+        """Loads or reloads a model. Old versions serve until the new are ready, and stay if those fail."""
         async with self._group.changing():
             folder, old = await self._folder_of(name), self._catalog.versions(name)
             self._states[name], reason = ("LOADING", ""), ""
@@ -93,8 +92,7 @@ class ModelControl:
             await self._group.execute(UnloadModels(tuple(keys)))
 
     async def _folder_of(self, name: str) -> Path:
-        """Finds a model's folder. The name is only looked up in a listing, so it cannot lead out of a
-        repository."""
+        """Finds a model's folder. The name is looked up in a listing, so it cannot leave a repository."""
         folders = await asyncio.to_thread(self._folders)
         if any(not self._catalog.sources[key].versioned for key in self._catalog.versions(name)):
             raise RequestError(400, f"{name} is not from a repository, so only a restart changes it")

@@ -50,10 +50,8 @@ class ProcessMonitor:
                 cause, seconds = str(error), 0.0
             else:
                 started = time.monotonic()
-                cause, seconds = (
-                    await watchdog.until_over(engine.listen(on_shape)),
-                    time.monotonic() - started,
-                )
+                cause = await watchdog.until_over(engine.listen(on_shape))
+                seconds = time.monotonic() - started
             await engine.stop()
             self.shared_counters.reset_process(process)
             pause_seconds = backoff.pause_seconds(cause, seconds)
@@ -65,20 +63,16 @@ class ProcessMonitor:
     async def supervise_worker(self, start: StartWorker, handle: Callable[[Any], Awaitable[object]]) -> None:
         """Keeps one worker running. Only failures to start count towards the limit, so no request can end the
         server."""
-        group, index, backoff = (
-            self.group,
-            start.index,
-            Backoff("a worker", max(1, self.settings.max_restarts)),
-        )
+        group = self.group
+        index = start.index
+        backoff = Backoff("a worker", max(1, self.settings.max_restarts))
         while True:
             child = self.children.workers[index]
             rpc = RpcChannel(await Channel.open(child.sockets.control.dup()), handle)
             watchdog = Watchdog(self.shared_counters.heartbeats(index)[:1], self.settings.stall_timeout)
             try:
-                cause, seconds = (
-                    await self._serve(WorkerHandle(child.sockets, rpc, watchdog), start),
-                    math.inf,
-                )
+                cause = await self._serve(WorkerHandle(child.sockets, rpc, watchdog), start)
+                seconds = math.inf
             except (RequestError, TimeoutError) as error:
                 cause, seconds = f"it did not start: {str(error) or 'it took too long'}", 0
             rpc.close()

@@ -11,8 +11,7 @@ _MAX_CHARACTERS = 900  # as UTF-8, within the 4,096 bytes that systemd reads
 
 
 def notify(**fields: object) -> None:
-    """Sends fields to $NOTIFY_SOCKET, if that is set. A name that starts with @ is in the abstract
-    namespace."""
+    """Sends fields to $NOTIFY_SOCKET, if it is set. A leading @ means the abstract namespace."""
     if not (address := os.environ.get(SOCKET_VARIABLE)):
         return
     lines = (f"{name}={' '.join(str(value).split())[:_MAX_CHARACTERS]}" for name, value in fields.items())

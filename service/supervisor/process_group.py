@@ -133,8 +133,7 @@ class ProcessGroup:
         await _execute_on([engine for engine in self.engines if engine is not skip], command)
 
     async def retire(self, serials: Collection[int]) -> None:
-        """Publishes a view without these models or regions, and waits for the requests that still use
-        them."""
+        """Publishes a view without these models or regions, and waits for the requests that use them."""
         await self.publish()
         await self.call_workers(WaitUntilUnused(serials))
 

@@ -51,8 +51,7 @@ def classification(output: Array, count: int, has_batch: bool, labels: Mapping[i
 
 
 def _best(scores: Array, count: int) -> list[int]:
-    """Returns the indices of the `count` highest scores. Of equal scores the first wins, and NaN comes
-    last."""
+    """The indices of the `count` highest scores. Of equal scores the first wins, and NaN comes last."""
     losses, near = -scores, np.arange(len(scores))
     if count < len(scores):
         near = np.flatnonzero(~(losses > np.partition(losses, count - 1)[count - 1]))

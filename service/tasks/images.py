@@ -19,8 +19,7 @@ Image.MAX_IMAGE_PIXELS = None  # the limit here is checked instead
 
 
 def decode(data: bytes) -> Image.Image:
-    """Decodes a file's first frame to RGB. Raises InputError if it is damaged, or a 413 if it is too
-    large."""
+    """Decodes a file's first frame to RGB. Raises InputError if it is damaged, or a 413 if too large."""
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:

@@ -47,8 +47,7 @@ class HttpConnection(HttpToolsProtocol):
         return bool(self.pipeline or (self.cycle and not self.cycle.response_complete and not self.exchange))
 
     def buffer(self) -> memoryview:
-        """Returns where the next read should go: the body's shared memory if it has any, else the scratch
-        buffer."""
+        """Where the next read should go: the body's shared memory if it has any, else the scratch buffer."""
         if not (exchange := self.exchange):
             return _SCRATCH[:_HEAD_READ_BYTES]
         return (

@@ -35,18 +35,18 @@ class InferenceRequest:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         state, seconds = self._state, time.perf_counter() - self._started
-        row = self._counter_row()
+        counts = self._counter_row()
         if self._is_admitted:
-            row[counters.WAITING] -= 1
+            counts[counters.WAITING] -= 1
             state.dispatcher.uses[self.key.serial] -= 1
         elif self.key.slot not in (key.slot for key in state.view.versions.get(self._name, ())):
             return  # it was unloaded meanwhile, and the slot may be another model's
-        row[counters.OUTCOMES[_outcome(error)]] += 1
-        row[counters.LAST_REQUEST_TIME] = time.time()
+        counts[counters.OUTCOMES[_outcome(error)]] += 1
+        counts[counters.LAST_REQUEST_TIME] = time.time()
         if error:
-            row[counters.FAILED_SECONDS] += seconds
+            counts[counters.FAILED_SECONDS] += seconds
         else:
-            counters.REQUEST_SECONDS.observe(row, seconds)
+            counters.REQUEST_SECONDS.observe(counts, seconds)
         if isinstance(error, RequestError) and error.status == 500:
             log.error("%s", error)
 

@@ -50,8 +50,7 @@ class RequestContext:
         return self
 
     def admit(self, authorization: bytes) -> None:
-        """Counts the request as in flight. Raises RequestError if its key is wrong or the server is
-        draining."""
+        """Counts the request as in flight. Raises RequestError for a wrong key, or during a drain."""
         if not self._state.credentials.admits(authorization):
             raise RequestError(401, "send a valid key, in the header Authorization: Bearer KEY")
         if self._state.view.draining:

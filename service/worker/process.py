@@ -62,10 +62,8 @@ class _Worker:
     async def _start(self, start: StartWorker) -> None:
         configure_logging(start.settings.log_format)
         index, layout = start.index, start.layout
-        shared_counters, pools = (
-            SharedCounters(self._memory, layout),
-            MemoryPools(self._memory, layout, index),
-        )
+        shared_counters = SharedCounters(self._memory, layout)
+        pools = MemoryPools(self._memory, layout, index)
         dispatcher = Dispatcher(index, layout.workers, layout.spin_seconds)
         threads = ThreadPoolExecutor(max(2, usable_cores() // layout.workers))
         self._state = WorkerState(

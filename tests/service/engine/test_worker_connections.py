@@ -19,10 +19,8 @@ REQUEST = wire.Infer(7, 0, 1, {}, {})
 def wired(request):
     """The engine's connections, a worker's socket, and each request with the thread that read it."""
     (near, far), (worker, engine) = socket.socketpair(type=socket.SOCK_SEQPACKET), socket.socketpair()
-    connections, read = (
-        WorkerConnections(SocketPasser(far), np.zeros(1).data, print, request.param),
-        queue.Queue(),
-    )
+    connections = WorkerConnections(SocketPasser(far), np.zeros(1).data, print, request.param)
+    read = queue.Queue()
     requests = SimpleNamespace(submit=lambda message: read.put((message, threading.current_thread())))
     with near, far, worker, connections.running(requests):
         with engine:
