@@ -4,7 +4,7 @@ from typing import Literal
 
 
 class UserError(Exception):
-    """The message says what was wrong and what to do about it."""
+    """An error whose message says what was wrong and what to do about it."""
 
 
 class ModelError(UserError):

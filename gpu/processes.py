@@ -12,14 +12,14 @@ _PR_SET_PDEATHSIG = 1
 
 
 def die_with(parent_pid: int) -> None:
-    """The kernel kills this process when the thread that started it ends, however that ends."""
+    """Has Linux kill this process when the thread that started it ends, however that ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent_pid:
         os._exit(1)
 
 
 def spawn(serve: Callable[[Connection], None]) -> tuple[BaseProcess, Connection]:
-    """A fresh interpreter that runs `serve`, and this side of its pipe."""
+    """Starts a fresh interpreter that runs `serve`. Returns it, and this side of its pipe."""
     context = multiprocessing.get_context("spawn")
     pipe, theirs = context.Pipe()
     with theirs:

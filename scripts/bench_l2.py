@@ -20,16 +20,16 @@ from statistics import median
 
 import numpy as np
 
-from gpu.plan import l2_schemes
-from gpu.plan.l2_traffic import PATIENCE_BATCHES
-from gpu.plan.l2_verdict import interval
+from gpu.device.cuda.driver import cu
+from gpu.device.discovery import open_gpu
+from gpu.load.options import Options
+from gpu.load.session import open_session
+from gpu.plan.l2.hysteresis import REPIN_BATCHES
+from gpu.plan.l2.schemes import candidates, forced
+from gpu.plan.l2.verdict import interval
 from gpu.processes import spawn
-from gpu.runtime.arenas import recorded
-from gpu.runtime.discovery import open_gpu
-from gpu.runtime.driver import cu
-from gpu.runtime.l2_trials import Stopwatch, repeats_for
-from gpu.runtime.options import Options
-from gpu.runtime.session import open_session
+from gpu.runtime.loaded_program import load_program
+from gpu.tuning.l2_trials import L2Timer, repeats_for
 from scripts.bench_models import path_of, precision_of, print_table, request_for
 from service.config.settings import load_settings
 from tests.servers import serving
@@ -60,25 +60,25 @@ class Bench:
             stack,
         )
         stack.enter_context(session.l2.paused())
-        tenants = [resident.settled.planned.tenant for resident in session.residents.values()]
+        demands = [instance.model.planned.l2_demand for instance in session.instances.values()]
         step_bytes = gpu.resize_set_aside(1)
-        self.forced = partial(l2_schemes.forced, gpu.l2, tenants, step_bytes=step_bytes)
+        self.forced = partial(forced, gpu.l2, demands, step_bytes=step_bytes)
         # Of the size that `on` takes, with the activations before the last of the weights.
-        schemes = l2_schemes.candidates(gpu.l2, tenants, self.forced(None).set_aside_bytes, step_bytes)
+        schemes = candidates(gpu.l2, demands, self.forced(None).set_aside_bytes, step_bytes)
         self.both = next(scheme for scheme in schemes if scheme.kind == "both")
         gpu.resize_set_aside(gpu.l2.default_set_aside_bytes)
-        self.watch = stack.enter_context(closing(Stopwatch(gpu, gpu.l2, session.shared.workspace.address)))
+        self.timer = stack.enter_context(closing(L2Timer(session.context, gpu.l2)))
 
     def auto(self, name, rows):
         return self.policy.scheme if rows <= self.policy.largest_batches.get(name, 0) else None
 
     def under(self, scheme, programs):
-        weights = {name: model.weights for name, model in self.session.models.items()}
-        return self.watch.under(scheme, weights, programs)
+        weights = {name: model.model.weights for name, model in self.session.instances.items()}
+        return self.timer.under(scheme, weights, programs)
 
     def program(self, name, rows=1):
         """And the call that sends its inputs."""
-        loaded = self.session.models[name].program_for(rows)
+        loaded = self.session.instances[name].program_for(rows)
         return loaded, self._stack.enter_context(loaded.random_inputs())
 
     def without_prefetching(self, name):
@@ -88,33 +88,31 @@ class Bench:
                 return step
             return replace(step, choice=replace(step.choice, launch=launch.prefetching(0)))
 
-        model = self.session.models[name]
+        model = self.session.instances[name]
         program = model.program_for(1).program
         program = replace(program, steps=tuple(map(step_without, program.steps)))
-        return self._stack.enter_context(
-            recorded(self.gpu, program, self.session.shared.beside(model.weights))
-        )
+        return self._stack.enter_context(load_program(self.session.context, program, model.model.weights))
 
     def between(self, names):
         """The programs of a case, a call that sends the first one's inputs, and the work that disturbs it."""
         programs = {name: self.program(name) for name in names}
         other, send_other = programs[names[-1]]
-        disturb = in_order(send_other, other.recording.replay) if names[1:] else self.watch.sweep
+        disturb = in_order(send_other, other.graph.replay) if names[1:] else self.timer.sweep
         return {name: loaded for name, (loaded, _) in programs.items()}, programs[names[0]][1], disturb
 
     def warm_and_disturbed_us(self, scheme, programs, send, disturb, whole_request=False):
         """Of the first program's replay, or of the whole request: the copy from the host, and the replay."""
         with self.under(scheme, programs):
-            replay = next(iter(programs.values())).recording.replay
+            replay = next(iter(programs.values())).graph.replay
             # A small fill takes the handover from the copy engine.
-            settle = partial(self.gpu.fill, self.session.shared.workspace.address, 0, 4)
+            settle = partial(self.session.context.stream.fill, self.session.context.workspace.address, 0, 4)
             timed, last = (
                 (in_order(send, replay), settle) if whole_request else (replay, in_order(send, settle))
             )
-            disturbed = median(self.gpu.time(timed, 7, in_order(disturb, last)))
+            disturbed = median(self.session.context.stream.time(timed, 7, in_order(disturb, last)))
             # These keep the GPU busy while the host queues what follows.
-            in_order(*[self.watch.sweep] * 6)()
-            return median(self.gpu.time(timed, 7, last)), disturbed
+            in_order(*[self.timer.sweep] * 6)()
+            return median(self.session.context.stream.time(timed, 7, last)), disturbed
 
 
 def in_order(*calls):
@@ -193,9 +191,9 @@ def part_prefetch(gpu, folder):
 
 
 def sweep_on_request(opener, pipe):
-    with opener() as gpu, gpu.memory(nbytes := 2 * gpu.l2.cache_bytes) as address:
+    with opener() as gpu, gpu.memory(nbytes := 2 * gpu.l2.cache_bytes) as address, gpu.stream() as stream:
         while pipe.recv():
-            gpu.fill(address, 1, nbytes)
+            stream.fill(address, 1, nbytes)
             gpu.synchronize()
             pipe.send(None)
 
@@ -220,12 +218,12 @@ def other_process(gpu):
 def part_process(gpu, folder):
     rows = []
     with other_process(gpu) as sweep, gpu.memory(4) as flag:
-        # The fills keep the GPU busy until the replay is queued.
-        disturb = in_order(sweep, *[partial(gpu.fill, flag, 0, 4)] * 30)
         for name in ("resnet18", "mlp"):
             with ExitStack() as stack:
                 bench = Bench(stack, gpu, folder, [name], mode="off")
                 programs, send, _ = bench.between([name])
+                # The fills keep the GPU busy until the replay is queued.
+                disturb = in_order(sweep, *[partial(bench.session.context.stream.fill, flag, 0, 4)] * 30)
                 timed = partial(bench.warm_and_disturbed_us, programs=programs, send=send, disturb=disturb)
                 arms = {"off": partial(timed, None), "on": partial(timed, bench.forced(None))}
                 rows += recovery_rows(title_of([name]), interleaved(arms, BUCKET_ROUNDS), "off")
@@ -238,7 +236,7 @@ def bucket_row(bench, name, rows):
 
     def timed(scheme):
         with bench.under(scheme, {name: loaded}):
-            return bench.watch.warm_and_swept_us(loaded.recording.replay, send, repeats)
+            return bench.timer.warm_and_swept_us(loaded.graph.replay, send, repeats)
 
     schemes = {
         "off": None,
@@ -260,7 +258,7 @@ def part_buckets(gpu, folder):
         with ExitStack() as stack:
             bench = Bench(stack, gpu, folder, [name], 128)
             rows += [bucket_row(bench, name, 1 << power) for power in range(8)]
-            found = f"{len(bench.policy.findings)} findings in a load of {bench.load_seconds:.1f} s"
+            found = f"{len(bench.policy.results)} results in a load of {bench.load_seconds:.1f} s"
             print(name, bench.policy.reason, bench.policy.scheme, found, file=sys.stderr)
     headings = [
         "model",
@@ -278,22 +276,22 @@ def part_buckets(gpu, folder):
 def part_switch(gpu, folder):
     """Wall-clock time around a batch, as the engine makes it."""
     with open_session(gpu, [request_for(folder, "mlp")], Options(l2_mode="on")) as session:
-        model = session.models["mlp"]
+        model = session.instances["mlp"]
         loaded = model.program_for(1)
 
-        def batch_us(name):
+        def batch_us(instance):
             started = time.perf_counter()
-            session.l2.before(name, model, loaded)
-            loaded.recording.replay()
+            session.l2.before(instance, loaded)
+            loaded.graph.replay()
             gpu.synchronize()
             return 1e6 * (time.perf_counter() - started)
 
-        # A model that the owner does not know counts as one that loses.
-        names = ["loses", "loses", *["mlp"] * (PATIENCE_BATCHES + 1)]
-        times = np.array([[batch_us(name) for name in names] for _ in range(ROUNDS)])
+        # An instance that the L2 manager does not know counts as one that loses.
+        instances = [replace(model)] * 2 + [model] * (REPIN_BATCHES + 1)
+        times = np.array([[batch_us(each) for each in instances] for _ in range(ROUNDS)])
     rows = [
-        ("letting go", effect(times[:, 0] - times[:, 1])),
-        ("taking hold", effect(times[:, -2] - times[:, -1])),
+        ("unpinning", effect(times[:, 0] - times[:, 1])),
+        ("pinning again", effect(times[:, -2] - times[:, -1])),
     ]
     print_table("What a switch adds to its batch", ["switch", "µs"], rows)
 
@@ -312,7 +310,7 @@ def part_profiled(gpu, folder):
                         gpu.synchronize()
                         if is_last:
                             cu.cuProfilerStart()
-                        programs[names[0]].recording.replay()
+                        programs[names[0]].graph.replay()
                     gpu.synchronize()
                     cu.cuProfilerStop()
 

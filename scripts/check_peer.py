@@ -12,7 +12,7 @@ import numpy as np
 
 from gpu.bench.listing import list_model
 from gpu.bench.measure import REPEATS, ROUNDS
-from gpu.bench.peer import Case, Peer, rebuild
+from gpu.bench.peer import Peer, PeerCase, rebuild
 from gpu.kernels.precision import Precision
 from service.config.settings import Settings
 from service.engine.opened import open_model
@@ -37,7 +37,7 @@ def main():
                 partial(rebuild, list_model(network, shapes)),
                 partial(torchvision_model, *sys.argv[2:]),
             )
-            cases = (Case(build, [x], Precision.FP16, "cuda:0") for build in builds)
+            cases = (PeerCase(build, [x], Precision.FP16, "cuda:0") for build in builds)
             pairs[batch] = [stack.enter_context(closing(Peer(case))) for case in cases]
         for step in (Peer.wait_until_compiled, Peer.capture):
             for pair in pairs.values():

@@ -9,8 +9,8 @@ from typing import Literal, get_args, get_origin
 
 import numpy as np
 
+from gpu.device.nvml import READINGS
 from gpu.graph.operators import FAMILIES
-from gpu.runtime.nvml import READINGS
 from service.config.settings import FLAGS, RunSettings, Settings
 from service.ipc.layout import COUNTER_ROW_BYTES
 from service.metrics import series, triton_metrics

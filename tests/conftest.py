@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import Phase, settings
 
+from gpu.device.discovery import count_gpus, load_libraries, open_gpu
 from gpu.errors import NoDeviceError
-from gpu.runtime.discovery import count_gpus, load_libraries, open_gpu
 
 # Kernels that this process imports are interpreted. Those for a GPU are compiled in other processes.
 os.environ["TRITON_INTERPRET"] = "1"
@@ -54,7 +54,7 @@ def cuda(cache_dir):
 
 @pytest.fixture(scope="session")
 def interpreter():
-    from gpu.runtime.interpreter import InterpreterDevice
+    from gpu.device.interpreter import InterpreterDevice
 
     return InterpreterDevice()
 

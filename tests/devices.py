@@ -8,17 +8,16 @@ from gpu.graph.host import HostModel
 from gpu.graph.network import build_network
 from gpu.graph.onnx_file import signature
 from gpu.graph.probe import probe_model
+from gpu.kernels.launch import H100
 from gpu.kernels.precision import Precision
-from gpu.plan.limits import Limits
-from gpu.plan.tasks import lower
-from gpu.plan.weights import ConvWeights
+from gpu.load.options import Options
+from gpu.load.session import open_session
+from gpu.plan.planner import ModelRequest, lower, plan_model
 from gpu.progress import silent
-from gpu.runtime.conveyor import open_conveyor
-from gpu.runtime.interpreter import InterpreterDevice
-from gpu.runtime.loaded import Work
-from gpu.runtime.options import Options
-from gpu.runtime.planning import ModelRequest, Planner
-from gpu.runtime.session import open_session
+from gpu.providers.interface import Target
+from gpu.providers.limits import Limits
+from gpu.runtime.executor import open_executor
+from gpu.runtime.loaded_program import BatchItem
 from tests.onnx_models import random_inputs, reference, relative_error
 
 TOLERANCE = {"fp32": 1e-5, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2}
@@ -31,20 +30,20 @@ def network_of(model, batches=(1,), shapes=(), sample=None):
 
 
 def tasks_of(model, precision="fp16", batch=1):
-    [graph] = network_of(model, [batch]).graphs.values()
-    return lower(graph, ConvWeights(Precision(precision))).tasks
+    [shapes] = (network := network_of(model, [batch])).graphs
+    return [starts[0] for starts in lower(ModelRequest("model", network, Precision(precision)), shapes)[1]]
 
 
 def plan_of(network, precision="fp16"):
-    """As for an H100, with nothing run."""
-    return Planner(InterpreterDevice()).plan(ModelRequest("model", network, Precision(precision)), Limits())
+    """The plan for an H100, with nothing run."""
+    return plan_model(ModelRequest("model", network, Precision(precision)), Target(H100))
 
 
 def compile_ahead(device, networks, precision="fp32"):
     """Returns the device."""
     if device.name != "interpreter":
         requests = (ModelRequest("model", network, Precision(precision)) for network in networks)
-        plans = (Planner(device).plan(request, Limits()) for request in requests)
+        plans = (plan_model(request, device.target(Limits())) for request in requests)
         launches = (
             step.choice.launch for plan in plans for program in plan.programs for step in program.steps
         )
@@ -67,18 +66,18 @@ def session_of(device, network, precision="fp32", **options):
 def loaded(device, model, batches, precision="fp32", **options):
     """The loaded model and its plan."""
     with session_of(device, network_of(model, batches), precision, **options) as session:
-        yield session.models["model"], session.plan("model")
+        yield session.instances["model"], session.plan("model")
 
 
 def run_together(session, inputs, outputs):
     """One batch of several callers. Each one's outputs are filled."""
     batch = [
-        Work(sent, wanted, len(next(iter(sent.values()))))
+        BatchItem(sent, wanted, len(next(iter(sent.values()))))
         for sent, wanted in zip(inputs, outputs, strict=True)
     ]
-    program = session.models["model"].program_for(sum(work.rows for work in batch))
-    with open_conveyor(session.shared) as conveyor, program.device.turn:
-        conveyor.launch(program, batch, None, is_behind=False).land()
+    program = session.instances["model"].program_for(sum(item.rows for item in batch))
+    with open_executor(session.context) as executor, session.device.lock:
+        executor.launch(program, batch, None, is_behind=False).wait()
 
 
 def run(device, model, inputs, precision="fp32", **options):
@@ -89,7 +88,7 @@ def run_with_plan(device, model, inputs, precision="fp32", **options):
     """The outputs, and the steps that gave them."""
     network = network_of(model, [(*next(iter(inputs.values())).shape, 1)[0]], sample=inputs)
     with session_of(device, network, precision, **options) as session:
-        program = session.models["model"].program_for(0)
+        program = session.instances["model"].program_for(0)
         return program.infer(inputs), program.program.steps
 
 

@@ -6,8 +6,8 @@ from typing import get_args
 import pytest
 
 from gpu.graph.probe import PROBE_LENGTHS
-from gpu.plan.l2 import L2Reason, SchemeKind
-from gpu.plan.tuned import FAILURES
+from gpu.plan.kernel_selection.tuned import FAILURES
+from gpu.plan.l2.policy import L2Reason, SchemeKind
 from scripts.reference import DOCS, with_tables
 from service.config.image import ImageSettings
 from service.config.settings import FLAGS

@@ -14,7 +14,7 @@ from gpu.graph.tensors import Array, Dims
 
 
 @dataclass(frozen=True)
-class Line:
+class ListedNode:
     op_type: str
     inputs: Sequence[str]
     attributes: Mapping[str, Any]
@@ -23,16 +23,16 @@ class Line:
 
 @dataclass(frozen=True)
 class Listing:
-    """Shape arithmetic is among the constants."""
+    """A model's nodes with their output shapes. Shape arithmetic is among the constants."""
 
     inputs: Mapping[str, Dims]
     constants: Mapping[str, Array]
-    lines: Sequence[Line]
+    nodes: Sequence[ListedNode]
     outputs: Sequence[str]
 
 
 def list_model(network: Network, shapes: InputShapes) -> Listing:
-    importer, folded, lines = Importer(network.folded), network.folded, []
+    importer, folded, nodes = Importer(network.folded), network.folded, []
     graph = importer.run(network.signature.inputs, shapes)
     known = {name: value for name, value in importer.values.items() if isinstance(value, np.ndarray)}
     for node in (node for node in folded.nodes if node.outputs[0] not in known):
@@ -41,7 +41,7 @@ def list_model(network: Network, shapes: InputShapes) -> Listing:
             if isinstance(value := importer.values[name], OnHost) or node.op_type == "If":
                 raise UserError(f"--against torch cannot rebuild the {node.op_type} node {node.name!r}")
             outputs[name] = value.shape
-        lines.append(Line(node.op_type, node.inputs, node.attributes, outputs))
-    read = {name for line in lines for name in line.inputs} | set(folded.outputs)
+        nodes.append(ListedNode(node.op_type, node.inputs, node.attributes, outputs))
+    read = {name for node in nodes for name in node.inputs} | set(folded.outputs)
     constants = {name: value for name, value in known.items() if name in read}
-    return Listing({name: x.shape for name, x in graph.inputs.items()}, constants, lines, folded.outputs)
+    return Listing({name: x.shape for name, x in graph.inputs.items()}, constants, nodes, folded.outputs)

@@ -9,15 +9,15 @@ from statistics import median
 
 from gpu.bench.floor import floor_us
 from gpu.bench.listing import list_model
-from gpu.bench.peer import Case, Peer, rebuild
+from gpu.bench.peer import Peer, PeerCase, rebuild
 from gpu.errors import UserError
 from gpu.graph.ir import InputShapes
 from gpu.graph.probe import distance
 from gpu.graph.tensors import Array
-from gpu.plan.l2_traffic import PATIENCE_BATCHES
+from gpu.load.session import Session
+from gpu.plan.l2.hysteresis import REPIN_BATCHES
 from gpu.progress import Progress
-from gpu.runtime.loaded import LoadedProgram, noise
-from gpu.runtime.session import Session
+from gpu.runtime.loaded_program import LoadedProgram, noise
 
 ROUNDS = 7
 REPEATS = 30
@@ -25,7 +25,7 @@ REPEATS = 30
 
 @dataclass(frozen=True)
 class Measurement:
-    """`peer_difference` is the relative L2 distance of the outputs that differ most. It should be small."""
+    """One program's times. `peer_difference` is the relative L2 distance of the outputs that differ most."""
 
     batch: int
     shape: str
@@ -44,17 +44,17 @@ def require_torch() -> None:
 
 
 def measure(session: Session, name: str, against_torch: bool, progress: Progress) -> list[Measurement]:
-    """The session's programs must keep their inputs."""
-    request, model = session.residents[name].settled.planned.request, session.models[name]
+    """Times each of a model's programs, which must keep their inputs."""
+    request, model = session.instances[name].request, session.instances[name]
     inputs = {
         shapes: {name: noise(port.dims, port.dtype) for name, port in loaded.program.inputs.items()}
         for shapes, loaded in model.programs.items()
     }
     with ExitStack() as stack:
         peers: dict[InputShapes, Peer] = {}
-        for shapes, program in model.programs.items() if against_torch else ():
+        for shapes in model.programs if against_torch else ():
             build = partial(rebuild, list_model(request.network, shapes))
-            case = Case(build, list(inputs[shapes].values()), request.precision, program.device.name)
+            case = PeerCase(build, list(inputs[shapes].values()), request.precision, session.device.name)
             peers[shapes] = stack.enter_context(closing(Peer(case)))
         for done, peer in enumerate(peers.values()):
             progress("Compiling the peer", done, len(peers))
@@ -63,8 +63,8 @@ def measure(session: Session, name: str, against_torch: bool, progress: Progress
         results = []
         for shapes, program in model.programs.items():
             # As after a long run of such batches.
-            for _ in range(PATIENCE_BATCHES):
-                session.l2.before(name, model, program)
+            for _ in range(REPIN_BATCHES):
+                session.l2.before(model, program)
             results.append(_measure_one(program, inputs[shapes], peers.get(shapes)))
             progress("Timing", len(results), len(model.programs))
         return results
@@ -76,7 +76,7 @@ def _measure_one(loaded: LoadedProgram, inputs: Mapping[str, Array], peer: Peer 
     ours: list[float] = []
     theirs: list[float] = []
     for _ in range(ROUNDS):
-        ours += loaded.device.time(loaded.recording.replay, REPEATS)
+        ours += loaded.context.stream.time(loaded.graph.replay, REPEATS)
         theirs += peer.time(REPEATS) if peer else []
     program = loaded.program
     return Measurement(

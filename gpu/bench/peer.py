@@ -15,18 +15,18 @@ from typing import Any
 import numpy as np
 
 from gpu.bench.listing import Listing
+from gpu.device.cuda.timing import time_calls
 from gpu.errors import UserError
 from gpu.graph.tensors import Array
 from gpu.kernels.precision import Precision
 from gpu.processes import spawn
-from gpu.runtime.timing import time_calls
 
 _EXIT_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Case:
-    """`build` makes the float32 module, in the child process."""
+class PeerCase:
+    """A model and its inputs for the peer. `build` makes the float32 module, in the child process."""
 
     build: Callable[[], Any]
     inputs: Sequence[Array]
@@ -35,7 +35,9 @@ class Case:
 
 
 class Peer:
-    def __init__(self, case: Case) -> None:
+    """The process that runs one case."""
+
+    def __init__(self, case: PeerCase) -> None:
         self._process, self._pipe = spawn(_serve)
         self._pipe.send(case)
 
@@ -43,7 +45,7 @@ class Peer:
         self._receive()
 
     def capture(self) -> list[Array]:
-        """Lets it pick its algorithms and capture its graph. Returns its outputs."""
+        """Has the peer pick its algorithms and capture its graph, and returns its outputs."""
         self._pipe.send(None)
         return list(self._receive())
 
@@ -74,7 +76,7 @@ def rebuild(listing: Listing) -> Any:
 
 def _serve(pipe: Connection) -> None:
     os.dup2(2, 1)  # stdout is the benchmark's report
-    case: Case = pipe.recv()
+    case: PeerCase = pipe.recv()
     # A pool of compilers in each of these processes would only fight over the cores.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     os.environ.pop("TRITON_INTERPRET", None)
@@ -87,7 +89,7 @@ def _serve(pipe: Connection) -> None:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = (
         case.precision is not Precision.FP32
     )
-    dtype = getattr(torch, case.precision.dtype)
+    dtype = getattr(torch, case.precision.math.dtype)
     try:
         module = case.build().eval().to(case.device, dtype, memory_format=torch.channels_last)
     except UserError as error:

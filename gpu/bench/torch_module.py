@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.nn import functional
 
-from gpu.bench.listing import Line, Listing
+from gpu.bench.listing import ListedNode, Listing
 from gpu.errors import UserError
 from gpu.graph.tensors import Dims
 
@@ -31,12 +31,12 @@ _REDUCTIONS = {
 
 def rebuild_module(listing: Listing) -> Any:
     rebuilder = _Rebuilder(listing)
-    for line in listing.lines:
-        result = rebuilder.apply(line)
+    for node in listing.nodes:
+        result = rebuilder.apply(node)
         rebuilder.values.update(
-            zip(line.outputs, result if isinstance(result, list) else [result], strict=False)
+            zip(node.outputs, result if isinstance(result, list) else [result], strict=False)
         )
-        rebuilder.shapes.update(line.outputs)
+        rebuilder.shapes.update(node.outputs)
     rebuilder.graph.output([rebuilder.tensor(name).node for name in listing.outputs])
     return fx.GraphModule(rebuilder.root, rebuilder.graph)
 
@@ -58,18 +58,18 @@ class _Rebuilder:
             self.values[name] = fx.Proxy(self.graph.get_attr(key), self._tracer)
         return self.values[name] if name else None
 
-    def apply(self, line: Line) -> Any:
+    def apply(self, node: ListedNode) -> Any:
         names, get, shape = (
-            [*line.inputs, "", "", "", ""],
-            line.attributes.get,
-            next(iter(line.outputs.values())),
+            [*node.inputs, "", "", "", ""],
+            node.attributes.get,
+            next(iter(node.outputs.values())),
         )
-        if line.op_type in _PLAIN:
-            return _PLAIN[line.op_type](*map(self._operand, line.inputs))
+        if node.op_type in _PLAIN:
+            return _PLAIN[node.op_type](*map(self._operand, node.inputs))
         x = self.tensor(names[0])
-        match line.op_type:
+        match node.op_type:
             case "Conv" | "ConvTranspose" | "MaxPool" | "AveragePool":
-                return self._windowed(line, x, shape)
+                return self._windowed(node, x, shape)
             case "BatchNormalization":
                 scale, bias, mean, variance = map(self.tensor, names[1:5])
                 return functional.batch_norm(x, mean, variance, scale, bias, eps=get("epsilon", 1e-5))
@@ -111,10 +111,10 @@ class _Rebuilder:
             case "Transpose":
                 return x.permute(get("perm", list(range(len(shape)))[::-1]))
             case "Concat":
-                return torch.cat(list(map(self.tensor, line.inputs)), get("axis"))
+                return torch.cat(list(map(self.tensor, node.inputs)), get("axis"))
             case "Split":
-                parts = x.split([dims[get("axis", 0)] for dims in line.outputs.values()], get("axis", 0))
-                return [parts[index] for index in range(len(line.outputs))]
+                parts = x.split([dims[get("axis", 0)] for dims in node.outputs.values()], get("axis", 0))
+                return [parts[index] for index in range(len(node.outputs))]
             case "Slice" if names[1]:
                 starts, ends = self._list(names[1]), self._list(names[2])
                 axes, steps = (
@@ -135,30 +135,30 @@ class _Rebuilder:
                 return functional.interpolate(
                     x, shape[2:], mode="bi" * (len(shape) == 4) + get("mode", ""), align_corners=corners
                 )
-        raise UserError(f"--against torch cannot rebuild this model's {line.op_type} nodes")
+        raise UserError(f"--against torch cannot rebuild this model's {node.op_type} nodes")
 
-    def _windowed(self, line: Line, x: Any, shape: Dims) -> Any:
-        get, rank = line.attributes.get, len(shape) - 2
-        size = get("kernel_shape") or self._constants[line.inputs[1]].shape[2:]
+    def _windowed(self, node: ListedNode, x: Any, shape: Dims) -> Any:
+        get, rank = node.attributes.get, len(shape) - 2
+        size = get("kernel_shape") or self._constants[node.inputs[1]].shape[2:]
         stride, dilation, pads = (
             get("strides", [1] * rank),
             get("dilations", [1] * rank),
             get("pads", [0] * 2 * rank),
         )
         if get("auto_pad", "NOTSET").startswith("SAME"):
-            sides = zip(shape[2:], stride, size, dilation, self.shapes[line.inputs[0]][2:], strict=True)
+            sides = zip(shape[2:], stride, size, dilation, self.shapes[node.inputs[0]][2:], strict=True)
             totals = [max(0, (out - 1) * s + (k - 1) * d + 1 - length) for out, s, k, d, length in sides]
             pads = [(total + (get("auto_pad") == "SAME_LOWER")) // 2 for total in totals]
             pads += [total - before for total, before in zip(totals, pads, strict=True)]
         padding = pads[:rank]
-        if padding != pads[rank:] and line.op_type != "ConvTranspose":
+        if padding != pads[rank:] and node.op_type != "ConvTranspose":
             amounts = [pads[axis + side] for axis in reversed(range(rank)) for side in (0, rank)]
             x, padding = (
-                functional.pad(x, amounts, value=-math.inf if line.op_type == "MaxPool" else 0),
+                functional.pad(x, amounts, value=-math.inf if node.op_type == "MaxPool" else 0),
                 [0] * rank,
             )
-        ceil_mode, weights = bool(get("ceil_mode")), [self.tensor(name) for name in [*line.inputs, ""][1:3]]
-        match line.op_type:
+        ceil_mode, weights = bool(get("ceil_mode")), [self.tensor(name) for name in [*node.inputs, ""][1:3]]
+        match node.op_type:
             case "Conv":
                 return getattr(torch, f"conv{rank}d")(x, *weights, stride, padding, dilation, get("group", 1))
             case "ConvTranspose":
@@ -171,7 +171,7 @@ class _Rebuilder:
         )
 
     def _operand(self, name: str) -> Any:
-        """A scalar is a Python number, as it was before the export."""
+        """An input as a tensor, or as a Python number if it is a scalar, as it was before the export."""
         is_scalar = name in self._constants and self._constants[name].ndim == 0
         return self._constants[name].item() if is_scalar else self.tensor(name)
 

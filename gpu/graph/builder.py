@@ -1,4 +1,4 @@
-"""What operators build a graph with."""
+"""The builder that operators add their nodes to."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from gpu.graph.formula import COPY, bind, parse
 from gpu.graph.tensors import CHANNELS_LAST, Array, Buffer, Dims, Tensor
 
 # A tensor depends on the model's input; an array is constant.
-Operand = Tensor | Array
+Argument = Tensor | Array
 Ints = Sequence[int]
 DType = np.dtype[Any]
 _Value = TypeVar("_Value")
@@ -23,29 +23,29 @@ FLOATS = (FLOAT32, np.dtype(np.float16))
 
 
 def require(condition: object, otherwise: str) -> None:
-    """A node that fails this runs on the host."""
+    """Sends the node to the host unless the condition holds."""
     if not condition:
         raise UnsupportedModelError(otherwise)
 
 
 def fits(condition: object, otherwise: str) -> None:
-    """A node that fails this cannot run anywhere at these shapes."""
+    """Refuses these shapes, on any device, unless the condition holds."""
     if not condition:
         raise InputError(otherwise)
 
 
-def constant(operand: Operand) -> Array:
+def constant(operand: Argument) -> Array:
     if isinstance(operand, Tensor):
         raise UnsupportedModelError("an input that must be constant is computed")
     return operand
 
 
-def integers(operand: Operand | None, otherwise: Ints = ()) -> list[int]:
-    """Later opsets moved many attributes to inputs."""
+def integers(operand: Argument | None, otherwise: Ints = ()) -> list[int]:
+    """A constant input's integers, or else the attribute that held them in earlier opsets."""
     return list(otherwise) if operand is None else constant(operand).ravel().tolist()
 
 
-def axis_of(x: Operand, axis: int, added: int = 0) -> int:
+def axis_of(x: Argument, axis: int, added: int = 0) -> int:
     rank = x.ndim + added
     fits(-rank <= axis < rank, f"a tensor of {rank} axes has no axis {axis}")
     return axis % rank
@@ -63,7 +63,7 @@ def broadcast(*shapes: Dims) -> Dims:
 
 
 class Builder:
-    """`name` and `op_type` are those of the node that is being imported; `outputs` counts its outputs."""
+    """Collects a graph's nodes. `name`, `op_type` and `outputs` describe the ONNX node being imported."""
 
     def __init__(self, opset: int, memo: dict[object, Any]) -> None:
         self.opset, self._memo = opset, memo
@@ -76,31 +76,31 @@ class Builder:
     def emit(
         self, op: ir.Op, reads: Mapping[str, Tensor], writes: Mapping[str, Tensor], part: str = ""
     ) -> None:
-        """`part` names a step that only prepares for the node's own work."""
+        """Adds a node. `part` names one that only prepares for the ONNX node's own work."""
         name = f"{self.name}/{part}" if part else self.name
         while name in self.nodes:
             name += "'"
         self.nodes[name] = ir.Node(name, "Transpose" if part else self.op_type, op, reads, writes)
 
     def new(self, shape: Dims, dtype: DType, order: Ints = (), exact: bool = False) -> Tensor:
-        """Unless `exact`, floats are stored as the precision likes."""
+        """A tensor in a new buffer. Unless it is `exact`, the plan decides how wide its floats are."""
         require(0 not in shape, "its output is empty")
         stored = None if dtype in FLOATS and not exact else dtype.name
         return Tensor.dense(Buffer(math.prod(shape), stored), shape, dtype, order)
 
-    def tensor(self, operand: Operand) -> Tensor:
+    def tensor(self, operand: Argument) -> Tensor:
         if isinstance(operand, Tensor):
             return operand
         require(operand.size, "an input is empty")
         stored = "float32" if operand.dtype in FLOATS else operand.dtype.name
         return Tensor.dense(Buffer(operand.size, stored, operand), operand.shape, operand.dtype)
 
-    def floats(self, operand: Operand) -> Tensor:
+    def floats(self, operand: Argument) -> Tensor:
         if operand.dtype not in FLOATS:
             raise UnsupportedModelError(f"its input is {operand.dtype}")
         return self.tensor(operand)
 
-    def map(self, text: str, dtype: DType | None = None, /, **operands: Operand | float) -> Tensor:
+    def map(self, text: str, dtype: DType | None = None, /, **operands: Argument | float) -> Tensor:
         """An elementwise formula of operands that broadcast. By default it has the first one's type."""
         shaped = [operand for operand in operands.values() if not isinstance(operand, int | float)]
         shape = broadcast(*[operand.shape for operand in shaped])
@@ -133,7 +133,7 @@ class Builder:
         return y
 
     def reduce(self, reduction: ir.Reduction, x: Tensor, axes: Ints) -> Tensor:
-        """The reduced axes keep a length of 1."""
+        """A reduction along axes, which keep a length of 1."""
         shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
         y = self.new(shape, INT64 if reduction == "argmax" else x.dtype, x.order)
         self.emit(ir.Map(COPY, reduction, tuple(sorted(axes))), {"x.0": self.floats(x)}, {"y": y})
@@ -143,7 +143,7 @@ class Builder:
         self.emit(ir.Map(), {"x.0": x}, {"y": y}, part)
         return y
 
-    def reshape(self, operand: Operand, shape: Ints) -> Tensor:
+    def reshape(self, operand: Argument, shape: Ints) -> Tensor:
         x, shape = self.tensor(operand), tuple(shape)
         fits(
             math.prod(shape) == x.size and min(shape, default=1) > 0,
@@ -154,13 +154,13 @@ class Builder:
         )
 
     def channels_last(self, x: Tensor) -> Tensor:
-        """As convolutions and pools read it."""
+        """x in NHWC, as convolutions and pools read it."""
         if x.pitch:
             return x
         return self._once("nhwc", x, lambda: self.copy(x, self.new(x.shape, x.dtype, CHANNELS_LAST), "pack"))
 
     def four_channels(self, x: Tensor) -> Tensor:
-        """Tensor-core engines cannot load rows of three."""
+        """x in NHWC, padded to four channels. Tensor-core engines cannot load rows of three."""
 
         def pack() -> Tensor:
             planar = x if x.is_row_major else self.copy(x, self.new(x.shape, x.dtype), "planar")
@@ -171,7 +171,7 @@ class Builder:
         return self._once("four", x, pack)
 
     def derived(self, source: Array, how: object, make: Callable[[], _Value]) -> _Value:
-        """What `make` derives from a weight is made once, so that every shape shares it on the device."""
+        """The result of `make` for a weight, made once so that every shape shares it on the device."""
         key = (self.name, self.op_type, how)
         if key not in self._memo or self._memo[key][0] is not source:
             self._memo[key] = source, make()

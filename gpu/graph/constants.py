@@ -31,7 +31,7 @@ _RANDOM = {
 class FoldedGraph:
     """The nodes that depend on an input, and the values of everything else.
 
-    `memo` keeps what the importer derives from constants alone, for the shapes that come later.
+    `memo` keeps what the importer and the planner derive once for all shapes.
     """
 
     opsets: Sequence[onnx.OperatorSetIdProto]
@@ -52,7 +52,7 @@ class FoldedGraph:
 
 
 def fold_constants(model: onnx.ModelProto) -> FoldedGraph:
-    """It keeps copies, since any part of the model would keep all of the file in memory."""
+    """Folds a model's constants. The result has copies, since any part would keep the whole file alive."""
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     return _fold(model.graph, deepcopy(list(model.opset_import)), {})

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
 # A function's name, and the indices of its arguments among the values.
-Step = tuple[Any, ...]
+Instruction = tuple[Any, ...]
 _Input = TypeVar("_Input", bound=Hashable)
 
 _SYMBOLS: dict[type, str] = {
@@ -17,15 +17,16 @@ _SYMBOLS: dict[type, str] = {
 
 
 class Formula(NamedTuple):
-    """Its values are its inputs, then its numbers, then the result of each step; the last is the answer.
+    """A straight-line program over the elements of some tensors.
 
+    Its values are its inputs, then its numbers, then the result of each step; the last is the answer.
     Kernels are compiled for the steps and take the numbers at launch, so layers share a compilation.
     `fetch(x, i, j)` reads input x at one or two indices of its own, along its last axes.
     """
 
     inputs: int
     numbers: tuple[float, ...] = ()
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Instruction, ...] = ()
 
     @property
     def fetched(self) -> dict[int, int]:
@@ -42,16 +43,16 @@ class Composer(Generic[_Input]):
     def __init__(self, inputs: Sequence[_Input] = ()) -> None:
         self._inputs = {key: index for index, key in enumerate(inputs)}
         self._numbers: dict[str, int] = {}
-        self._steps: dict[Step, int] = {}
-        self._sigmoids: dict[Step, Step] = {}
+        self._steps: dict[Instruction, int] = {}
+        self._sigmoids: dict[Instruction, Instruction] = {}
 
-    def input(self, key: _Input) -> Step:
+    def input(self, key: _Input) -> Instruction:
         return 0, self._inputs.setdefault(key, len(self._inputs))
 
-    def number(self, value: float) -> Step:
+    def number(self, value: float) -> Instruction:
         return 1, self._numbers.setdefault(float(value).hex(), len(self._numbers))
 
-    def step(self, function: str, *arguments: Step) -> Step:
+    def step(self, function: str, *arguments: Instruction) -> Instruction:
         if function in ("add", "mul"):
             arguments = tuple(sorted(arguments))
         if function == "mul" and self._sigmoids.get(arguments[1]) == arguments[0]:
@@ -61,14 +62,14 @@ class Composer(Generic[_Input]):
             self._sigmoids[handle] = arguments[0]
         return handle
 
-    def apply(self, formula: Formula, arguments: Sequence[Step]) -> Step:
+    def apply(self, formula: Formula, arguments: Sequence[Instruction]) -> Instruction:
         values = [*arguments, *map(self.number, formula.numbers)]
         for function, *indices in formula.steps:
             values.append(self.step(function, *[values[index] for index in indices]))
         return values[-1]
 
-    def finish(self, answer: Step) -> tuple[Formula, list[_Input]]:
-        """Steps that the answer does not need are left out."""
+    def finish(self, answer: Instruction) -> tuple[Formula, list[_Input]]:
+        """The formula for an answer, without the steps that it does not need, and its inputs in order."""
         needed, kept = {answer}, []
         for step, index in reversed(self._steps.items()):
             if (2, index) in needed:
@@ -86,10 +87,10 @@ class Composer(Generic[_Input]):
 
 @cache
 def parse(text: str, names: tuple[str, ...]) -> Formula:
-    """A Python expression over `names`, whose functions are those of `gpu.kernels.jit.formula`."""
+    """Parses a Python expression over `names`, whose functions are those of `gpu.kernels.jit.formula`."""
     composer = Composer(names)
 
-    def visit(node: ast.expr) -> Step:
+    def visit(node: ast.expr) -> Instruction:
         match node:
             case ast.Name(name) if name in names:
                 return composer.input(name)
@@ -108,7 +109,7 @@ def parse(text: str, names: tuple[str, ...]) -> Formula:
 
 @lru_cache(4096)
 def bind(text: str, names: tuple[str, ...], arguments: tuple[int | str, ...]) -> Formula:
-    """The expression with an input's index, or a number from `float.hex`, for each of its names."""
+    """Parses an expression, with an input's index or a number from `float.hex` for each of its names."""
     composer = Composer[int]()
     handles = [
         composer.number(float.fromhex(a)) if isinstance(a, str) else composer.input(a) for a in arguments

@@ -17,7 +17,7 @@ from gpu.graph.tensors import Array, Dims
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 # Shape inference reads a constant input's values only where they are a shape, a scale or the like.
-_MOST_INFERRED_FROM = 64
+_MAX_INFERRED_FROM = 64
 # Each node has a session of its own, and only these are worth a pool of threads.
 _HEAVY = {
     "Attention", "Conv", "ConvTranspose", "DeformConv", "Einsum", "GridSample", "GRU", "If", "Loop", "LSTM",
@@ -26,6 +26,8 @@ _HEAVY = {
 
 
 class HostModel:
+    """An ONNX Runtime session on the CPU."""
+
     def __init__(self, model: onnx.ModelProto, threads: int = 0) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, threads
@@ -64,7 +66,7 @@ class OnnxNode:
         self._runtime: HostModel | None = None
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Array]:
-        """Raises InputError if it cannot take these values, and ModelError if it can take none."""
+        """Runs the node. Raises InputError if it cannot take these values, or ModelError if it takes none."""
         feeds = {name: values[name] for name in self.reads if name not in self._constants}
         if self._runtime is None:
             weights = {name: self._constants[name] for name in self.reads if name not in feeds}
@@ -75,8 +77,8 @@ class OnnxNode:
     def infer(
         self, tensors: Mapping[str, tuple[np.dtype[Any], Dims]], known: Mapping[str, Array]
     ) -> dict[str, tuple[np.dtype[Any], Dims]]:
-        """The type and shape of each output for which those of the inputs settle both."""
-        small = {name: value for name, value in known.items() if value.size <= _MOST_INFERRED_FROM}
+        """The type and shape of each output for which those of the inputs determine both."""
+        small = {name: value for name, value in known.items() if value.size <= _MAX_INFERRED_FROM}
         shaped = {name: (value.dtype, value.shape) for name, value in known.items() if name not in small}
         inputs = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), dims)
@@ -121,11 +123,11 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
 
 
 def _text(value: Any) -> Any:
-    """Protobuf also gives a name as bytes, if it is not UTF-8."""
+    """A name or an attribute as text. Protobuf gives bytes for a name that is not UTF-8."""
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def _brief(error: Exception) -> str:
-    """One line, without the status code and the C++ source location."""
+    """An error as one line, without the status code and the C++ source location."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
     return re.sub(r"/\S+\.(?:cc|h):\d+ (?:.*?\)(?: const)? )?", "", text)[:500]

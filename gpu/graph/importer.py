@@ -1,4 +1,4 @@
-"""From a folded ONNX graph and concrete input shapes to a graph. Shape arithmetic folds away here."""
+"""The importer: a folded ONNX graph at concrete input shapes becomes a graph. Shape arithmetic folds away."""
 
 import inspect
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 from gpu.errors import InputError, ModelError, UnsupportedModelError
 from gpu.graph import ir
-from gpu.graph.builder import FLOATS, Builder, DType, Operand, require
+from gpu.graph.builder import FLOATS, Argument, Builder, DType, require
 from gpu.graph.constants import FoldedGraph, evaluate
 from gpu.graph.host import OnnxNode
 from gpu.graph.onnx_file import TensorSpec
@@ -42,7 +42,7 @@ class Importer:
         self._transferred: dict[str, Tensor] = {}
 
     def run(self, inputs: Sequence[TensorSpec], shapes: ir.InputShapes) -> ir.Graph:
-        """Raises InputError, naming the node, if the model cannot take these shapes."""
+        """Imports the graph. Raises InputError, naming the node, if the model cannot take these shapes."""
         ports = {spec.name: self._input(spec, dims) for spec, dims in zip(inputs, shapes, strict=True)}
         self._add_nodes(self._folded)
         outputs = {name: self._output(name) for name in self._folded.outputs}
@@ -122,7 +122,7 @@ class Importer:
             raise ModelError(f"nothing computes {name!r} before it is read")
         return self.values[name]
 
-    def _operand(self, name: str) -> Operand:
+    def _operand(self, name: str) -> Argument:
         g, value = self._builder, self.values[name]
         if not isinstance(value, OnHost):
             require(_fits_device(value.dtype), "its input is of a type for the host")

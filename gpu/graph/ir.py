@@ -79,7 +79,7 @@ class Epilogue(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Conv:
-    """`weight` is [out channels, in channels of a group, height, width], as the file has it.
+    """A convolution. `weight` is [out channels, in channels of a group, height, width].
 
     It may also read a "residual", and a "gate", [N, C], that multiplies x. It may also write "mean_y",
     the mean of y over each image.
@@ -97,7 +97,7 @@ class Conv:
 
 @dataclass(frozen=True)
 class Pool:
-    """`mean` divides by the taps inside the image, `padded_mean` by those inside its padding too."""
+    """A pool. `mean` divides by the taps inside the image, and `padded_mean` counts the padding too."""
 
     kind: Literal["max", "mean", "padded_mean"]
     window: Window
@@ -105,7 +105,7 @@ class Pool:
 
 @dataclass(frozen=True)
 class Pack:
-    """From a row-major image of under four channels to NHWC with four. The added channels are zero."""
+    """A copy of a row-major image of under four channels to NHWC with four. The added ones are zero."""
 
 
 @dataclass(frozen=True)
@@ -125,12 +125,12 @@ class Softmax:
 
 @dataclass(frozen=True)
 class MatMul:
-    """Of "a" and "b", whose leading axes are alike."""
+    """The product of "a" and "b", whose leading axes are alike."""
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """Between a row-major tensor on the device and a value on the host, in either direction."""
+    """A copy between a row-major tensor on the device and a value on the host, in either direction."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +146,7 @@ Op = Conv | Pool | Pack | Map | Softmax | MatMul | Transfer | Host
 
 
 class Node(NamedTuple):
-    """`name` is unique in its graph. `op_type` is the ONNX type of the main node that it came from."""
+    """An operator and its tensors by role. `name` is unique, and `op_type` is that of its main ONNX node."""
 
     name: str
     op_type: str
@@ -160,7 +160,7 @@ class Node(NamedTuple):
 
     @property
     def is_global_mean(self) -> bool:
-        """Over the height and width of a tensor that a convolution could read, into one that it could."""
+        """Whether it is a mean over height and width, from one dense NHWC tensor to another."""
         if self.op != _GLOBAL_MEAN or self.writes["y"].ndim != 4:
             return False
         x, y = self.reads["x.0"], self.writes["y"]
@@ -172,7 +172,7 @@ _GLOBAL_MEAN = Map(COPY, "mean", (2, 3))
 
 @dataclass(frozen=True)
 class Graph:
-    """Its inputs and outputs are row-major and of the model's own types, or else on the host.
+    """Nodes in order. The inputs and outputs are row-major in the model's own types, or on the host.
 
     Several nodes may each write a part of one buffer, as the inputs of a Concat do.
     """
@@ -185,7 +185,7 @@ class Graph:
         return Graph(self.inputs, tuple(nodes), self.outputs)
 
     def readers(self) -> dict[Buffer, list[Node]]:
-        """Each node is listed once for a buffer, however many of its roles read that."""
+        """The nodes that read each buffer, each listed once however many of its roles do."""
         return self._by_buffer("reads")
 
     def writers(self) -> dict[Buffer, list[Node]]:
@@ -214,5 +214,5 @@ def numbered(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
 
 
 def format_shapes(shapes: Iterable[Dims]) -> str:
-    """Such as "8x3x224x224", with a comma between inputs."""
+    """Shapes as text, such as "8x3x224x224", with a comma between inputs."""
     return ",".join("x".join(map(str, dims)) for dims in shapes)

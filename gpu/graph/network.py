@@ -9,25 +9,29 @@ from gpu.errors import InputError, ModelError, UnsupportedModelError
 from gpu.graph.constants import FoldedGraph, fold_constants
 from gpu.graph.importer import Importer
 from gpu.graph.ir import Conv, Graph, Host, InputShapes, Transfer, format_shapes
-from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec, signature
+from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec, signature, structure_digest
 from gpu.graph.passes import optimise
 from gpu.graph.probe import Probe
 
 
 @dataclass(frozen=True)
 class Network:
-    """`buckets` are the batch sizes that merged rows run at, in rising order. A model whose rows cannot be
-    merged has none, and runs at each request's own shape."""
+    """A model ready for planning, with a graph for each shape that is planned at load.
+
+    `buckets` are the batch sizes that merged rows run at, in rising order. A model whose rows cannot be
+    merged has none, and runs at each request's own shape. `structure` identifies it in the plan store.
+    """
 
     folded: FoldedGraph
     signature: Signature
     probe: Probe
     buckets: tuple[int, ...]
     graphs: Mapping[InputShapes, Graph]
+    structure: str = ""
 
     def graph(self, shapes: InputShapes) -> Graph:
-        """Raises InputError if the model cannot take them."""
-        return optimise(Importer(self.folded).run(self.signature.inputs, shapes))
+        """The optimised graph at these shapes. Raises InputError if the model cannot take them."""
+        return self.graphs.get(shapes) or optimise(Importer(self.folded).run(self.signature.inputs, shapes))
 
     def padded(self, shapes: InputShapes) -> InputShapes:
         """The shapes that these run at: theirs, with spare rows up to the next bucket."""
@@ -50,12 +54,12 @@ def with_rows(shapes: InputShapes, rows: int) -> InputShapes:
 def build_network(
     model: onnx.ModelProto, probe: Probe | None, batch_sizes: Sequence[int], named: Sequence[InputShapes] = ()
 ) -> Network:
-    """Raises UnsupportedModelError for a model that is better left to the CPU."""
+    """Imports a model at each shape and bucket. Raises UnsupportedModelError if the CPU suits it better."""
     if probe is None:
         raise UnsupportedModelError(
             "it takes none of the probe shapes; name one with --shape", "dynamic_shape"
         )
-    network = Network(fold_constants(model), signature(model), probe, (), {})
+    network = Network(fold_constants(model), signature(model), probe, (), {}, structure_digest(model))
     first = _graph(network, probe.shapes)
     _require_gpu_work(first)
     wanted = [*named, probe.shapes]
@@ -65,11 +69,11 @@ def build_network(
         network = replace(network, buckets=tuple(sorted(set(batch_sizes))))
         wanted = [with_rows(shapes, rows) for shapes in wanted for rows in network.buckets]
     graphs = {s: first if s == probe.shapes else _graph(network, s) for s in dict.fromkeys(wanted)}
-    return replace(network, graphs=graphs, signature=_settled(network, first))
+    return replace(network, graphs=graphs, signature=_inferred_signature(network, first))
 
 
 def with_probed_outputs(declared: Signature, probe: Probe | None) -> Signature:
-    """Where independent rows of one fixed shape go in, the probe shows the shape of those that come out."""
+    """A signature with the output shapes that the probe showed, if rows of one fixed shape go in."""
     if not (probe and probe.mergeable) or any(DYNAMIC in (spec.dims or ())[1:] for spec in declared.inputs):
         return declared
     outputs = (
@@ -99,8 +103,8 @@ def _require_gpu_work(graph: Graph) -> None:
             )
 
 
-def _settled(network: Network, graph: Graph) -> Signature:
-    """Files often declare less of their outputs than their inputs settle."""
+def _inferred_signature(network: Network, graph: Graph) -> Signature:
+    """The signature with the output shapes that the inputs determine, which files often leave out."""
     declared = network.signature
     if any(spec.dims is None or DYNAMIC in spec.dims for spec in declared.inputs):
         return with_probed_outputs(declared, network.probe)

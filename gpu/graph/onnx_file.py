@@ -1,11 +1,13 @@
 """Reading an ONNX file, and what it declares about its inputs and outputs."""
 
+import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import onnx
+import orjson
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
@@ -21,7 +23,8 @@ _SERVED_TYPES = {
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """`dtype` is NumPy's name ("object" for strings). `dims` is None where not even the rank is declared."""
+    """A declared input or output. `dtype` is NumPy's name ("object" for strings), and `dims` is None where
+    not even the rank is declared."""
 
     name: str
     dtype: str
@@ -30,6 +33,8 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Signature:
+    """A model's inputs and outputs."""
+
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
 
@@ -41,7 +46,7 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def read_structure(path: Path) -> onnx.ModelProto:
-    """The model without its external data."""
+    """Reads a model without its external data."""
     try:
         refuse_lfs_pointer(path)
         model = onnx.ModelProto.FromString(path.read_bytes())
@@ -59,7 +64,7 @@ def external_files(model: onnx.ModelProto) -> set[str]:
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    """The whole model. onnx's own loader refuses symlinks, which hub caches and volumes are made of."""
+    """Reads a whole model. onnx's own loader refuses symlinks, which hub caches and volumes are made of."""
     model = read_structure(path)
     for tensor in filter(uses_external_data, _tensors(model.graph)):
         info, data_path = ExternalDataInfo(tensor), path.parent / _location(tensor)
@@ -87,11 +92,24 @@ def signature(model: onnx.ModelProto) -> Signature:
 
 
 def file_precision(model: onnx.ModelProto) -> str:
-    """The type of the largest weight, or else of the first input."""
+    """The precision of the largest weight, or else of the first input."""
     graph, names = model.graph, {"FLOAT16": "fp16", "BFLOAT16": "bf16", "DOUBLE": "fp64", "INT8": "int8"}
     weights = ((len(tensor.dims), math.prod(tensor.dims), tensor.data_type) for tensor in _tensors(graph))
     first = next((value.type.tensor_type.elem_type for value in graph.input), 0)
     return names.get(onnx.TensorProto.DataType.Name(max(weights, default=(0, 0, first))[2]), "fp32")
+
+
+def structure_digest(model: onnx.ModelProto) -> str:
+    """A digest of the file's operators and the dimensions of its weights, but not of their values or order.
+
+    Plan stores know a model by this, so it must stay as it is.
+    """
+    nodes = sorted(
+        (node.op_type, sorted((each.name, each.i, list(each.ints)) for each in node.attribute))
+        for node in model.graph.node
+    )
+    weights = sorted(list(tensor.dims) for tensor in model.graph.initializer)
+    return hashlib.sha256(orjson.dumps([nodes, weights], default=bytes.hex)).hexdigest()[:24]
 
 
 def ends_in_probabilities(model: onnx.ModelProto) -> bool:

@@ -1,5 +1,5 @@
-"""What running a model on ONNX Runtime shows at load: a shape that it takes, its answers there, and whether
-its rows are independent."""
+"""The probe: a run on ONNX Runtime at load, which finds a shape that the model takes, its outputs there,
+and whether its rows are independent."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,14 +17,15 @@ Tensors = Mapping[str, Array]
 
 # Dynamic axes get the first of these that the model takes. The last is a second of audio.
 PROBE_LENGTHS = (224, 256, 48, 32, 64, 128, 512, 16000)
-_MOST_PROBED_ELEMENTS = 1 << 22
+_MAX_PROBED_ELEMENTS = 1 << 22
 # A row alone and in a batch may go through different sums.
 _ROW_TOLERANCE = {2: 2e-3, 4: 1e-4, 8: 1e-4}
 
 
 @dataclass(frozen=True)
 class Probe:
-    """`mergeable` means that the first axis of every input and output is a batch of independent rows."""
+    """An input and ONNX Runtime's outputs for it. If `mergeable`, the first axis of every input and output
+    is a batch of independent rows."""
 
     inputs: Tensors
     outputs: Tensors
@@ -39,7 +40,8 @@ class Probe:
 def probe_model(
     model: HostModel, signature: Signature, named: Sequence[InputShapes] = (), sample: Tensors | None = None
 ) -> Probe | None:
-    """On the sample, or on noise of the first named shape or else of a guessed one. None if no guess fits."""
+    """Runs a model on the sample, or on noise of the first named shape or else of a guessed one. Returns
+    None if no guess fits."""
     specs = signature.inputs
     if sample is not None:
         candidates: Iterator[Tensors] = iter([{spec.name: sample[spec.name] for spec in specs}])
@@ -81,18 +83,18 @@ def _guesses(specs: Sequence[TensorSpec]) -> Iterator[InputShapes]:
         tuple(_guess(spec.dims or (), rows, n) for spec in specs) for rows in (1, 2) for n in PROBE_LENGTHS
     )
     for index, shapes in enumerate(dict.fromkeys(every)):
-        if index == 0 or all(math.prod(dims) <= _MOST_PROBED_ELEMENTS for dims in shapes):
+        if index == 0 or all(math.prod(dims) <= _MAX_PROBED_ELEMENTS for dims in shapes):
             yield shapes
 
 
 def _guess(dims: Dims, rows: int, length: int) -> Dims:
-    """An image that does not say how many channels it has gets three."""
+    """Fills in the dynamic axes. An image that does not say how many channels it has gets three."""
     fillers = [rows, 3 if len(dims) == 4 and dims[3] not in (1, 3) else length, *[length] * len(dims)]
     return tuple(filler if size == DYNAMIC else size for size, filler in zip(dims, fillers, strict=False))
 
 
 def _noise(specs: Sequence[TensorSpec], shapes: InputShapes, seed: int) -> dict[str, Array]:
-    """Floats from 0 to 1, which every way of scaling an input allows. A higher seed keeps lower in that."""
+    """Random inputs from 0 to 1, which every way of scaling allows. A higher seed gives smaller values."""
     generator, inputs = np.random.default_rng(seed), {}
     for spec, dims in zip(specs, shapes, strict=True):
         values = np.asarray(generator.random(dims, np.float32) / (1 + seed * seed))
@@ -105,7 +107,7 @@ def _noise(specs: Sequence[TensorSpec], shapes: InputShapes, seed: int) -> dict[
 
 
 def _rows_are_independent(model: HostModel, specs: Sequence[TensorSpec], inputs: Tensors) -> bool:
-    """Three unlike rows must give together what each gives alone. Three equal answers show nothing."""
+    """Whether three unlike rows give together what each gives alone. Three equal outputs show nothing."""
     if not specs or not all(spec.dims and spec.dims[0] == DYNAMIC for spec in specs):
         return False
     if len({len(array) for array in inputs.values()}) > 1:

@@ -19,7 +19,7 @@ VECTOR = 8
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """`size` elements on the device. With no `dtype` they are floats, as wide as the plan decides.
+    """Storage for `size` elements on the device. With no `dtype` they are floats of the plan's width.
 
     A constant has `values`. A value on the host has the name `host`, and no place on the device.
     """
@@ -31,7 +31,7 @@ class Buffer:
 
 
 class Tensor(NamedTuple):
-    """`shape` and `dtype` are ONNX's. Strides count elements, and are 0 along an axis of length 1."""
+    """A view of a buffer, with ONNX's shape and type. Strides count elements, and are 0 at a length of 1."""
 
     buffer: Buffer
     shape: Dims
@@ -41,7 +41,7 @@ class Tensor(NamedTuple):
 
     @classmethod
     def dense(cls, buffer: Buffer, shape: Dims, dtype: np.dtype[Any], order: Sequence[int] = ()) -> "Tensor":
-        """`order` lists the axes from the slowest to the fastest; by default they are row-major."""
+        """A view with no gaps. `order` lists the axes from the slowest; by default they are row-major."""
         return cls(buffer, shape, _dense_strides(shape, tuple(order)), 0, dtype)
 
     @property
@@ -73,8 +73,8 @@ class Tensor(NamedTuple):
 
     @property
     def pitch(self) -> int | None:
-        """From one pixel to the next, if convolutions can use it as it lies: [N, C, H, W] stored as NHWC,
-        perhaps as some of the channels of a wider tensor."""
+        """Elements from one pixel to the next, if convolutions can use the view: [N, C, H, W] stored as
+        NHWC, perhaps as a channel slice of a wider tensor."""
         (n, c, h, w), (image, channel, row, column) = self.shape, self.strides
         pitch = column if w > 1 else row if h > 1 else image if n > 1 else c
         spaced = (
@@ -96,14 +96,14 @@ class Tensor(NamedTuple):
         return self.viewed(shape, strides, taken.start * self.strides[axis])
 
     def expanded(self, shape: Dims) -> "Tensor":
-        """To a shape that it broadcasts to."""
+        """The view broadcast to a shape."""
         if shape == self.shape:
             return self
         strides = (0,) * (len(shape) - len(self.shape)) + self.strides
         return Tensor(self.buffer, shape, strides, self.offset, self.dtype)
 
     def reshaped(self, shape: Dims) -> "Tensor | None":
-        """None if that needs a copy."""
+        """The view in another shape, or None if that needs a copy."""
         flat = Buffer(self.size)
         return Tensor.dense(flat, shape, self.dtype).moved(Tensor.dense(flat, self.shape, self.dtype), self)
 

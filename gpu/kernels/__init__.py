@@ -1,1 +1,1 @@
-"""Launch descriptions of the kernels in `jit`. They import without Triton."""
+"""Problems, launch descriptions, the Triton sources in `jit`, and a NumPy reference."""

@@ -8,20 +8,22 @@ import numpy as np
 
 from gpu.graph.formula import Formula
 from gpu.graph.ir import Shape, Window, as_formula
+from gpu.kernels.fusions import Chained
+from gpu.kernels.precision import Math
 from gpu.kernels.problems import ConvProblem, Operand
 
 Constant = int | bool | str | tuple[Any, ...] | None
 
 
-# No launch has more arrival counters than this.
-MOST_COUNTERS = 4096
+# No launch has more split-K counters than this.
+MAX_COUNTERS = 4096
 # CUDA's limit on the second axis of a grid.
-MOST_GRID_ROWS = 65535
+MAX_GRID_ROWS = 65535
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """All that decides a compilation. `function` is "module.name", relative to `gpu.kernels.jit`
+    """One compilation of a Triton function. `function` is "module.name", relative to `gpu.kernels.jit`
     if it starts with a dot.
 
     A kernel's parameters are its pointers, then its sizes, then its constants. Heights, widths and
@@ -41,8 +43,11 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Launch:
-    """`workspace_bytes` and `counters` size the roles "workspace" and "arrivals". The counters are int32,
-    zero before and after each launch."""
+    """A kernel with its grid and its size arguments. Addresses are given when it is bound to a stream.
+
+    `workspace_bytes` and `counters` size the roles "workspace" and "arrivals". The split-K counters are
+    int32, and zero before and after each launch.
+    """
 
     algorithm: str
     kernel: Kernel
@@ -56,17 +61,20 @@ class Launch:
         return "ahead_bytes" in self.kernel.sizes
 
     def prefetching(self, nbytes: int) -> "Launch":
-        """It will ask the L2 for that much of the role "ahead", the weights of later steps."""
+        """The same launch, prefetching that much of the role "ahead" (later steps' weights) into the L2."""
         return replace(self, sizes=tuple((dict(self.sizes) | {"ahead_bytes": nbytes}).items()))
 
 
 @dataclass(frozen=True)
 class Chip:
-    """What a kernel's tiles are sized by."""
+    """The properties of a GPU that size a kernel's tiles. `arch` is its compute capability, such as 90."""
 
     arch: int
     multiprocessors: int
     shared_bytes: int
+
+
+H100 = Chip(arch=90, multiprocessors=132, shared_bytes=227 << 10)
 
 
 def describe(
@@ -81,7 +89,7 @@ def describe(
     rereads: bool = False,
     unaligned: tuple[str, ...] = (),
 ) -> Launch:
-    """Pointers are named by their role. A parameter that is given nowhere is None in the kernel."""
+    """Builds a launch. Pointers are named by role, and a parameter that is not given is None."""
     pointers = tuple((role, operand.dtype) for role, operand in operands.items())
     kernel = Kernel(
         function, pointers, tuple(sizes), tuple(constants.items()), warps, stages, rereads, unaligned
@@ -103,14 +111,14 @@ def conv_launch(
     scratch: Mapping[str, Operand] | None = None,
     rereads: bool = False,
 ) -> Launch:
-    """Adds the problem's operands, its activations as formulas, and the weights to prefetch."""
+    """Builds a convolution's launch, adding its operands, its activations and the weights to prefetch."""
     formula = as_formula(problem.activation, problem.residual)
     sizes = {**sizes, **numbers("numbers", formula), "ahead_bytes": 0}
     constants = {**constants, "STEPS": formula.steps} | (
         {"VECTORS": problem.vectors} if problem.vectors else {}
     )
-    if problem.chained:
-        formula = as_formula(problem.chained.activation, False)
+    if chained := problem.fusion(Chained):
+        formula = as_formula(chained.activation, False)
         sizes |= numbers("chained_numbers", formula)
         constants["CHAINED_STEPS"] = formula.steps
     operands = {**problem.operands(), **(scratch or {}), "ahead": Operand((0,), "int32")}
@@ -118,7 +126,7 @@ def conv_launch(
 
 
 def numbers(name: str, formula: Formula) -> dict[str, int]:
-    """Sizes are integers, so each goes as the bits of a float32."""
+    """A formula's numbers as size arguments. Those are integers, so each is the bits of a float32."""
     if not formula.numbers:
         return {}
     with np.errstate(over="ignore"):
@@ -130,7 +138,7 @@ def listed(name: str, values: Iterable[int]) -> dict[str, int]:
 
 
 def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """A kernel's parameters: "x.0" and "x.1" are the items of the tuple x."""
+    """Groups a kernel's arguments into tuples: "x.0" and "x.1" become the items of x."""
     plain: dict[str, Any] = {}
     items: dict[str, dict[str, Any]] = {}
     for key, value in flat.items():
@@ -142,9 +150,9 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     return plain | {name: tuple(nested(inner).values()) for name, inner in items.items()}
 
 
-def arithmetic(math: str) -> dict[str, Constant]:
-    """MATH is Triton's `input_precision`, which matters for float32 alone."""
-    return {"MATH": math if math.startswith("tf32") else "ieee"}
+def arithmetic(math: Math) -> dict[str, Constant]:
+    """The constant MATH: Triton's `input_precision`, which matters for float32 operands alone."""
+    return {"MATH": math.value if math.startswith("tf32") else "ieee"}
 
 
 def window_constants(window: Window) -> dict[str, int]:
@@ -153,7 +161,7 @@ def window_constants(window: Window) -> dict[str, int]:
 
 
 def image_sizes(x: Shape, y: Shape, window: Window) -> dict[str, int]:
-    """The padding is among them, since SAME makes it depend on the image."""
+    """The size arguments of an image, with the padding, since SAME makes that depend on the image."""
     top, left = window.pad_before
     return {"height": x.h, "width": x.w, "out_height": y.h, "out_width": y.w, "pad_h": top, "pad_w": left}
 

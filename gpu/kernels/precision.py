@@ -1,4 +1,4 @@
-"""The four precisions: how each stores a number, and how it multiplies."""
+"""Element types, the arithmetic of products, and the precisions that a user can ask for."""
 
 from enum import StrEnum
 from typing import Any
@@ -14,14 +14,19 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 
-class Precision(StrEnum):
+class Math(StrEnum):
+    """The arithmetic of one step's products. TF32X3 makes each of three TF32 products, and is nearly as
+    exact as float32."""
+
     FP32 = "fp32"
     TF32 = "tf32"
+    TF32X3 = "tf32x3"
     FP16 = "fp16"
     BF16 = "bf16"
 
     @property
     def dtype(self) -> str:
+        """The type of the operands that it multiplies."""
         return "float16" if self == "fp16" else "bfloat16" if self == "bf16" else "float32"
 
     @property
@@ -29,10 +34,23 @@ class Precision(StrEnum):
         return DTYPES[self.dtype].itemsize
 
     def round_weights(self, weights: Array) -> Array:
-        """Tensor cores cut a float32 down to TF32, which biases every sum toward zero. Round it instead."""
+        """Rounds to nearest. Tensor cores would truncate a float32 to TF32, which biases every sum."""
         with np.errstate(over="ignore"):
             stored = weights.astype(DTYPES[self.dtype], order="C")
-        if self is not Precision.TF32:
+        if self is not Math.TF32:
             return stored
         rounded = ((stored.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
         return np.where(np.isfinite(stored), rounded, stored)
+
+
+class Precision(StrEnum):
+    """A value of --precision: the policy that `gpu.plan.types` turns into each operand's type."""
+
+    FP32 = "fp32"
+    TF32 = "tf32"
+    FP16 = "fp16"
+    BF16 = "bf16"
+
+    @property
+    def math(self) -> Math:
+        return Math(self.value)

@@ -1,21 +1,26 @@
-"""What a step has to compute, without names, values or addresses.
+"""Problems: what a step has to compute, without names, values or addresses.
 
 Layers of the same shape are the same problem, and so are planned once. A problem's operands are
 known by role ("x", "w", "y"); tensors are NHWC and filters are [out, height, width, in].
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, TypeVar
 
-from gpu.graph.ir import Activation, Map, MatMul, Pool, Shape, Softmax, Window
+from gpu.graph.ir import Activation, Conv, Map, MatMul, Pool, Shape, Softmax, Window
 from gpu.graph.tensors import Dims
-from gpu.kernels.precision import DTYPES, Precision
+from gpu.kernels.precision import DTYPES, Math
+
+POINTWISE = Window()
+# Groups are merged until they have this many channels, since tensor cores multiply no fewer as fast.
+_MIN_GROUP_CHANNELS = 32
 
 
 class Operand(NamedTuple):
-    """With a `pitch`, its last axis is the first part of one of that length."""
+    """The dimensions and type of one operand. With a `pitch`, its last axis is the start of a longer one."""
 
     dims: Dims
     dtype: str
@@ -23,6 +28,7 @@ class Operand(NamedTuple):
 
     @property
     def with_gaps(self) -> "Operand":
+        """The wider tensor that it is a slice of."""
         return Operand((*self.dims[:-1], self.pitch), self.dtype) if self.pitch else self
 
     @property
@@ -34,93 +40,121 @@ class Operand(NamedTuple):
         return self.size * DTYPES[self.dtype].itemsize
 
 
-def nhwc(shape: Shape, precision: Precision, pitch: int = 0) -> Operand:
-    return Operand((shape.n, shape.h, shape.w, shape.c), precision.dtype, 0 if pitch == shape.c else pitch)
+def nhwc(shape: Shape, dtype: str, pitch: int = 0) -> Operand:
+    return Operand((shape.n, shape.h, shape.w, shape.c), dtype, 0 if pitch == shape.c else pitch)
 
 
 class Pitches(NamedTuple):
-    """From one pixel to the next in each tensor, which may be some of the channels of a wider one."""
+    """Elements from one pixel to the next in each tensor, which may be a channel slice of a wider one."""
 
     x: int
     residual: int
     y: int
 
 
-@dataclass(frozen=True)
-class Shortcut:
-    """A 1×1 convolution of another tensor, computed in place of reading a residual."""
+class ConvTypes(NamedTuple):
+    """A convolution's arithmetic and operand types. The bias has w's type, and the residual has y's."""
 
-    x: Shape
-    stride: int
+    math: Math
+    x: str
+    w: str
+    y: str
 
-
-@dataclass(frozen=True)
-class Chained:
-    """A 1×1 convolution of the output, which gives a second output."""
-
-    out_channels: int
-    activation: Activation
+    @classmethod
+    def uniform(cls, math: Math) -> "ConvTypes":
+        return cls(math, math.dtype, math.dtype, math.dtype)
 
 
-@dataclass(frozen=True)
-class Planar:
-    """The input is NCHW with `channels` channels, as the model's own is."""
+class Fusion:
+    """Work that a convolution's kernel does beside the convolution. `gpu.kernels.fusions` has each kind.
 
-    channels: int
-    dtype: str
+    A fusion says how it changes the problem. Only providers that list its class are offered the problem.
+    """
+
+    # Its name in the plan store.
+    key: ClassVar[str]
+
+    def serialised(self) -> object:
+        """Its parameters in the plan store, as JSON."""
+        return True
+
+    def output(self, y: Shape) -> Shape:
+        """The shape that is stored, given the convolution's own."""
+        return y
+
+    def operands(self, problem: "ConvProblem") -> dict[str, Operand]:
+        """The operands that it adds or replaces."""
+        return {}
+
+    def operations(self, problem: "ConvProblem", count: int) -> int:
+        """The problem's multiplications and additions, given the count without this fusion."""
+        return count
 
 
-POINTWISE = Window()
-STEM_WINDOW = Window((7, 7), (2, 2), (3, 3), (3, 3))
-STEM_POOL = Pool("max", Window((3, 3), (2, 2), (1, 1), (1, 1)))
+class Trait(Enum):
+    """A way, other than a fusion, in which a problem differs from a plain convolution."""
+
+    GROUPED = auto()
+    DEPTHWISE = auto()
+    PITCHED = auto()
+    FORMULA = auto()
+    TF32X3 = auto()
+    MIXED_TYPES = auto()
+
+
+Feature = Trait | type[Fusion]
+_Fusion = TypeVar("_Fusion", bound=Fusion)
 
 
 @dataclass(frozen=True)
 class ConvProblem:
-    """`y = activation(conv(x, w) * scale + bias + residual)`, and the neighbours that are fused with it.
+    """`y = activation(conv(x, w) + bias + residual)`, and the work that is fused with it.
 
-    The scale is folded into the weights unless `scaled`. With `mean`, x is averaged over each image
-    first. With `output_dtype`, y is a model output. A `stem` is a planar input, and STEM_POOL after the
-    convolution. If `gated`, x is multiplied by a value for each image and channel. If `averaged`, "mean_y"
-    gets y's mean over each image. An activation that is a formula places the residual itself.
-    If `compensated`, each TF32 product is made of three, and is nearly as exact as float32.
+    An activation that is a formula places the residual itself. `fusions` are in the order of their keys.
     """
 
-    precision: Precision
+    types: ConvTypes
     x: Shape
     out_channels: int
     window: Window
     residual: bool = False
     activation: Activation = "none"
-    scaled: bool = False
-    shortcut: Shortcut | None = None
-    chained: Chained | None = None
-    stem: Planar | None = None
-    mean: bool = False
-    output_dtype: str | None = None
     groups: int = 1
     pitches: Pitches | None = None
-    planar: Planar | None = None
-    gated: bool = False
-    averaged: bool = False
-    compensated: bool = False
+    fusions: tuple[Fusion, ...] = ()
+
+    def fusing(self, *added: Fusion) -> "ConvProblem":
+        return replace(self, fusions=tuple(sorted((*self.fusions, *added), key=lambda fusion: fusion.key)))
+
+    def fusion(self, kind: type[_Fusion]) -> _Fusion | None:
+        return next((fusion for fusion in self.fusions if isinstance(fusion, kind)), None)
+
+    def has(self, feature: Feature) -> bool:
+        return feature in self.features
 
     @cached_property
-    def extras(self) -> frozenset[str]:
-        """What a provider must support beyond a plain convolution."""
-        names = ("scaled", "shortcut", "chained", "stem", "mean", "output_dtype", "pitches", "planar")
-        found = {name for name in (*names, "gated", "averaged", "compensated") if getattr(self, name)}
-        found |= {"depthwise" if self.is_depthwise else "groups"} if self.groups > 1 else set()
-        return frozenset(found if isinstance(self.activation, str) else found | {"formula"})
+    def features(self) -> frozenset[Feature]:
+        """All that a provider must support beyond a plain convolution."""
+        traits = {
+            Trait.DEPTHWISE if self.is_depthwise else Trait.GROUPED: self.groups > 1,
+            Trait.PITCHED: self.pitches is not None,
+            Trait.FORMULA: not isinstance(self.activation, str),
+            Trait.TF32X3: self.math is Math.TF32X3,
+            Trait.MIXED_TYPES: self.types != ConvTypes.uniform(self.math),
+        }
+        return frozenset([*(trait for trait, holds in traits.items() if holds), *map(type, self.fusions)])
 
     @property
-    def math(self) -> str:
-        """The arithmetic of convserve's own kernels."""
-        return "tf32x3" if self.compensated else self.precision.value
+    def math(self) -> Math:
+        return self.types.math
 
     @property
     def is_depthwise(self) -> bool:
         return 1 < self.groups == self.x.c == self.out_channels
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.window == POINTWISE
 
     @property
     def pitch(self) -> Pitches:
@@ -128,71 +162,59 @@ class ConvProblem:
 
     @property
     def vectors(self) -> int:
-        """How many constants for each channel its activation reads."""
+        """How many per-channel constants its activation reads."""
         return 0 if isinstance(self.activation, str) else self.activation.inputs - 1 - self.residual
-
-    @property
-    def is_pointwise(self) -> bool:
-        return self.window == POINTWISE
 
     @cached_property
     def y(self) -> Shape:
         y = self.window.output(self.x, self.out_channels)
-        return STEM_POOL.window.output(y, y.c) if self.stem else y._replace(h=1, w=1) if self.mean else y
+        for fusion in self.fusions:
+            y = fusion.output(y)
+        return y
 
     @property
     def depth(self) -> int:
-        """Products in each output element."""
-        return self.window.taps * self.x.c // self.groups + (self.shortcut.x.c if self.shortcut else 0)
+        """The products in each of the convolution's own sums: K of its implicit GEMM."""
+        return self.window.taps * self.x.c // self.groups
 
     @property
     def operations(self) -> int:
         """The multiplications and additions that the model asks for."""
-        y = self.window.output(self.x, self.out_channels) if self.stem else self.y
-        planar = self.stem or self.planar
-        depth = self.window.taps * planar.channels if planar else self.depth
-        return 2 * y.size * (depth + (self.chained.out_channels if self.chained else 0))
+        count = 2 * self.window.output(self.x, self.out_channels).size * self.depth
+        for fusion in self.fusions:
+            count = fusion.operations(self, count)
+        return count
 
     def operands(self) -> dict[str, Operand]:
-        precision, k = self.precision, self.out_channels
-        dtype, pitch = precision.dtype, self.pitch
-        y = nhwc(self.y, precision, pitch.y)
+        types, k, size = self.types, self.out_channels, self.window.size
         operands = {
-            "x": nhwc(self.x, precision, pitch.x),
-            "w": Operand((k, *self.window.size, self.x.c // self.groups), dtype),
-            "bias": Operand((k,), dtype),
-            "y": Operand(y.dims, self.output_dtype or dtype, y.pitch),
+            "x": nhwc(self.x, types.x, self.pitch.x),
+            "w": Operand((*size, k) if self.is_depthwise else (k, *size, self.x.c // self.groups), types.w),
+            "bias": Operand((k,), types.w),
+            "y": nhwc(self.y, types.y, self.pitch.y),
         }
         if self.residual:
-            operands["residual"] = nhwc(self.y, precision, pitch.residual)
+            operands["residual"] = nhwc(self.y, types.y, self.pitch.residual)
         if self.vectors:
             operands["vectors"] = Operand((self.vectors, k), "float32")
-        if self.is_depthwise:
-            operands["w"] = Operand((*self.window.size, k), dtype)
-        if self.gated:
-            operands["gate"] = Operand((self.x.n, 1, 1, self.x.c), dtype)
-        if self.averaged:
-            operands["mean_y"] = Operand((self.x.n, 1, 1, k), dtype)
-        if self.scaled:
-            operands["scale"] = Operand((k,), "float32")
-        if planar := self.stem or self.planar:
-            operands["x"] = Operand(tuple(self.x._replace(c=planar.channels)), planar.dtype)
-        if self.stem:
-            operands["w"] = Operand((7, k, 4, 8), dtype)
-        if self.shortcut:
-            operands["shortcut_x"] = nhwc(self.shortcut.x, precision)
-            operands["shortcut_w"] = Operand((k, 1, 1, self.shortcut.x.c), dtype)
-            operands["shortcut_bias"] = operands["bias"]
-        if self.chained:
-            operands["chained_w"] = Operand((self.chained.out_channels, 1, 1, k), dtype)
-            operands["chained_bias"] = Operand((self.chained.out_channels,), dtype)
-            operands["chained_y"] = nhwc(self.y._replace(c=self.chained.out_channels), precision)
+        for fusion in self.fusions:
+            operands |= fusion.operands(self)
         return operands
+
+
+def kernel_groups(conv: Conv, channels: int) -> int:
+    """The groups that a node's kernel runs. Narrow ones are merged, with zeros between their filters."""
+    if conv.is_depthwise:
+        return conv.groups
+    limit = min(conv.groups, channels // _MIN_GROUP_CHANNELS)
+    return next((count for count in range(limit, 1, -1) if conv.groups % count == 0), 1)
 
 
 @dataclass(frozen=True)
 class PoolProblem:
-    precision: Precision
+    """A pool over NHWC tensors of one type."""
+
+    dtype: str
     x: Shape
     y: Shape
     pool: Pool
@@ -200,22 +222,19 @@ class PoolProblem:
     y_pitch: int
 
     def operands(self) -> dict[str, Operand]:
-        return {
-            "x": nhwc(self.x, self.precision, self.x_pitch),
-            "y": nhwc(self.y, self.precision, self.y_pitch),
-        }
+        return {"x": nhwc(self.x, self.dtype, self.x_pitch), "y": nhwc(self.y, self.dtype, self.y_pitch)}
 
 
 @dataclass(frozen=True)
 class PackProblem:
-    """From NCHW in `dtype`, with under four channels, to NHWC with four."""
+    """A conversion from NCHW with under four channels to NHWC with four."""
 
-    precision: Precision
     x: Shape
-    dtype: str
+    x_dtype: str
+    y_dtype: str
 
     def operands(self) -> dict[str, Operand]:
-        return {"x": Operand(tuple(self.x), self.dtype), "y": nhwc(self.x._replace(c=4), self.precision)}
+        return {"x": Operand(tuple(self.x), self.x_dtype), "y": nhwc(self.x._replace(c=4), self.y_dtype)}
 
 
 class View(NamedTuple):
@@ -229,14 +248,14 @@ class View(NamedTuple):
 
 @dataclass(frozen=True)
 class StridedProblem:
-    """An operator that takes any strides. `views` has its roles, with "y" last."""
+    """An operator that takes any strides. `views` has its operands by role, with "y" last."""
 
-    precision: Precision
     op: Map | Softmax | MatMul
     views: tuple[tuple[str, View], ...]
+    math: Math = Math.FP32
 
     def operands(self) -> dict[str, Operand]:
-        """An axis that is broadcast has length 1."""
+        """Its operands, with a length of 1 along each axis that is broadcast."""
         return {
             role: Operand(
                 tuple([n if step else 1 for n, step in zip(x.shape, x.strides, strict=True)]), x.dtype
@@ -256,5 +275,4 @@ class HostProblem:
         return {}
 
 
-SimpleProblem = PoolProblem | PackProblem | StridedProblem
-Problem = ConvProblem | SimpleProblem | HostProblem
+Problem = ConvProblem | PoolProblem | PackProblem | StridedProblem | HostProblem

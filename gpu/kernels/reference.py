@@ -1,4 +1,4 @@
-"""What a convolution problem should give, in float64, by NumPy. It shares no code with the kernels."""
+"""The NumPy reference for a convolution problem, in float64. It shares no code with the kernels."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -8,8 +8,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from gpu.graph.ir import Activation, Window, as_formula
 from gpu.graph.tensors import Array
+from gpu.kernels.fusions import STEM_POOL, Chained, Gate, InputMean, OutputMean, PlanarInput, Shortcut, Stem
 from gpu.kernels.precision import DTYPES
-from gpu.kernels.problems import STEM_POOL, ConvProblem
+from gpu.kernels.problems import ConvProblem
 
 BATCHED_INPUTS = ("x", "residual", "shortcut_x", "gate")
 OUTPUTS = ("y", "chained_y", "mean_y")
@@ -33,32 +34,32 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
 
 
 def random_operands(problem: ConvProblem, images: int) -> dict[str, Array]:
-    """Inputs for `images` images and weights, scaled so that outputs are about 1, exact in the precision."""
-    generator, arrays = np.random.default_rng(0), {}
+    """Random weights, and inputs for `images` images: exact in their types, and giving outputs near 1."""
+    generator, arrays, stem = np.random.default_rng(0), {}, problem.fusion(Stem)
     for role, operand in problem.operands().items():
         if role in OUTPUTS:
             continue
         dims = (images, *operand.dims[1:]) if role in BATCHED_INPUTS else operand.dims
         values = generator.random(dims, np.float32) * np.float32(3.5) - np.float32(1.75)
         if role.endswith("w"):
-            filters = dims[1] if problem.stem else dims[-1] if problem.is_depthwise else dims[0]
+            filters = dims[1] if stem else dims[-1] if problem.is_depthwise else dims[0]
             values /= np.float32(np.sqrt(operand.size / filters))
-        arrays[role] = problem.precision.round_weights(values).astype(DTYPES[operand.dtype], copy=False)
-    if problem.stem:
-        arrays["w"][..., 0] = arrays["w"][:, :, problem.stem.channels :] = 0
+        arrays[role] = problem.math.round_weights(values).astype(DTYPES[operand.dtype], copy=False)
+    if stem:
+        arrays["w"][..., 0] = arrays["w"][:, :, stem.channels :] = 0
     return arrays
 
 
 def expected_outputs(problem: ConvProblem, operands: Mapping[str, Array]) -> dict[str, Array]:
     given = {role: array.astype(np.float64) for role, array in operands.items()}
     x, w = given["x"], given["w"]
-    if problem.stem:
-        x, w = x.transpose(0, 2, 3, 1), w[:, :, : problem.stem.channels, 1:].transpose(1, 0, 3, 2)
-    if problem.planar:
-        x, w = x.transpose(0, 2, 3, 1), w[..., : problem.planar.channels]
-    if problem.gated:
+    if stem := problem.fusion(Stem):
+        x, w = x.transpose(0, 2, 3, 1), w[:, :, : stem.channels, 1:].transpose(1, 0, 3, 2)
+    elif planar := problem.fusion(PlanarInput):
+        x, w = x.transpose(0, 2, 3, 1), w[..., : planar.channels]
+    if problem.has(Gate):
         x = x * given["gate"]
-    if problem.mean:
+    if problem.has(InputMean):
         x = x.mean((1, 2), keepdims=True)
     if problem.is_depthwise:
         y = np.asarray(sum(patch * w[tap] for tap, patch in _taps(x, problem.window, 0)))
@@ -66,18 +67,18 @@ def expected_outputs(problem: ConvProblem, operands: Mapping[str, Array]) -> dic
         groups = zip(np.split(x, problem.groups, 3), np.split(w, problem.groups), strict=True)
         y = np.concatenate([_convolve(*group, problem.window) for group in groups], 3)
     y = y * given.get("scale", 1) + given["bias"]
-    if problem.shortcut:
-        window = Window(stride=(problem.shortcut.stride,) * 2)
+    if shortcut := problem.fusion(Shortcut):
+        window = Window(stride=(shortcut.stride,) * 2)
         y += _convolve(given["shortcut_x"], given["shortcut_w"], window) + given["shortcut_bias"]
     y = _activate(y, problem.activation, given.get("residual"), *given.get("vectors", ()))
-    if problem.stem:
+    if stem:
         y = np.max([patch for _, patch in _taps(y, STEM_POOL.window, -np.inf)], axis=0)
-    if problem.averaged:
+    if problem.has(OutputMean):
         return {"y": y, "mean_y": y.mean((1, 2), keepdims=True)}
-    if not problem.chained:
+    if not (chained := problem.fusion(Chained)):
         return {"y": y}
-    chained = _convolve(y, given["chained_w"], Window()) + given["chained_bias"]
-    return {"y": y, "chained_y": _activate(chained, problem.chained.activation, None)}
+    sums = _convolve(y, given["chained_w"], Window()) + given["chained_bias"]
+    return {"y": y, "chained_y": _activate(sums, chained.activation, None)}
 
 
 def _convolve(x: Array, w: Array, window: Window) -> Array:

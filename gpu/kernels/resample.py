@@ -1,4 +1,4 @@
-"""The launch that makes a model's input of decoded pictures, and the table that it reads."""
+"""The launch that turns decoded images into a model's input, and the table that it reads."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from gpu.kernels.problems import Operand
 # How many pixels each filter reaches to either side, where it does not shrink.
 FILTERS = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 FIELDS = 16
-MOST_PIXELS = 4096 * 4096
+MAX_PIXELS = 4096 * 4096
 _BLOCK = 128
 # By EXIF orientation: whether the axes swap, and whether the stored rows and columns then run backwards.
 _ORIENTATIONS = {
@@ -20,8 +20,8 @@ _ORIENTATIONS = {
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """A channel's level from 0 to 255 becomes `level * factor + shift`."""
+class Preprocessing:
+    """How a decoded image becomes a model's input. A level of 0 to 255 becomes `level * factor + shift`."""
 
     dtype: str
     channels: int
@@ -32,8 +32,8 @@ class Recipe:
     shifts: tuple[float, ...]
 
 
-class Cut(NamedTuple):
-    """A picture's size as it is stored, and the box that is kept of it once it is upright."""
+class Crop(NamedTuple):
+    """An image's stored size and EXIF orientation, and the box that is kept of it once it is upright."""
 
     width: int
     height: int
@@ -49,11 +49,11 @@ class Cut(NamedTuple):
 
 
 @dataclass(eq=False)
-class Picture:
-    """It stands in for an input of one row with this `shape`. If it has `failed`, that row is not its own."""
+class JpegImage:
+    """A JPEG file in place of a one-row input of this `shape`. If decoding `failed`, the row is junk."""
 
     jpeg: Array
-    cut: Cut
+    crop: Crop
     shape: Dims
     failed: bool = False
 
@@ -62,30 +62,34 @@ def upright_size(width: int, height: int, orientation: int) -> tuple[int, int]:
     return (height, width) if _ORIENTATIONS[orientation][0] else (width, height)
 
 
-def table_row(recipe: Recipe, cut: Cut, offset: int, row: int, size: tuple[int, int]) -> list[float]:
-    """For the picture at `offset` among the pixels, which becomes that `row`, of that height and width."""
-    swapped, *backwards = _ORIENTATIONS[cut.orientation]
+def table_row(
+    preprocessing: Preprocessing, crop: Crop, offset: int, row: int, size: tuple[int, int]
+) -> list[float]:
+    """The table's entry for the image at `offset` among the pixels, which becomes that `row` of the input."""
+    swapped, *backwards = _ORIENTATIONS[crop.orientation]
     axes = []
-    for length, stride, flipped in zip((cut.height, cut.width), (3 * cut.width, 3), backwards, strict=True):
+    for length, stride, flipped in zip(
+        (crop.height, crop.width), (3 * crop.width, 3), backwards, strict=True
+    ):
         offset += flipped * (length - 1) * stride
         axes.append((length, -stride if flipped else stride))
     down, across = axes[::-1] if swapped else axes
     return [
         offset, row,
-        *down, cut.top, (cut.bottom - cut.top) / size[0],
-        *across, cut.left, (cut.right - cut.left) / size[1],
-        *(recipe.factors * 3)[:3], *(recipe.shifts * 3)[:3],
+        *down, crop.top, (crop.bottom - crop.top) / size[0],
+        *across, crop.left, (crop.right - crop.left) / size[1],
+        *(preprocessing.factors * 3)[:3], *(preprocessing.shifts * 3)[:3],
     ]  # fmt: skip
 
 
-def launch(recipe: Recipe, count: int, size: tuple[int, int]) -> Launch:
-    operands = {"pixels": "uint8", "table": "float64", "y": recipe.dtype}
+def launch(preprocessing: Preprocessing, count: int, size: tuple[int, int]) -> Launch:
+    operands = {"pixels": "uint8", "table": "float64", "y": preprocessing.dtype}
     constants = {
-        "FILTER": recipe.filter,
-        "REACH": FILTERS[recipe.filter],
-        "CHANNELS": recipe.channels,
-        "CHANNELS_LAST": recipe.channels_last,
-        "REVERSED": recipe.bgr and recipe.channels == 3,
+        "FILTER": preprocessing.filter,
+        "REACH": FILTERS[preprocessing.filter],
+        "CHANNELS": preprocessing.channels,
+        "CHANNELS_LAST": preprocessing.channels_last,
+        "REVERSED": preprocessing.bgr and preprocessing.channels == 3,
         "FIELDS": FIELDS,
         "BLOCK": _BLOCK,
     }

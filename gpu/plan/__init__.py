@@ -1,1 +1,1 @@
-"""Decisions: which kernel, which address, which L2 policy. Facts are passed in."""
+"""Pure decisions from facts passed in: types, fusion, kernels, memory and L2. `planner` makes them all."""

@@ -1,12 +1,15 @@
-"""What models take of a device's memory, beyond the context and the libraries."""
+"""The memory budget: what models take of a device, beyond the CUDA context and the libraries."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from gpu.kernels.launch import MAX_COUNTERS
 from gpu.plan.memory import align
 
 # The driver maps memory in pages of this size. Blocks of up to half a page share theirs.
 PAGE_BYTES = 2 << 20
+# The split-K counters, which lie before the activations.
+COUNTER_BYTES = 4 * MAX_COUNTERS
 # The driver's own share, fitted to NVML on an H100: its first blocks for code and graphs, and the steps
 # that those hold; each step beyond them; and what cuDNN adds once any step uses it.
 _FIRST_BLOCKS_BYTES = 3 << 20
@@ -16,8 +19,8 @@ _CUDNN_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
-class Need:
-    """Of a model, or of one shape that came later. `steps` counts those of all its graphs."""
+class MemoryRequirement:
+    """The device memory that a model, or a later shape, needs. `steps` counts those of all its graphs."""
 
     weight_bytes: int = 0
     activation_bytes: int = 0
@@ -30,7 +33,7 @@ class Need:
 
 @dataclass(frozen=True)
 class Footprint:
-    """`total_bytes` is more than the sum of the parts, by what rounds them up to pages."""
+    """The memory of all the models on a device. `total_bytes` also has what rounds the parts up to pages."""
 
     weight_bytes: int = 0
     activation_bytes: int = 0
@@ -58,15 +61,15 @@ def whole_pages(nbytes: int) -> int:
     return align(nbytes, PAGE_BYTES)
 
 
-def footprint(needs: Sequence[Need], limit_bytes: int | None = None) -> Footprint:
-    """Weights add up. The shared arenas and buffers are as large as the largest need."""
-    weights = [need.weight_bytes for need in needs]
-    activations = max((need.activation_bytes for need in needs), default=0)
-    workspace = max((need.workspace_bytes for need in needs), default=0)
-    graphs = _drivers_share(needs) if needs else 0
-    inbound = max((need.inbound_bytes for need in needs), default=0)
-    outbound = max((need.outbound_bytes for need in needs), default=0)
-    shared = sum(map(whole_pages, (activations, max(1, workspace), inbound, outbound)))
+def footprint(requirements: Sequence[MemoryRequirement], limit_bytes: int | None = None) -> Footprint:
+    """Totals some requirements. Weights add up, and each shared arena is as large as the largest need."""
+    weights = [each.weight_bytes for each in requirements]
+    activations = max((each.activation_bytes for each in requirements), default=0)
+    workspace = max((each.workspace_bytes for each in requirements), default=0)
+    graphs = _drivers_share(requirements) if requirements else 0
+    inbound = max((each.inbound_bytes for each in requirements), default=0)
+    outbound = max((each.outbound_bytes for each in requirements), default=0)
+    shared = sum(map(whole_pages, (COUNTER_BYTES + activations, max(1, workspace), inbound, outbound)))
     total = _allocated(weights) + shared + graphs
     return Footprint(sum(weights), activations, workspace, graphs, total, limit_bytes, inbound, outbound)
 
@@ -78,7 +81,7 @@ def workspace_room(memory: Footprint) -> int:
 
 
 def mebibytes(nbytes: int) -> str:
-    """Rounded up, so that a limit of that size is enough."""
+    """A size as text, rounded up so that a limit of that size is enough."""
     return f"{-(-nbytes >> 20)} MiB"
 
 
@@ -91,9 +94,9 @@ def describe_concessions(given_up: Concessions) -> str:
     return " and ".join(parts)
 
 
-def _drivers_share(needs: Sequence[Need]) -> int:
-    further_steps = max(0, sum(need.steps for need in needs) - _FIRST_STEPS)
-    uses_cudnn = any(need.uses_cudnn for need in needs)
+def _drivers_share(requirements: Sequence[MemoryRequirement]) -> int:
+    further_steps = max(0, sum(each.steps for each in requirements) - _FIRST_STEPS)
+    uses_cudnn = any(each.uses_cudnn for each in requirements)
     return _FIRST_BLOCKS_BYTES + further_steps * _STEP_BYTES + uses_cudnn * _CUDNN_BYTES
 
 

@@ -19,7 +19,7 @@ class Change:
 
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> list[Change]:
-    """For the shapes that both plans have. Raises ValueError if they are plans of different models."""
+    """The changes at the shapes that both plans have. Raises ValueError for different models."""
     earlier = {program["shape"]: program["steps"] for program in before["programs"]}
     shared = [program for program in after["programs"] if program["shape"] in earlier]
     if not shared:
@@ -32,7 +32,7 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> list[Change]:
 
 
 def _compare(shape: str, before: list[_Step], after: list[_Step]) -> list[Change]:
-    """Fusion may group the nodes differently, so steps are taken until both sides end at one node."""
+    """One shape's changes. Fusion may group nodes differently, so a run ends where both sides agree."""
     if _nodes(before) != _nodes(after):
         raise ValueError("the two plans are of different models")
     found = []

@@ -5,26 +5,29 @@ block's last convolution can take both its shortcut and the next block's first c
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from gpu.graph.ir import Shape, Window
-from gpu.kernels import stem
-from gpu.kernels.problems import (
+from gpu.kernels.fusions import (
     STEM_POOL,
     STEM_WINDOW,
     Chained,
-    ConvProblem,
-    PackProblem,
-    Planar,
-    PoolProblem,
+    InputMean,
+    OutputCast,
+    PlanarInput,
+    Scale,
     Shortcut,
+    Stem,
 )
+from gpu.kernels.problems import ConvProblem, PackProblem, PoolProblem, Trait
 from gpu.plan.tasks import Task
 from gpu.plan.weights import Weight
 
 _Value = TypeVar("_Value")
+# The features that change neither what a step reads nor what it writes.
+_ARITHMETIC = {Trait.FORMULA, Trait.TF32X3}
 
 
 def shortcut_into_last_convolution(first: Task, second: Task, only_reader: bool) -> Task | None:
@@ -33,10 +36,16 @@ def shortcut_into_last_convolution(first: Task, second: Task, only_reader: bool)
         return None
     stride = a.window.stride[0]
     projects = a.window == Window(stride=(stride, stride)) and not a.residual and a.activation == "none"
-    if a.extras or b.extras or not projects or second.tensors.get("residual") != first.tensors["y"]:
+    if (
+        a.features
+        or b.features
+        or a.types != b.types
+        or not projects
+        or second.tensors.get("residual") != first.tensors["y"]
+    ):
         return None
     tensors = {"x": second.tensors["x"], "y": second.tensors["y"], "shortcut_x": first.tensors["x"]}
-    problem = replace(b, residual=False, shortcut=Shortcut(a.x, stride))
+    problem = replace(b, residual=False).fusing(Shortcut(a.x, stride))
     weights = {**second.weights, **_prefixed("shortcut", first.weights)}
     return _joined(first, second, second, problem=problem, tensors=tensors, weights=weights)
 
@@ -45,19 +54,19 @@ def expansion_into_reduction(first: Task, second: Task, only_reader: bool) -> Ta
     a, b = first.problem, second.problem
     if not (isinstance(a, ConvProblem) and isinstance(b, ConvProblem) and a.is_pointwise and b.is_pointwise):
         return None
-    if a.extras - {"shortcut", "formula"} or max(a.x.c, b.out_channels) >= a.out_channels:
+    if a.features - {Shortcut, Trait.FORMULA} or max(a.x.c, b.out_channels) >= a.out_channels:
         return None
     return _chained(first, second, a, b)
 
 
 def squeeze_into_excite(first: Task, second: Task, only_reader: bool) -> Task | None:
-    """Two layers of one pixel an image, with few channels between them."""
+    """Chains two layers of one pixel an image that have few channels between them."""
     a, b = first.problem, second.problem
     if not (isinstance(a, ConvProblem) and isinstance(b, ConvProblem) and a.is_pointwise and b.is_pointwise):
         return None
     if a.x.pixels > a.x.n or a.out_channels >= a.x.c or a.residual:
         return None
-    return None if a.extras - {"formula", "compensated"} else _chained(first, second, a, b)
+    return None if a.features - _ARITHMETIC else _chained(first, second, a, b)
 
 
 def mean_into_classifier(first: Task, second: Task, only_reader: bool) -> Task | None:
@@ -67,26 +76,26 @@ def mean_into_classifier(first: Task, second: Task, only_reader: bool) -> Task |
     if (
         not b.is_pointwise
         or b.residual
-        or b.extras - {"scaled", "formula", "compensated"}
+        or b.features - _ARITHMETIC - {Scale}
         or second.tensors["x"] != first.tensors["y"]
     ):
         return None
     x = first.tensors["x.0"]
-    problem = replace(b, x=Shape(*x.shape), mean=True)
+    problem = replace(b, x=Shape(*x.shape)).fusing(InputMean())
     return _joined(first, second, second, problem=problem, tensors={**second.tensors, "x": x})
 
 
 def classifier_into_output(first: Task, second: Task, only_reader: bool) -> Task | None:
-    """With one pixel an image, NHWC is row-major already."""
+    """Writes a model output directly. With one pixel an image, NHWC is row-major already."""
     a = first.problem
     if not (isinstance(a, ConvProblem) and second.main.is_copy and only_reader):
         return None
     x, y = second.tensors["x.0"], second.tensors["y"]
-    if a.y.pixels != a.y.n or a.extras - {"mean", "scaled", "formula", "compensated"} or not y.buffer.dtype:
+    if a.y.pixels != a.y.n or a.features - _ARITHMETIC - {InputMean, Scale} or not y.buffer.dtype:
         return None
     if not (x.is_row_major and y.is_row_major and x.size == a.y.size):
         return None
-    problem = replace(a, output_dtype=y.buffer.dtype)
+    problem = a.fusing(OutputCast(y.buffer.dtype))
     return _joined(first, second, first, problem=problem, tensors={**first.tensors, "y": y})
 
 
@@ -94,7 +103,7 @@ def input_into_first_convolution(first: Task, second: Task, only_reader: bool) -
     a, b = first.problem, second.problem
     if not (isinstance(a, PackProblem) and isinstance(b, ConvProblem) and only_reader):
         return None
-    problem = replace(b, planar=Planar(a.x.c, a.dtype))
+    problem = b.fusing(PlanarInput(a.x.c, a.x_dtype))
     return _joined(
         first, second, second, problem=problem, tensors={**second.tensors, "x": first.tensors["x"]}
     )
@@ -104,14 +113,16 @@ def pool_into_stem(first: Task, second: Task, only_reader: bool) -> Task | None:
     a, b = first.problem, second.problem
     if not (isinstance(a, ConvProblem) and isinstance(b, PoolProblem) and only_reader):
         return None
-    if a.extras != {"planar"} or a.residual or a.activation == "silu" or a.window != STEM_WINDOW:
+    if not (planar := a.fusion(PlanarInput)) or a.features != {PlanarInput}:
         return None
-    problem = replace(a, planar=None, stem=a.planar)
+    if a.residual or a.activation == "silu" or a.window != STEM_WINDOW:
+        return None
+    problem = replace(a, fusions=(Stem(planar.channels, planar.dtype),))
     if (b.pool, b.y, b.y_pitch) != (STEM_POOL, problem.y, b.y.c) or second.tensors["x"] != first.tensors["y"]:
         return None
     plain = first.weights["w"]
     packed = Weight(
-        (plain.key, "stem"), problem.operands()["w"].nbytes, lambda: stem.pack_filters(plain.values())
+        (plain.key, "stem"), problem.operands()["w"].nbytes, lambda: Stem.pack_filters(plain.values())
     )
     tensors, weights = {"x": first.tensors["x"], "y": second.tensors["y"]}, {**first.weights, "w": packed}
     return _joined(first, second, first, problem=problem, tensors=tensors, weights=weights)
@@ -128,7 +139,7 @@ RULES = (
 )
 
 
-def options(tasks: Sequence[Task]) -> list[list[Task]]:
+def fusion_options(tasks: Sequence[Task]) -> list[list[Task]]:
     """For each task, every step that could start with it, the shortest first."""
     reads = Counter(x.buffer for task in tasks for x in task.main.reads.values())
 
@@ -147,6 +158,11 @@ def options(tasks: Sequence[Task]) -> list[list[Task]]:
     return [list(starting_at(index)) for index in range(len(tasks))]
 
 
+def convolution_problems(options: Iterable[Sequence[Task]]) -> list[ConvProblem]:
+    """The problem of every convolution, fused or not, that some cover could use."""
+    return [task.problem for starts in options for task in starts if isinstance(task.problem, ConvProblem)]
+
+
 def cheapest_cover(choices: Sequence[Sequence[Task]], cost: Callable[[Task], float]) -> list[Task]:
     """The steps, in order, that do every task once at the least total cost."""
     best: list[tuple[float, Task | None]] = [(0.0, None)] * (len(choices) + 1)
@@ -161,11 +177,11 @@ def cheapest_cover(choices: Sequence[Sequence[Task]], cost: Callable[[Task], flo
 
 
 def _chained(first: Task, second: Task, a: ConvProblem, b: ConvProblem) -> Task | None:
-    if a.compensated != b.compensated or b.extras - {"formula", "compensated"}:
+    if a.types != b.types or b.features - _ARITHMETIC:
         return None
     if b.residual or b.vectors or second.tensors["x"] != first.tensors["y"]:
         return None
-    problem = replace(a, chained=Chained(b.out_channels, b.activation))
+    problem = a.fusing(Chained(b.out_channels, b.activation))
     tensors = {**first.tensors, "chained_y": second.tensors["y"]}
     weights = {**first.weights, **_prefixed("chained", second.weights)}
     return _joined(first, second, first, problem=problem, tensors=tensors, weights=weights)

@@ -20,10 +20,12 @@ _Key = TypeVar("_Key")
 # What cuMemAlloc guarantees, and so the most that a library kernel can assume.
 ALIGNMENT_BYTES = 256
 _GOOD_ENOUGH = 1.02
-_MOST_RETRIES = 16
+_MAX_RETRIES = 16
 
 
 class Lifetime(NamedTuple):
+    """A buffer's size, and the first and last steps that use it."""
+
     nbytes: int
     first_step: int
     last_step: int
@@ -34,7 +36,7 @@ def align(nbytes: int, multiple: int = ALIGNMENT_BYTES) -> int:
 
 
 def peak_bytes(lifetimes: Iterable[Lifetime]) -> int:
-    """The most that is alive at one step. No arena can be smaller."""
+    """The most bytes that are live at one step. No arena can be smaller."""
     changes = sorted(
         change for nbytes, first, last in lifetimes for change in ((first, nbytes), (last + 1, -nbytes))
     )
@@ -46,7 +48,7 @@ def lay_out(buffers: Mapping[_Key, Lifetime]) -> tuple[dict[_Key, int], int]:
     order = sorted(buffers, key=lambda key: -buffers[key].nbytes)
     peak = peak_bytes(life._replace(nbytes=align(life.nbytes)) for life in buffers.values())
     offsets, _ = best = _first_fit(buffers, order)
-    for _ in range(_MOST_RETRIES):
+    for _ in range(_MAX_RETRIES):
         if best[1] <= _GOOD_ENOUGH * peak:
             break
         top = max(order, key=lambda key: offsets[key] + buffers[key].nbytes)

@@ -1,94 +1,144 @@
-"""From a graph's tasks and their kernels to a program, with a place for each buffer."""
+"""The planner: the one pure function from a model's graph, its shapes and a device's facts to programs.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+A load, a later shape, `convserve plan` and the tuner all call `plan_model`.
+"""
 
-from gpu.graph.tensors import Buffer, Tensor
-from gpu.kernels.precision import DTYPES
-from gpu.kernels.problems import HostProblem
-from gpu.plan.memory import ALIGNMENT_BYTES, Lifetime, align, lay_out
-from gpu.plan.program import Place, PlacedPort, Program, Step
-from gpu.plan.selection import Selection
-from gpu.plan.tasks import Task
-from gpu.plan.weight_arena import COUNTERS, WeightArena
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-# More would push the activations out of the L2.
-_MOST_PREFETCHED_BYTES = 8 << 20
+from gpu.errors import InputError, ModelError
+from gpu.graph.ir import InputShapes, format_shapes
+from gpu.graph.network import Network
+from gpu.kernels.precision import Precision
+from gpu.plan.budget import Concessions, Footprint, MemoryRequirement
+from gpu.plan.fusion import fusion_options
+from gpu.plan.kernel_selection.heuristic import by_rule
+from gpu.plan.kernel_selection.selector import KernelSelector
+from gpu.plan.l2.policy import L2Policy
+from gpu.plan.l2.schemes import L2Demand
+from gpu.plan.placement import place_program
+from gpu.plan.program import ModelPlan, Program, staging_bytes
+from gpu.plan.tasks import Task, build_tasks
+from gpu.plan.types import TypedGraph, assign_types
+from gpu.plan.weight_arena import WeightArena, lay_out_constants, lay_out_weights
+from gpu.providers.interface import Target
+from gpu.providers.limits import Limits
 
 
-def build_program(selection: Selection, *arenas: WeightArena, keep_inputs: bool = False) -> Program:
-    """To `keep_inputs` takes more memory, and lets a replay be repeated for timing with nothing between."""
-    graph, dtypes = selection.lowered.graph, selection.lowered.dtypes
-    lifetimes = _lifetimes(selection, keep_inputs)
-    offsets, activation_bytes = lay_out(lifetimes)
-    stored = {key: place for arena in arenas for key, place in arena.places.items()}
+@dataclass(frozen=True)
+class ModelRequest:
+    """A model to plan and load, with its own settings.
 
-    def place(x: Tensor, whole: Place | None = None) -> Place:
-        arena, start, nbytes = whole or ("activations", offsets[x.buffer], lifetimes[x.buffer].nbytes)
-        skipped = x.offset * DTYPES[dtypes[x.buffer]].itemsize
-        return Place(arena, start + skipped, nbytes - skipped)
+    With no `tolerance`, the precision's own applies. `max_shapes` bounds the shapes that come after load.
+    `layer_precisions` names the graph nodes that do not have the model's precision.
+    """
 
-    def step(task: Task) -> Step:
-        buffers = {role: stored[weight.key] for role, weight in task.weights.items()}
-        buffers |= {role: place(x, buffers.get(role)) for role, x in task.tensors.items()}
-        choice = selection.choices[task.problem]
-        if choice.launch and choice.launch.counters:
-            buffers["arrivals"] = stored[COUNTERS.key]
-        return Step(
-            task.main.name, task.main.op_type, task.problem, choice, buffers, task.nodes, task.convolutions
+    name: str
+    network: Network
+    precision: Precision
+    tolerance: float | None = None
+    max_shapes: int = 64
+    l2_priority: int = 0
+    layer_precisions: Mapping[str, Precision] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PlannedModel:
+    """A model's programs, and the arena of the weights that they read.
+
+    `request` and `limits` are what the memory limit has left of those that were asked for.
+    """
+
+    request: ModelRequest
+    limits: Limits
+    programs: tuple[Program, ...]
+    arena: WeightArena
+    concessions: Concessions = field(default_factory=Concessions)
+    failed_kernels: Mapping[str, int] = field(default_factory=dict)
+    has_outdated_kernels: bool = False
+
+    @property
+    def memory(self) -> MemoryRequirement:
+        steps = [step for program in self.programs for step in program.steps]
+        return MemoryRequirement(
+            self.arena.nbytes,
+            max(program.activation_bytes for program in self.programs),
+            max(program.workspace_bytes for program in self.programs),
+            len(steps),
+            any(step.choice.provider == "cudnn" for step in steps),
+            max(staging_bytes(program.inputs) for program in self.programs),
+            max(staging_bytes(program.outputs) for program in self.programs),
         )
 
-    def placed(ports: Mapping[str, Tensor]) -> dict[str, PlacedPort]:
-        return {
-            name: PlacedPort(x.shape, x.dtype.name, None if x.buffer.host else place(x))
-            for name, x in ports.items()
-        }
+    @property
+    def l2_demand(self) -> L2Demand:
+        sizes = tuple(program.activation_bytes for program in self.programs)
+        return L2Demand(self.request.name, self.arena.ranges, sizes, self.request.l2_priority)
 
-    steps = _with_prefetching([step(task) for task in selection.tasks])
-    hosted = any(isinstance(step.problem, HostProblem) for step in steps)
-    hosted |= any(x.buffer.host for x in graph.outputs.values())
-    layout = tuple((offsets[buffer], life) for buffer, life in lifetimes.items())
-    return Program(
-        placed(graph.inputs),
-        steps,
-        placed(graph.outputs),
-        activation_bytes,
-        layout,
-        graph if hosted else None,
-    )
+    def keeping(self, request: ModelRequest) -> "PlannedModel":
+        """The same plan for a request with fewer buckets."""
+        kept = tuple(program for program in self.programs if program.shapes in request.network.graphs)
+        return replace(self, request=request, programs=kept)
 
-
-def _with_prefetching(steps: Sequence[Step]) -> tuple[Step, ...]:
-    """Each step that can asks the L2 for the weights of the steps up to the next that can, and of that one.
-    Otherwise a small layer spends a third of its time waiting for DRAM."""
-    result: list[Step] = []
-    ahead: list[Place] = []
-    for step in reversed(steps):
-        launch = step.choice.launch
-        own = [
-            place for role, place in step.buffers.items() if place.arena == "weights" and role != "arrivals"
-        ]
-        if launch and launch.prefetches:
-            start = min((place.offset for place in ahead), default=0) // ALIGNMENT_BYTES * ALIGNMENT_BYTES
-            end = max((align(place.offset + place.nbytes) for place in ahead), default=0)
-            place = Place("weights", start, min(end - start, _MOST_PREFETCHED_BYTES))
-            choice = replace(step.choice, launch=launch.prefetching(place.nbytes))
-            step, ahead = replace(step, choice=choice, buffers={**step.buffers, "ahead": place}), []
-        ahead += own
-        result.append(step)
-    return tuple(reversed(result))
+    def describe(self, device: str, l2: L2Policy, memory: Footprint) -> ModelPlan:
+        """What is shown of the model, on a device with that L2 policy and memory."""
+        return ModelPlan(
+            self.request.name,
+            device,
+            self.request.precision.value,
+            l2,
+            memory,
+            tuple(program.description for program in self.programs),
+            self.arena.nbytes,
+            failed_kernels=self.failed_kernels,
+            concessions=self.concessions,
+            has_outdated_kernels=self.has_outdated_kernels,
+        )
 
 
-def _lifetimes(selection: Selection, keep_inputs: bool) -> dict[Buffer, Lifetime]:
-    graph, dtypes, end = selection.lowered.graph, selection.lowered.dtypes, len(selection.tasks)
-    first = {x.buffer: 0 for x in graph.inputs.values() if not x.buffer.host}
-    last = dict(first)
-    for index, task in enumerate(selection.tasks):
-        for x in task.tensors.values():
-            if x.buffer.values is None:
-                first.setdefault(x.buffer, index)
-                last[x.buffer] = index
-    last |= {
-        x.buffer: end for x in (*graph.outputs.values(), *(graph.inputs.values() if keep_inputs else ()))
-    }
-    return {b: Lifetime(b.size * DTYPES[dtypes[b]].itemsize, start, last[b]) for b, start in first.items()}
+def plan_model(
+    request: ModelRequest,
+    target: Target,
+    selectors: Mapping[InputShapes, KernelSelector] | None = None,
+    loaded_weights: WeightArena | None = None,
+    keep_inputs: bool = False,
+) -> PlannedModel:
+    """Plans a program for each shape in `selectors`; by default, for each of the network's own by rule.
+
+    With `loaded_weights`, the programs read those, and the plan's arena has only what they need beyond.
+    To `keep_inputs` takes more memory, and lets a replay be repeated for timing with nothing between.
+    Raises InputError if the model cannot take a shape that is not one of the network's own.
+    """
+    selectors = selectors or dict.fromkeys(request.network.graphs, by_rule(target))
+    graphs, selections = [], []
+    for shapes, selector in selectors.items():
+        typed, options = lower(request, shapes)
+        graphs.append(typed)
+        selections.append(selector.select(options))
+    arena = lay_out_constants(selections, loaded_weights) if loaded_weights else lay_out_weights(selections)
+    arenas = [loaded_weights, arena] if loaded_weights else [arena]
+    programs = (place_program(*each, arenas, keep_inputs) for each in zip(graphs, selections, strict=True))
+    return PlannedModel(request, target.limits, tuple(programs), arena)
+
+
+def lower(request: ModelRequest, shapes: InputShapes) -> tuple[TypedGraph, list[list[Task]]]:
+    """The stages that need no device: one shape's typed graph, and the steps that could compute it.
+
+    The result is kept for the network's own shapes, which the tuner plans many times.
+    """
+    network, key = request.network, (shapes, request.precision, tuple(request.layer_precisions.items()))
+    memo, is_own = network.folded.memo, shapes in network.graphs
+    lowered: tuple[TypedGraph, list[list[Task]]] | None = memo.get(key)
+    if not lowered:
+        typed = assign_types(network.graph(shapes), request.precision, request.layer_precisions)
+        try:
+            lowered = typed, fusion_options(build_tasks(typed, memo))
+        except InputError as error:
+            if not is_own:
+                raise
+            raise ModelError(
+                f"{request.name} is too large at {format_shapes(shapes)}: {error}; lower --max-batch-size"
+            ) from error
+    if is_own:
+        memo[key] = lowered
+    return lowered

@@ -1,4 +1,4 @@
-"""A plan is data. The runtime, the metrics, the plan route and `convserve plan` all read these."""
+"""Programs and plans as data, which the runtime, the metrics and `convserve plan` all read."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -6,100 +6,62 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from gpu.graph.ir import Graph, InputShapes, format_shapes
-from gpu.kernels.launch import Launch
 from gpu.kernels.problems import Problem
 from gpu.plan.budget import Concessions, Footprint
-from gpu.plan.l2 import L2Policy, L2Window
+from gpu.plan.l2.policy import L2Policy, L2Window
 from gpu.plan.memory import Lifetime, peak_bytes
+from gpu.providers.interface import Candidate, Ranking
 
 # A smaller copy takes about 20 µs, which is not worth a page of memory to hide.
-LEAST_STAGED_BYTES = 1 << 20
+MIN_STAGED_BYTES = 1 << 20
 
-Provider = Literal["cudnn", "triton", "host"]
-# Constants are those of one shape that came after load.
-Arena = Literal["activations", "weights", "constants"]
-
-
-@dataclass(frozen=True)
-class Ranked:
-    """A candidate for a step, and what is known of it. Only the tuner measures `time_us` and `error`."""
-
-    provider: Provider
-    algorithm: str
-    rejected: str | None = None
-    detail: str | None = None
-    math: str | None = None
-    workspace_bytes: int | None = None
-    time_us: float | None = None
-    error: float | None = None
+# "constants" are those of one shape that came after load, and "counters" are those of split-K.
+ArenaName = Literal["activations", "weights", "constants", "counters"]
 
 
-@dataclass(frozen=True)
-class Choice:
-    """The kernel of a step. cuDNN's is known by its `algorithm`; a Triton kernel has a `launch`."""
+class Placement(NamedTuple):
+    """Where an operand lies: from its first element to the end of its buffer."""
 
-    provider: Provider
-    algorithm: str
-    math: str
-    workspace_bytes: int = 0
-    launch: Launch | None = None
-    ranking: tuple[Ranked, ...] = ()
-
-    @property
-    def time_us(self) -> float | None:
-        return next((ranked.time_us for ranked in self.ranking if ranked.algorithm == self.algorithm), None)
-
-    @classmethod
-    def of(cls, launch: Launch, math: str) -> "Choice":
-        return cls("triton", launch.algorithm, math, launch.workspace_bytes, launch)
-
-    @classmethod
-    def of_engine(cls, ranked: Ranked) -> "Choice":
-        return cls("cudnn", ranked.algorithm, ranked.math or "", ranked.workspace_bytes or 0)
-
-    def ranked(self, rejected: str | None = None, detail: str | None = None) -> Ranked:
-        return Ranked(self.provider, self.algorithm, rejected, detail, self.math, self.workspace_bytes)
-
-
-class Place(NamedTuple):
-    """From a tensor's first element to the end of its buffer."""
-
-    arena: Arena
+    arena: ArenaName
     offset: int
     nbytes: int
 
 
 @dataclass(frozen=True)
 class Step:
-    """Named after its main node. `nodes` are all that it computes, `convolutions` among them."""
+    """One kernel launch, or one piece of work for the host, named after its main node.
+
+    `nodes` are all that it computes, `convolutions` among them. A convolution has a `ranking`.
+    """
 
     name: str
     op_type: str
     problem: Problem
-    choice: Choice
-    buffers: Mapping[str, Place]
+    choice: Candidate
+    ranking: Ranking
+    buffers: Mapping[str, Placement]
     nodes: tuple[str, ...]
     convolutions: tuple[str, ...]
 
     @property
     def runs_on_host(self) -> bool:
-        """A copy to or from the host does not."""
+        """Whether ONNX Runtime computes it. That is false of a copy to or from the host."""
         return self.choice.algorithm == "onnxruntime"
 
 
 @dataclass(frozen=True)
-class PlacedPort:
-    """One with no place is on the host, and an output there may have a shape that depends on the data."""
+class Binding:
+    """A program's input or output. One with no place is on the host, where its shape may depend on data."""
 
     dims: tuple[int, ...]
     dtype: str
-    place: Place | None
+    place: Placement | None
 
 
-def staging_bytes(ports: Mapping[str, PlacedPort]) -> int:
-    """The buffer through which a program's inputs, or its outputs, travel while another batch runs."""
+def staging_bytes(ports: Mapping[str, Binding]) -> int:
+    """The size of the buffer through which these inputs, or outputs, are copied while another batch runs."""
     nbytes = sum(port.place.nbytes for port in ports.values() if port.place)
-    return nbytes if nbytes >= LEAST_STAGED_BYTES else 0
+    return nbytes if nbytes >= MIN_STAGED_BYTES else 0
 
 
 @dataclass(frozen=True)
@@ -110,9 +72,9 @@ class Program:
     A program with work for the host keeps its `graph`, which says what that work is.
     """
 
-    inputs: Mapping[str, PlacedPort]
+    inputs: Mapping[str, Binding]
     steps: tuple[Step, ...]
-    outputs: Mapping[str, PlacedPort]
+    outputs: Mapping[str, Binding]
     activation_bytes: int
     layout: tuple[tuple[int, Lifetime], ...]
     graph: Graph | None = None
@@ -131,7 +93,7 @@ class Program:
 
     @property
     def description(self) -> "Program":
-        """All that is shown of it, and nothing that cannot be sent to another process."""
+        """The program without its graph, so that it can be sent to another process."""
         return replace(self, graph=None)
 
     @property
@@ -144,8 +106,8 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Check:
-    """How far a program's worst output was from ONNX Runtime's, on the user's sample or on noise."""
+class AccuracyCheck:
+    """The check at load: how far the worst output was from ONNX Runtime's, on a sample or on noise."""
 
     precision: str
     error: float
@@ -160,8 +122,9 @@ class Check:
 
 @dataclass(frozen=True)
 class ModelPlan:
-    """A model on the CPU has no programs. `l2` and `memory` are the device's, and cover all its models.
+    """All that is shown of a served model. One on the CPU has no programs.
 
+    `l2` and `memory` are the device's, and cover all its models.
     `failed_kernels` counts, by reason, the candidates that did not pass the tuner's checks.
     The last of the `checks` is of the precision in use. One before it is of a precision that failed.
     `programs` were planned at load, and `later_programs` are the shapes that are in the cache now.
@@ -177,10 +140,16 @@ class ModelPlan:
     weight_bytes: int = 0
     planner: str = "heuristic"
     failed_kernels: Mapping[str, int] = field(default_factory=dict)
-    checks: tuple[Check, ...] = ()
+    checks: tuple[AccuracyCheck, ...] = ()
     concessions: Concessions = field(default_factory=Concessions)
     profiles: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
     later_programs: tuple[Program, ...] = ()
+    has_outdated_kernels: bool = False
+
+    @property
+    def tuning_outdated(self) -> bool:
+        """Whether a frozen store's measurements were made with other kernels, so that tuning is advised."""
+        return self.has_outdated_kernels or (self.l2.outdated and bool(self.programs))
 
     @property
     def l2_window(self) -> L2Window:

@@ -5,8 +5,9 @@ from dataclasses import asdict
 from typing import Any
 
 from gpu.kernels.problems import HostProblem
-from gpu.plan.l2 import Scheme
-from gpu.plan.program import Check, ModelPlan, Program, Step
+from gpu.plan.l2.policy import L2Scheme
+from gpu.plan.program import AccuracyCheck, ModelPlan, Program, Step
+from gpu.providers.interface import Candidate
 
 SCHEMA_VERSION = 1
 
@@ -18,6 +19,7 @@ def plan_document(plan: ModelPlan) -> dict[str, Any]:
         "precision": plan.precision,
         "precision_checks": [_check(check) for check in plan.checks],
         "planner": plan.planner,
+        "tuning_outdated": plan.tuning_outdated,
         "failed_kernels": dict(plan.failed_kernels),
         "workspace_bytes": plan.memory.workspace_bytes,
         "activation_bytes": plan.memory.activation_bytes,
@@ -28,6 +30,21 @@ def plan_document(plan: ModelPlan) -> dict[str, Any]:
         "profiles": dict(plan.profiles),
         "programs": [_program(program, True) for program in plan.programs]
         + [_program(program, False) for program in plan.later_programs],
+    }
+
+
+def candidate_document(candidate: Candidate) -> dict[str, Any]:
+    """A candidate's JSON, with null for what is not known of it."""
+    is_sized = candidate.math or candidate.workspace_bytes or candidate.rejected == "denied"
+    return {
+        "provider": candidate.provider,
+        "algorithm": candidate.algorithm,
+        "rejected": candidate.rejected,
+        "detail": candidate.detail,
+        "math": candidate.math or None,
+        "workspace_bytes": candidate.workspace_bytes if is_sized else None,
+        "time_us": candidate.time_us,
+        "error": candidate.error,
     }
 
 
@@ -50,14 +67,14 @@ def _l2(plan: ModelPlan) -> dict[str, Any]:
         "scheme": l2.scheme and _scheme(l2.scheme, plan.name),
         "trials": [vars(trial) for trial in l2.trials],
         "search": [
-            _scheme(finding.scheme, plan.name)
-            | {"final": finding.final, "trials": [vars(t) for t in finding.trials if t.model == plan.name]}
-            for finding in l2.findings
+            _scheme(result.scheme, plan.name)
+            | {"final": result.final, "trials": [vars(t) for t in result.trials if t.model == plan.name]}
+            for result in l2.results
         ],
     }
 
 
-def _scheme(scheme: Scheme, model: str) -> dict[str, Any]:
+def _scheme(scheme: L2Scheme, model: str) -> dict[str, Any]:
     share = scheme.share(model)
     return {
         "kind": scheme.kind,
@@ -67,8 +84,8 @@ def _scheme(scheme: Scheme, model: str) -> dict[str, Any]:
     }
 
 
-def _check(check: Check) -> dict[str, Any]:
-    """JSON has no infinity."""
+def _check(check: AccuracyCheck) -> dict[str, Any]:
+    """A check's JSON, with null for an infinite error."""
     return asdict(check) | {
         "error": check.error if math.isfinite(check.error) else None,
         "passed": check.passed,
@@ -109,7 +126,7 @@ def _step(step: Step) -> dict[str, Any]:
             for role, place in step.buffers.items()
         },
         "ranking": [
-            {key: value for key, value in vars(ranked).items() if value is not None}
-            for ranked in choice.ranking
+            {key: value for key, value in candidate_document(candidate).items() if value is not None}
+            for candidate in step.ranking
         ],
     }

@@ -1,4 +1,4 @@
-"""A model's weights in one range, those that are worth most in the L2 first.
+"""The weight arena: a model's weights in one allocation, those that are worth most in the L2 first.
 
 A step whose weights are not cached waits for DRAM about once, whatever their size. So a run of weights is
 worth the steps that read it, for each of its bytes, and the best bytes to pin are always the arena's first.
@@ -8,35 +8,30 @@ import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
-import numpy as np
-
-from gpu.kernels.launch import MOST_COUNTERS
-from gpu.plan.l2 import Run
+from gpu.plan.kernel_selection.selector import Selection
+from gpu.plan.l2.policy import WeightRange
 from gpu.plan.memory import align
-from gpu.plan.program import Arena, Place
-from gpu.plan.selection import Selection
+from gpu.plan.program import ArenaName, Placement
 from gpu.plan.weights import Weight
-
-# Arrival counters are zero between steps, so all steps share them. They lie with the weights, since any
-# step may overwrite the workspace.
-COUNTERS = Weight("counters", 4 * MOST_COUNTERS, partial(np.zeros, MOST_COUNTERS, np.int32))
 
 
 @dataclass(frozen=True)
 class WeightArena:
+    """The weights of one allocation, their places by key, and its ranges in falling order of worth."""
+
     weights: tuple[Weight, ...]
-    places: Mapping[Hashable, Place]
+    places: Mapping[Hashable, Placement]
     nbytes: int
-    runs: tuple[Run, ...]
+    ranges: tuple[WeightRange, ...]
 
 
 def lay_out_weights(selections: Sequence[Selection]) -> WeightArena:
-    """Every shape reads one copy. The first, the smallest, gains most from pinning and sets the order."""
+    """Lays out one copy of the weights for all shapes. The first, which gains most from pinning, sets
+    the order."""
     used = list({weight.key: weight for weight in _weights(selections[0])}.values())
     readers = [{weight.key for weight in task.weights.values()} for task in selections[0].tasks]
-    runs: list[tuple[Sequence[Weight], float]] = [([COUNTERS], math.inf)]
+    runs: list[tuple[Sequence[Weight], float]] = []
     for index, run in enumerate(_unbroken_runs(used, selections)):
         steps = sum(not keys.isdisjoint(weight.key for weight in run) for keys in readers)
         # No step comes before the first, to prefetch for it.
@@ -46,9 +41,14 @@ def lay_out_weights(selections: Sequence[Selection]) -> WeightArena:
     return _arena("weights", [*runs, (others, 0)])
 
 
-def lay_out_constants(selection: Selection, shared: WeightArena) -> WeightArena:
-    """What a shape that comes later needs beyond the model's weights, such as the tables of a Resize."""
-    own = [weight for weight in _weights(selection) if weight.key not in shared.places]
+def lay_out_constants(selections: Sequence[Selection], shared: WeightArena) -> WeightArena:
+    """Lays out what later shapes need beyond the model's weights, such as the tables of a Resize."""
+    own = [
+        weight
+        for selection in selections
+        for weight in _weights(selection)
+        if weight.key not in shared.places
+    ]
     return _arena("constants", [(own, 0)])
 
 
@@ -76,16 +76,16 @@ def _weights(selection: Selection) -> list[Weight]:
     return [weight for task in selection.tasks for weight in task.weights.values()]
 
 
-def _arena(name: Arena, runs: Iterable[tuple[Sequence[Weight], float]]) -> WeightArena:
+def _arena(name: ArenaName, runs: Iterable[tuple[Sequence[Weight], float]]) -> WeightArena:
     weights: list[Weight] = []
-    places: dict[Hashable, Place] = {}
+    places: dict[Hashable, Placement] = {}
     sized, end = [], 0
     for run, worth in runs:
         start = end
         for weight in run:
             if weight.key not in places:
                 weights.append(weight)
-                places[weight.key] = Place(name, end, weight.nbytes)
+                places[weight.key] = Placement(name, end, weight.nbytes)
                 end += align(weight.nbytes)
-        sized.append(Run(end - start, worth))
+        sized.append(WeightRange(end - start, worth))
     return WeightArena(tuple(weights), places, end, tuple(sized))

@@ -1,1 +1,1 @@
-"""All that touches the device."""
+"""Running programs: execution contexts, loaded models, and the executor that launches each batch."""

@@ -3,39 +3,40 @@
 from gpu.kernels.launch import Kernel, Launch, ceil_div, describe
 from gpu.kernels.problems import Operand
 from gpu.plan.program import Program
-from gpu.runtime.loaded import LoadedProgram
+from gpu.runtime.loaded_program import LoadedProgram
 
 _BLOCK = 4096
 # Below this, the host has looked before the device has answered.
-LEAST_BYTES = 1 << 19
+MIN_SCANNED_BYTES = 1 << 19
 
 
 def kernels_of(program: Program) -> set[Kernel]:
-    """Those of its steps, and those that scan its outputs."""
+    """The kernels that running a program needs: its steps', and those that scan its outputs."""
     launches = [step.choice.launch for step in program.steps] + [
         launch for _, launch in _scans(program, None)
     ]
     return {launch.kernel for launch in launches if launch}
 
 
-def scan_outputs(loaded: LoadedProgram, rows: int | None, workspace: int) -> bool:
-    """Queues a scan of the first `rows`, or of all, whose finding is the workspace's first int32. Returns
+def scan_outputs(loaded: LoadedProgram, rows: int | None) -> bool:
+    """Queues a scan of the first `rows`, or of all, whose result is the workspace's first int32. Returns
     False instead where the host should look for itself."""
+    context, workspace = loaded.context, loaded.context.workspace.address
     if scans := _scans(loaded.program, rows):
-        loaded.device.fill(workspace, 0, 4)
+        context.stream.fill(workspace, 0, 4)
     for offset, launch in scans:
-        loaded.device.bind_launch(launch, {"values": loaded.activations + offset, "found": workspace})()
+        context.stream.bind_launch(launch, {"values": context.activations + offset, "found": workspace})()
     return bool(scans)
 
 
-def reading(nbytes: int) -> Launch:
-    """A scan whose finding does not matter, only that it loads every line of "values"."""
+def read_only_scan(nbytes: int) -> Launch:
+    """A launch that loads every cache line of "values". Its result does not matter."""
     return _scan(Operand((ceil_div(nbytes, 4),), "float32"))
 
 
 def _scans(program: Program, rows: int | None) -> list[tuple[int, Launch]]:
     ports = [port for port in program.outputs.values() if port.dtype.startswith("float") or not port.place]
-    if sum(port.place.nbytes for port in ports if port.place) < LEAST_BYTES:
+    if sum(port.place.nbytes for port in ports if port.place) < MIN_SCANNED_BYTES:
         return []
     scans = []
     for port in ports:

@@ -9,8 +9,8 @@ from rich.table import Table
 
 from gpu.errors import UserError
 from gpu.graph.network import buckets
+from gpu.load.session import open_session
 from gpu.progress import Progress
-from gpu.runtime.session import open_session
 from service.config.settings import Settings
 from service.engine.loading import require_device, session_options
 from service.engine.opened import open_model

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from rich import box
@@ -11,10 +10,11 @@ from rich.table import Table
 from gpu.errors import UserError
 from gpu.graph.ir import Activation, Shape, Window
 from gpu.kernels.precision import Precision
-from gpu.kernels.problems import ConvProblem
-from gpu.plan.tasks import MOST_ELEMENTS
+from gpu.kernels.problems import ConvProblem, ConvTypes
+from gpu.plan.report import candidate_document
+from gpu.plan.tasks import MAX_ELEMENTS
 from gpu.progress import Progress
-from gpu.runtime.tuner import Tuner
+from gpu.tuning.tuner import Tuner
 from service.config.settings import Settings
 from service.engine.loading import require_device, session_options
 
@@ -40,10 +40,12 @@ def describe_problem(
     if channels[0] % groups or channels[1] % groups:
         raise UserError("--groups must divide --channels and --out-channels")
     x = Shape(batch, channels[0], *size)
-    problem = ConvProblem(precision, x, channels[1], window, residual, activation, groups=groups)
+    problem = ConvProblem(
+        ConvTypes.uniform(precision.math), x, channels[1], window, residual, activation, groups=groups
+    )
     if min(problem.y) < 1:
         raise UserError("the filter is larger than the padded input; raise --size or --pad")
-    if any(operand.size > MOST_ELEMENTS for operand in problem.operands().values()):
+    if any(operand.size > MAX_ELEMENTS for operand in problem.operands().values()):
         raise UserError("a tensor would have over 2³¹ elements; lower --batch")
     return problem
 
@@ -55,10 +57,10 @@ def try_candidates(problem: ConvProblem, settings: Settings, progress: Progress)
         tuner.measure([problem], progress)
     nbytes = sum(operand.nbytes for operand in problem.operands().values())
     return [
-        asdict(ranked)
-        | {"tflops": ranked.time_us and round(problem.operations / ranked.time_us / 1e6, 1)}
-        | {"gigabytes_per_second": ranked.time_us and round(nbytes / ranked.time_us / 1e3)}
-        for ranked in tuner.records[problem]
+        candidate_document(candidate)
+        | {"tflops": candidate.time_us and round(problem.operations / candidate.time_us / 1e6, 1)}
+        | {"gigabytes_per_second": candidate.time_us and round(nbytes / candidate.time_us / 1e3)}
+        for candidate in tuner.measured[problem]
     ]
 
 

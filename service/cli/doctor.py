@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Literal
 
+from gpu.device.discovery import count_gpus, open_gpu
+from gpu.device.nvml import driver_version
 from gpu.errors import NoDeviceError
-from gpu.plan.l2 import obstacle
-from gpu.runtime.discovery import count_gpus, open_gpu
-from gpu.runtime.nvml import driver_version
+from gpu.plan.l2.policy import obstacle
 from service import __version__
 from service.config.settings import Settings
 from service.config.units import format_size

@@ -11,14 +11,15 @@ from rich.table import Table
 
 from gpu.errors import UserError
 from gpu.graph.network import buckets
+from gpu.kernels.launch import H100
+from gpu.load.memory_limit import fit_memory_limit
 from gpu.plan.budget import footprint
 from gpu.plan.diff import Change, changes
-from gpu.plan.l2 import L2Policy
-from gpu.plan.program import ModelPlan
+from gpu.plan.l2.policy import L2Policy
+from gpu.plan.planner import ModelRequest, PlannedModel, plan_model
 from gpu.plan.report import SCHEMA_VERSION, plan_document
-from gpu.runtime.fitting import fit
-from gpu.runtime.interpreter import InterpreterDevice
-from gpu.runtime.planning import Planner
+from gpu.providers.interface import Target
+from gpu.providers.limits import Limits
 from service.cli.output import report
 from service.cli.summary import describe, describe_memory, steps_table
 from service.config.logs import progress_bars
@@ -89,17 +90,17 @@ def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> Planned
     """Plans the models for an H100 without using a GPU, and so with no cuDNN, check or measurement."""
     options, opened = session_options(settings), [open_model(source) for source in sources]
     requests = [each.request(buckets(each.source.settings.max_batch_size)) for each in opened]
-    plan = Planner(InterpreterDevice(), options).plan
-    fitted = fit([plan], requests, options.limits, [], options.memory_limit)
-    memory = footprint([model.need for model in fitted], options.memory_limit)
-    l2, models = L2Policy(options.l2_mode, "no_gpu", "only the GPU itself can measure that"), []
-    for source, model in zip(sources, fitted, strict=True):
-        request, programs = model.request, tuple(program.description for program in model.programs)
-        described = ModelPlan(
-            source.title, "assumed", request.precision.value, l2, memory, programs, model.arena.nbytes,
-            concessions=model.concessions,
-        )  # fmt: skip
-        models.append((source, ModelInfo.on_gpu(request.network, False, described)))
+
+    def plan(request: ModelRequest, limits: Limits) -> PlannedModel:
+        return plan_model(request, Target(H100, limits))
+
+    fitted = fit_memory_limit([plan], requests, options.limits, [], options.memory_limit)
+    memory = footprint([model.memory for model in fitted], options.memory_limit)
+    l2 = L2Policy(options.l2_mode, "no_gpu", "only the GPU itself can measure that")
+    models = [
+        (source, ModelInfo.on_gpu(model.request.network, False, model.describe("assumed", l2, memory)))
+        for source, model in zip(sources, fitted, strict=True)
+    ]
     return PlannedModels(models, "an H100, with convserve's own kernels alone")
 
 

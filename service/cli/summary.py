@@ -11,7 +11,7 @@ from rich.table import Table
 from gpu.graph.ir import format_shapes
 from gpu.graph.onnx_file import DYNAMIC
 from gpu.plan.budget import Footprint, describe_concessions
-from gpu.plan.program import Check, ModelPlan, Program
+from gpu.plan.program import AccuracyCheck, ModelPlan, Program
 from service.config.units import format_size
 from service.ipc.engine_messages import ModelInfo
 from service.ipc.snapshot import EngineSnapshot
@@ -107,7 +107,7 @@ def steps_table(plan: ModelPlan, program: Program) -> Table:
         column.overflow = "fold"
     for index, step in enumerate(program.steps):
         choice, time_us = step.choice, profile[index] if profile else step.choice.time_us
-        rejected = Counter(ranked.rejected for ranked in choice.ranking if ranked.rejected)
+        rejected = Counter(each.rejected for each in step.ranking if each.rejected)
         table.add_row(
             step.name + (f" (+{len(step.nodes) - 1} fused)" if len(step.nodes) > 1 else ""),
             step.op_type,
@@ -138,7 +138,7 @@ def _host_nodes(plan: ModelPlan) -> list[str]:
     return [f"  host     ONNX Runtime runs {counts}"] if nodes else []
 
 
-def _check(check: Check) -> str:
+def _check(check: AccuracyCheck) -> str:
     verdict = "within" if check.passed else "over"
     data = "the sample" if check.on_sample else "noise"
     found = f"{check.error:.2g} in {check.precision} on {data}"

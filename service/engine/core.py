@@ -10,7 +10,7 @@ from gpu.errors import DeviceError, UserError
 from service.config.logs import progress_bars
 from service.engine.batcher import BatchLimits
 from service.engine.loading import EngineLoader, EngineModel
-from service.engine.scheduler import ModelInstance, Scheduler, ThreadInbox, exit_on_error
+from service.engine.scheduler import ScheduledModel, Scheduler, ThreadInbox, exit_on_error
 from service.engine.worker_connections import WorkerConnections
 from service.ipc.counters import SharedCounters
 from service.ipc.engine_messages import (
@@ -80,8 +80,8 @@ class EngineCore:
         """Gives each loaded model to the scheduler of its device."""
         for key, model in loaded.items():
             scheduler = self._scheduler_of[key.serial] = self._schedulers[bool(model.info.plan.programs)]
-            instance = ModelInstance(key, model.runner, self._counters.row(key.slot, self._process))
-            scheduler.add(instance, BatchLimits(model.info.max_rows, sources[key].settings.max_batch_delay))
+            scheduled = ScheduledModel(key, model.runner, self._counters.row(key.slot, self._process))
+            scheduler.add(scheduled, BatchLimits(model.info.max_rows, sources[key].settings.max_batch_delay))
         return ChangeApplied({key: model.info for key, model in loaded.items()}, (), self._loader.gpu_state())
 
     def set_regions(self, regions: Collection[Region]) -> None:
@@ -94,7 +94,7 @@ class EngineCore:
             self._pins[serial] = ExitStack()
             with suppress(DeviceError):
                 if gpu := self._loader.gpu:
-                    self._pins[serial].enter_context(gpu.pinned(self._memory.blocks[serial]))
+                    self._pins[serial].enter_context(gpu.page_locked(self._memory.blocks[serial]))
 
     def change(self, command: EngineCommand) -> None:
         """Carries out a command from the supervisor. It always reports the result, unless the GPU is lost."""
@@ -108,8 +108,7 @@ class EngineCore:
             report = ChangeFailed(f"the engine failed: {error}")
         with exit_on_error():
             if gpu := self._loader.gpu:
-                with gpu.turn:
-                    gpu.synchronize()
+                gpu.synchronize()
         release_host_memory()
         self._report(report)
 

@@ -7,33 +7,34 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from gpu.device.discovery import open_gpu
 from gpu.errors import DeviceError, ModelError, NoDeviceError, UnsupportedModelError, UserError
 from gpu.graph.network import buckets, with_probed_outputs
 from gpu.graph.onnx_file import ends_in_probabilities, file_precision, signature
 from gpu.graph.tensors import Array
 from gpu.kernels import resample
-from gpu.kernels.resample import Recipe
+from gpu.kernels.resample import Preprocessing
+from gpu.load.options import Options
+from gpu.load.session import Session
 from gpu.plan.budget import describe_concessions
-from gpu.plan.l2 import policy_without_gpu
+from gpu.plan.l2.policy import policy_without_gpu
+from gpu.plan.planner import ModelRequest
 from gpu.plan.program import ModelPlan
 from gpu.progress import Progress
-from gpu.runtime.arenas import shared_arenas
-from gpu.runtime.conveyor import Conveyor, open_conveyor
-from gpu.runtime.discovery import open_gpu
-from gpu.runtime.options import Options
-from gpu.runtime.pictures import Darkroom, open_darkroom
-from gpu.runtime.planning import ModelRequest
-from gpu.runtime.session import Resident, Session
+from gpu.runtime.context import ExecutionContext, open_context
+from gpu.runtime.executor import Executor, open_executor
+from gpu.runtime.model import ModelInstance
+from gpu.runtime.preprocessor import GpuPreprocessor, open_preprocessor
 from service.config.settings import Settings
 from service.engine.opened import OpenedModel, check_labels, open_model
 from service.engine.runners import CpuRunner, GpuRunner, Runner
 from service.ipc.engine_messages import DeviceReason, GpuState, ModelInfo
 from service.ipc.view import ModelKey
 from service.models.source import ModelSource
-from service.tasks.preprocess import gpu_recipe
+from service.tasks.preprocess import gpu_preprocessing
 
 if TYPE_CHECKING:
-    from gpu.runtime.cuda_device import CudaDevice
+    from gpu.device.cuda.device import CudaDevice
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class _GpuPlacement:
 
     request: ModelRequest
     gives_probabilities: bool
-    recipe: Recipe | None
+    preprocessing: Preprocessing | None
 
 
 class EngineLoader:
@@ -66,12 +67,12 @@ class EngineLoader:
     def __init__(self, settings: Settings, suffix: str = "", request_memory: Array | None = None) -> None:
         self._settings, self._suffix, self._request_memory = settings, suffix, request_memory
         self._stack = ExitStack()
-        self._executor: Conveyor | None = None
+        self._executor: Executor | None = None
         self._planner = ThreadPoolExecutor(1, "planner")
         self._session: Session | None = None
         self._opening = None if settings.devices[0] == "cpu" else self._planner.submit(self._open_gpu)
         self._is_first = True
-        self._residents: dict[ModelKey, Resident] = {}
+        self._instances: dict[ModelKey, ModelInstance] = {}
 
     def close(self) -> None:
         self._planner.shutdown(cancel_futures=True)
@@ -109,10 +110,17 @@ class EngineLoader:
                     raise
                 log.error("Going on without %s: %s", source.title, error)
         requests = [each.request for each in placed.values() if isinstance(each, _GpuPlacement)]
-        recipes = [each.recipe for each in placed.values() if isinstance(each, _GpuPlacement) and each.recipe]
-        old = [self._residents[key] for key in replacing if key in self._residents]
-        if self.gpu and self._session and (requests or old or not self._residents):
-            self.gpu.require({resample.launch(recipe, 1, (1, 1)).kernel for recipe in recipes}, progress)
+        preprocessings = [
+            each.preprocessing
+            for each in placed.values()
+            if isinstance(each, _GpuPlacement) and each.preprocessing
+        ]
+        old = [self._instances[key] for key in replacing if key in self._instances]
+        if self.gpu and self._session and (requests or old or not self._instances):
+            self.gpu.require(
+                {resample.launch(preprocessing, 1, (1, 1)).kernel for preprocessing in preprocessings},
+                progress,
+            )
             self._session.add(requests, progress, old, may_refuse=self._is_first and not skip_broken)
         if self._settings.jpeg_decoder == "gpu" and not self.gpu:
             raise UserError("--jpeg-decoder is gpu, but no GPU is in use; set it to auto")
@@ -123,32 +131,31 @@ class EngineLoader:
         }
 
     def unload(self, keys: Collection[ModelKey], progress: Progress) -> None:
-        if (gone := [self._residents.pop(key) for key in keys if key in self._residents]) and self._session:
+        if (gone := [self._instances.pop(key) for key in keys if key in self._instances]) and self._session:
             self._session.device.make_current()
             self._session.remove(gone, progress)
 
     def _open_gpu(self) -> "CudaDevice":
         gpu, options = self._stack.enter_context(open_device(self._settings)), session_options(self._settings)
         gpu.name += self._suffix
-        shared, preprocessor = self._stack.enter_context(shared_arenas(gpu, options.memory_limit)), None
+        context, preprocessor = self._stack.enter_context(open_context(gpu, options.memory_limit)), None
         if self._request_memory is not None:
-            self._stack.enter_context(gpu.pinned(self._request_memory))
-            preprocessor = self._open_preprocessor(gpu)
-        self._executor = self._stack.enter_context(open_conveyor(shared, preprocessor))
-        self._session = self._stack.enter_context(closing(Session(shared, options)))
+            self._stack.enter_context(gpu.page_locked(self._request_memory))
+            preprocessor = self._open_preprocessor(gpu, context)
+        self._executor = self._stack.enter_context(open_executor(context, preprocessor))
+        self._session = self._stack.enter_context(closing(Session(context, options)))
         self._stack.callback(gpu.make_current)
         return gpu
 
-    def _open_preprocessor(self, gpu: "CudaDevice") -> Darkroom | None:
+    def _open_preprocessor(self, gpu: "CudaDevice", context: ExecutionContext) -> GpuPreprocessor | None:
         """Opens the GPU's JPEG preprocessor, if the settings allow it. Under a memory limit, auto does not,
         since nvJPEG's allocations cannot be bounded."""
         decoder = self._settings.jpeg_decoder
         if decoder == "cpu" or (decoder == "auto" and self._settings.memory_limit):
             return None
         try:
-            return self._stack.enter_context(
-                open_darkroom(gpu, self._stack.enter_context(gpu.jpeg_decoder()))
-            )
+            engines = self._stack.enter_context(gpu.jpeg_decoder(context.upload_stream))
+            return self._stack.enter_context(open_preprocessor(context, engines))
         except DeviceError as error:
             if decoder == "gpu":
                 raise UserError(f"--jpeg-decoder is gpu, but {error}") from error
@@ -177,22 +184,25 @@ class EngineLoader:
                 raise ModelError(f"cannot load {source.title}: {error}; {advice}") from error
             return self._on_cpu(opened, error)
         check_labels(source, request.network.signature)
-        has_preprocessor = self._executor and self._executor.darkroom
-        recipe = gpu_recipe(request.network.signature, source.image) if has_preprocessor else None
-        return _GpuPlacement(request, ends_in_probabilities(opened.model), recipe)
+        has_preprocessor = self._executor and self._executor.preprocessor
+        preprocessing = (
+            gpu_preprocessing(request.network.signature, source.image) if has_preprocessor else None
+        )
+        return _GpuPlacement(request, ends_in_probabilities(opened.model), preprocessing)
 
     def _on_gpu(self, key: ModelKey, source: ModelSource, placed: _GpuPlacement) -> EngineModel:
         assert self._session
         assert self._executor
-        resident = self._residents[key] = self._session.residents[source.title]
-        network, plan = resident.settled.planned.request.network, self._session.plan(source.title)
+        instance = self._instances[key] = self._session.instances[source.title]
+        network, plan = instance.request.network, self._session.plan(source.title)
         if given_up := describe_concessions(plan.concessions):
             log.warning("To fit --memory-limit, %s gives up %s.", source.title, given_up)
         info = replace(
-            ModelInfo.on_gpu(network, placed.gives_probabilities, plan), decodes_jpeg=bool(placed.recipe)
+            ModelInfo.on_gpu(network, placed.gives_probabilities, plan),
+            decodes_jpeg=bool(placed.preprocessing),
         )
         return EngineModel(
-            info, GpuRunner(resident.cache, self._session.l2, self._executor, self._planner, placed.recipe)
+            info, GpuRunner(instance, self._session.l2, self._executor, self._planner, placed.preprocessing)
         )
 
     def _on_cpu(

@@ -15,7 +15,7 @@ from gpu.graph.network import build_network
 from gpu.graph.onnx_file import DYNAMIC, Signature, file_precision, signature
 from gpu.graph.probe import Probe, Tensors, probe_model
 from gpu.kernels.precision import Precision
-from gpu.runtime.planning import ModelRequest
+from gpu.plan.planner import ModelRequest
 from service.models import samples
 from service.models.source import ModelSource
 from service.protocol.errors import RequestError

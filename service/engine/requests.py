@@ -6,8 +6,8 @@ import numpy as np
 
 from gpu.errors import InputError
 from gpu.graph.tensors import Array
-from gpu.kernels.resample import Picture
-from gpu.runtime.loaded import Work
+from gpu.kernels.resample import JpegImage
+from gpu.runtime.loaded_program import BatchItem
 from service.engine.batcher import RequestSlice
 from service.ipc.memory import SharedMemory
 from service.ipc.wire import Infer, Reply
@@ -20,28 +20,28 @@ class EngineRequest:
     """A request with its tensors mapped from shared memory. Raises KeyError if its region is gone."""
 
     def __init__(self, request: Infer, memory: SharedMemory) -> None:
-        self.request, cut = request, request.cut
+        self.request, crop = request, request.crop
         self._inputs = {
-            name: Picture(memory.raw(tensor), cut, tensor.shape) if cut else memory.view(tensor)
+            name: JpegImage(memory.raw(tensor), crop, tensor.shape) if crop else memory.view(tensor)
             for name, tensor in request.inputs.items()
         }
         self._outputs = {name: memory.view(y) if y else None for name, y in request.outputs.items()}
         # For each slice, the outputs that have no place in shared memory.
         self._unshared: list[dict[str, Array]] = []
 
-    def work(self, part: RequestSlice) -> Work:
+    def batch_item(self, part: RequestSlice) -> BatchItem:
         """The inputs and outputs of one slice, for a runner."""
         if part.start == 0 and part.is_last:
-            return Work(self._inputs, dict(self._outputs), self.request.rows)
+            return BatchItem(self._inputs, dict(self._outputs), self.request.rows)
         rows = slice(part.start, part.stop)
-        inputs = {name: x if isinstance(x, Picture) else x[rows] for name, x in self._inputs.items()}
-        return Work(
+        inputs = {name: x if isinstance(x, JpegImage) else x[rows] for name, x in self._inputs.items()}
+        return BatchItem(
             inputs, {name: y if y is None else y[rows] for name, y in self._outputs.items()}, part.rows
         )
 
-    def complete(self, part: RequestSlice, work: Work) -> Reply | None:
+    def complete(self, part: RequestSlice, item: BatchItem) -> Reply | None:
         """Records a slice's results. Returns the reply after the last slice, and None before it."""
-        unshared = {n: y for n, y in work.outputs.items() if y is not None and self._outputs[n] is None}
+        unshared = {n: y for n, y in item.outputs.items() if y is not None and self._outputs[n] is None}
         self._unshared.append(unshared)
         if not part.is_last:
             return None
@@ -62,14 +62,14 @@ class EngineRequest:
         return Reply(request.id, "invalid", f"the model cannot take {shapes}: {error}")
 
 
-def failed_to_decode(work: Work) -> bool:
+def failed_to_decode(item: BatchItem) -> bool:
     """Whether the GPU failed to decode a JPEG among the inputs."""
-    return any(isinstance(x, Picture) and x.failed for x in work.inputs.values())
+    return any(isinstance(x, JpegImage) and x.failed for x in item.inputs.values())
 
 
-def became_non_finite(work: Work) -> bool:
+def became_non_finite(item: BatchItem) -> bool:
     """Whether finite inputs gave NaN or infinity."""
-    return not _all_finite(work.outputs.values()) and _all_finite(work.tensors.values())
+    return not _all_finite(item.outputs.values()) and _all_finite(item.tensors.values())
 
 
 def _all_finite(arrays: Iterable[Array | None]) -> bool:

@@ -2,23 +2,23 @@
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
+from gpu.device.streams import Event
 from gpu.errors import InputError, KernelError, OutOfMemoryError
 from gpu.graph.host import HostModel
 from gpu.graph.ir import InputShapes
 from gpu.graph.network import with_rows
-from gpu.kernels.resample import Recipe
-from gpu.runtime.conveyor import Conveyor, Flight
-from gpu.runtime.loaded import Work, with_starts
-from gpu.runtime.pinning import L2Owner
-from gpu.runtime.queues import Mark
-from gpu.runtime.shapes import ShapeCache
+from gpu.kernels.resample import Preprocessing
+from gpu.load.l2_pinning.manager import L2Manager
+from gpu.runtime.executor import Executor, PendingBatch
+from gpu.runtime.loaded_program import BatchItem, with_starts
+from gpu.runtime.model import ModelInstance
 from service.ipc.engine_messages import ShapePlanned
 from service.ipc.view import ModelKey
 
@@ -33,57 +33,63 @@ class Runner(Protocol):
     def overlaps(self) -> bool:
         """Whether `launch` returns before the batch has run."""
 
-    def prepare(self, batch: Sequence[Work]) -> Future[CommitShape] | None:
+    def prepare(self, batch: Sequence[BatchItem]) -> Future[CommitShape] | None:
         """Starts planning the batch's shape in the background. Returns None if the batch can run at once."""
 
-    def launch(self, batch: Sequence[Work], is_behind: bool = False, only: Work | None = None) -> Flight:
+    def launch(
+        self, batch: Sequence[BatchItem], is_behind: bool = False, only: BatchItem | None = None
+    ) -> PendingBatch:
         """Launches a prepared batch, or `only` one item. Raises InputError if the model cannot take it."""
 
 
 @dataclass(frozen=True)
 class GpuRunner:
-    """Runs a model on the GPU. Hold the device's lock to launch. With a `recipe`, it also takes JPEGs."""
+    """Runs a model on the GPU. Hold the device's lock to launch. With `preprocessing`, it takes JPEGs."""
 
-    cache: ShapeCache
-    l2: L2Owner
-    executor: Conveyor
-    planner: Executor
-    recipe: Recipe | None = None
+    instance: ModelInstance
+    l2: L2Manager
+    executor: Executor
+    planner: ThreadPoolExecutor
+    preprocessing: Preprocessing | None = None
 
     @cached_property
     def overlaps(self) -> bool:
-        return not any(program.graph for program in self.cache.planned.programs)
+        return not any(program.graph for program in self.instance.model.planned.programs)
 
-    def prepare(self, batch: Sequence[Work]) -> Future[CommitShape] | None:
+    def prepare(self, batch: Sequence[BatchItem]) -> Future[CommitShape] | None:
         shapes = self._shapes(batch)
-        return None if self.cache.find(shapes) else self.planner.submit(self._plan, shapes)
+        return None if self.instance.find(shapes) else self.planner.submit(self._plan, shapes)
 
-    def launch(self, batch: Sequence[Work], is_behind: bool = False, only: Work | None = None) -> Flight:
-        if not (program := self.cache.find(self._shapes(batch))):
+    def launch(
+        self, batch: Sequence[BatchItem], is_behind: bool = False, only: BatchItem | None = None
+    ) -> PendingBatch:
+        if not (program := self.instance.find(self._shapes(batch))):
             raise RuntimeError("the batch was not prepared")
-        self.l2.before(self.cache.planned.request.name, self.cache.model, program)
-        pending_batch = self.executor.launch(program, [only] if only else batch, self.recipe, is_behind)
+        self.l2.before(self.instance, program)
+        pending_batch = self.executor.launch(
+            program, [only] if only else batch, self.preprocessing, is_behind
+        )
         self.l2.after()
         return pending_batch
 
-    def _shapes(self, batch: Sequence[Work]) -> InputShapes:
-        network, first = self.cache.planned.request.network, batch[0]
+    def _shapes(self, batch: Sequence[BatchItem]) -> InputShapes:
+        network, first = self.instance.request.network, batch[0]
         shapes = tuple(first.inputs[spec.name].shape for spec in network.signature.inputs)
         return (
-            network.padded(with_rows(shapes, sum(work.rows or 0 for work in batch))) if first.rows else shapes
+            network.padded(with_rows(shapes, sum(item.rows or 0 for item in batch))) if first.rows else shapes
         )
 
     def _plan(self, shapes: InputShapes) -> CommitShape:
         started = time.perf_counter()
         try:
-            late = self.cache.plan(shapes)
+            late = self.instance.plan_shape(shapes)
         except OutOfMemoryError as error:
             raise InputError(f"the GPU has too little memory left for that size: {error}") from error
         except KernelError as error:
             raise RuntimeError(str(error)) from error  # unlike other errors of the device, it ends nothing
         program, seconds = late.loaded.program.description, time.perf_counter() - started
         return lambda key: ShapePlanned(
-            key, program, self.cache.keep(late), seconds, self.cache.shared.footprint()
+            key, program, self.instance.keep(late), seconds, self.instance.context.footprint()
         )
 
 
@@ -94,16 +100,18 @@ class CpuRunner:
     model: HostModel
     overlaps: bool = False
 
-    def prepare(self, batch: Sequence[Work]) -> None:
+    def prepare(self, batch: Sequence[BatchItem]) -> None:
         """Does nothing, since ONNX Runtime takes any shape as it comes."""
 
-    def launch(self, batch: Sequence[Work], is_behind: bool = False, only: Work | None = None) -> Flight:
+    def launch(
+        self, batch: Sequence[BatchItem], is_behind: bool = False, only: BatchItem | None = None
+    ) -> PendingBatch:
         batch = [only] if only else batch
-        feeds, *others = inputs = [work.tensors for work in batch]
+        feeds, *others = inputs = [item.tensors for item in batch]
         if others:
             feeds = {name: np.concatenate([tensors[name] for tensors in inputs]) for name in feeds}
-        results = self.model.run(feeds, list(dict.fromkeys(name for work in batch for name in work.outputs)))
-        for start, work in with_starts(batch):
-            for name in work.outputs:
-                work.give(name, results[name], start)
-        return Flight(Mark())
+        results = self.model.run(feeds, list(dict.fromkeys(name for item in batch for name in item.outputs)))
+        for start, item in with_starts(batch):
+            for name in item.outputs:
+                item.take_rows(name, results[name], start)
+        return PendingBatch(Event())

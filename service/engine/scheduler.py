@@ -14,10 +14,10 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
+from gpu.device.interface import Device
 from gpu.errors import DeviceError, InputError
-from gpu.runtime.conveyor import MOST_IN_FLIGHT, Flight
-from gpu.runtime.device import Device
-from gpu.runtime.loaded import Work
+from gpu.runtime.executor import MAX_IN_FLIGHT, PendingBatch
+from gpu.runtime.loaded_program import BatchItem
 from service.engine.batcher import Batcher, BatchLimits, RequestSlice
 from service.engine.requests import EngineRequest, became_non_finite, failed_to_decode
 from service.engine.runners import CommitShape, Runner
@@ -57,7 +57,7 @@ class ThreadInbox:
 
 
 @dataclass(frozen=True)
-class ModelInstance:
+class ScheduledModel:
     """A model on a scheduler, with its runner and its counters."""
 
     key: ModelKey
@@ -69,11 +69,11 @@ class ModelInstance:
 class _InFlightBatch:
     """A batch that is launched and not yet answered. `errors` has an entry for each slice."""
 
-    instance: ModelInstance
+    model: ScheduledModel
     parts: Sequence[RequestSlice]
-    batch: Sequence[Work]
+    batch: Sequence[BatchItem]
     errors: Sequence[Exception | None]
-    pending_batch: Flight | None
+    pending_batch: PendingBatch | None
     started: float
 
     @property
@@ -106,7 +106,7 @@ class Scheduler:
     ) -> None:
         self._gpu, self._memory, self._heartbeat = gpu, memory, heartbeat
         self._reply, self._report = reply, report
-        self._instances: dict[int, ModelInstance] = {}
+        self._models: dict[int, ScheduledModel] = {}
         self._requests: dict[int, EngineRequest] = {}
         self._batcher, self._inbox, self._lock = Batcher(), inbox, threading.Lock()
         self._answered = threading.Condition(self._lock)
@@ -118,10 +118,10 @@ class Scheduler:
         self._thread = threading.Thread(target=self._serve, name="scheduler")
         self._thread.start()
 
-    def add(self, instance: ModelInstance, limits: BatchLimits) -> None:
+    def add(self, model: ScheduledModel, limits: BatchLimits) -> None:
         with self._lock:
-            self._instances[instance.key.serial] = instance
-            self._batcher.open(instance.key.serial, limits)
+            self._models[model.key.serial] = model
+            self._batcher.open(model.key.serial, limits)
 
     def remove(self, model: int) -> None:
         """Removes a model once its requests are answered. Only a worker that has died leaves any behind."""
@@ -129,7 +129,7 @@ class Scheduler:
             self._answered.wait_for(
                 lambda: all(pending.request.model != model for pending in self._requests.values())
             )
-            del self._instances[model]
+            del self._models[model]
             self._batcher.close(model)
 
     def submit(self, request: Infer) -> bool:
@@ -170,13 +170,13 @@ class Scheduler:
         parts, prepared = (self._take_ahead(), None) if self._in_flight else self._await_batch()
         self._heartbeat[0] = time.monotonic()
         if parts:
-            instance = self._instances[parts[0].request.model]
-            batch = [self._requests[part.request.id].work(part) for part in parts]
-            if not prepared and (future := instance.runner.prepare(batch)):
+            model = self._models[parts[0].request.model]
+            batch = [self._requests[part.request.id].batch_item(part) for part in parts]
+            if not prepared and (future := model.runner.prepare(batch)):
                 self._defer(parts, future)
             else:
-                with self._gpu.turn if self._gpu else nullcontext():
-                    self._in_flight.append(self._launch(instance, parts, batch, prepared))
+                with self._gpu.lock if self._gpu else nullcontext():
+                    self._in_flight.append(self._launch(model, parts, batch, prepared))
         elif self._in_flight:
             self._complete(self._in_flight.popleft())
 
@@ -197,12 +197,12 @@ class Scheduler:
         """Takes a batch to launch behind the running one, if that pays. A small batch does better to wait and
         grow, and one that would block must not hold up an answer."""
         running = self._in_flight[-1]
-        has_room = len(self._in_flight) < MOST_IN_FLIGHT and self._open and not self._prepared
-        if not (has_room and running.instance.runner.overlaps):
+        has_room = len(self._in_flight) < MAX_IN_FLIGHT and self._open and not self._prepared
+        if not (has_room and running.model.runner.overlaps):
             return ()
 
         def is_worth_it(model: int, rows: int, is_full: bool) -> bool:
-            return self._instances[model].runner.overlaps and (is_full or rows >= running.rows)
+            return self._models[model].runner.overlaps and (is_full or rows >= running.rows)
 
         with self._lock:
             return self._batcher.take(time.perf_counter(), is_worth_it)
@@ -220,43 +220,43 @@ class Scheduler:
 
     def _launch(
         self,
-        instance: ModelInstance,
+        model: ScheduledModel,
         parts: Sequence[RequestSlice],
-        batch: Sequence[Work],
+        batch: Sequence[BatchItem],
         prepared: Future[CommitShape] | None,
     ) -> _InFlightBatch:
         started, pending_batch = time.perf_counter(), None
         try:
             if prepared:
-                self._report(prepared.result()(instance.key))
-            errors, pending_batch = _try_launch(instance.runner, batch, bool(self._in_flight))
+                self._report(prepared.result()(model.key))
+            errors, pending_batch = _try_launch(model.runner, batch, bool(self._in_flight))
         except DeviceError:
             raise
         except Exception as error:
             if not isinstance(error, InputError):
-                log.exception("%s failed on a batch", instance.key)
+                log.exception("%s failed on a batch", model.key)
             errors = [error] * len(batch)
-        for index, (part, work) in enumerate(zip(parts, batch, strict=True)):
-            if part.request.cut and failed_to_decode(work):
+        for index, (part, item) in enumerate(zip(parts, batch, strict=True)):
+            if part.request.crop and failed_to_decode(item):
                 errors[index] = UndecodableError()
             # The reply frees a request's memory, so its later slices must not run.
             if errors[index]:
                 with self._lock:
                     self._batcher.discard(part.request.id)
-        return _InFlightBatch(instance, parts, batch, errors, pending_batch, started)
+        return _InFlightBatch(model, parts, batch, errors, pending_batch, started)
 
     def _complete(self, launched: _InFlightBatch) -> None:
         """Waits for a batch to finish, counts it, and sends its replies."""
-        instance = launched.instance
-        is_finite = bool(launched.pending_batch and launched.pending_batch.land())
+        model = launched.model
+        is_finite = bool(launched.pending_batch and launched.pending_batch.wait())
         now, replies, non_finite = time.perf_counter(), [], 0
         with self._lock:
-            self._batcher.charge(instance.key.serial, now - max(launched.started, self._last_completion))
+            self._batcher.charge(model.key.serial, now - max(launched.started, self._last_completion))
         self._last_completion = now
-        for part, work, error in zip(launched.parts, launched.batch, launched.errors, strict=True):
+        for part, item, error in zip(launched.parts, launched.batch, launched.errors, strict=True):
             pending = self._requests[part.request.id]
-            non_finite += not (error or is_finite) and became_non_finite(work)
-            if reply := pending.fail(instance.key.name, error) if error else pending.complete(part, work):
+            non_finite += not (error or is_finite) and became_non_finite(item)
+            if reply := pending.fail(model.key.name, error) if error else pending.complete(part, item):
                 replies.append(reply)
         _count(launched, now - launched.started, non_finite, on_gpu=bool(self._gpu))
         if (gpu := self._gpu) and (
@@ -275,8 +275,8 @@ class Scheduler:
 
 
 def _try_launch(
-    runner: Runner, batch: Sequence[Work], is_behind: bool
-) -> tuple[list[Exception | None], Flight | None]:
+    runner: Runner, batch: Sequence[BatchItem], is_behind: bool
+) -> tuple[list[Exception | None], PendingBatch | None]:
     """Launches a batch, and returns each item's error and the batch to wait for.
 
     A host node may refuse one caller's values, such as an index. The other callers are not to blame, so each
@@ -285,13 +285,13 @@ def _try_launch(
     try:
         return [None] * len(batch), runner.launch(batch, is_behind)
     except InputError as error:
-        return [_run_alone(runner, batch, work) for work in batch] if batch[1:] else [error], None
+        return [_run_alone(runner, batch, item) for item in batch] if batch[1:] else [error], None
 
 
-def _run_alone(runner: Runner, batch: Sequence[Work], work: Work) -> InputError | None:
+def _run_alone(runner: Runner, batch: Sequence[BatchItem], item: BatchItem) -> InputError | None:
     """Runs one item of a batch to its end, and returns its error if it has one."""
     try:
-        runner.launch(batch, only=work).land()
+        runner.launch(batch, only=item).wait()
     except InputError as error:
         return error
     return None
@@ -299,7 +299,7 @@ def _run_alone(runner: Runner, batch: Sequence[Work], work: Work) -> InputError 
 
 def _count(launched: _InFlightBatch, seconds: float, non_finite: int, on_gpu: bool) -> None:
     """Adds a finished batch to its model's counters."""
-    counts = launched.instance.counts
+    counts = launched.model.counts
     counters.BATCH_SIZE.observe(counts, launched.rows)
     counters.COMPUTE_SECONDS.observe(counts, seconds)
     counts[counters.CALLER_SECONDS] += seconds * len(launched.parts)
@@ -311,5 +311,5 @@ def _count(launched: _InFlightBatch, seconds: float, non_finite: int, on_gpu: bo
     # Warn the first time, and then each time that the count has doubled.
     if total.bit_length() > before.bit_length():
         advice = "If it runs in fp16, try --precision tf32."
-        key = launched.instance.key
+        key = launched.model.key
         log.warning("%s has answered finite inputs with NaN or infinity %d times. %s", key, total, advice)

@@ -8,7 +8,7 @@ from gpu.graph.ir import InputShapes
 from gpu.graph.network import Network
 from gpu.graph.onnx_file import Signature
 from gpu.plan.budget import Footprint
-from gpu.plan.l2 import L2Policy
+from gpu.plan.l2.policy import L2Policy
 from gpu.plan.program import ModelPlan, Program
 from service.config.settings import Settings
 from service.ipc.layout import ServerLayout

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import orjson
 
 from gpu.graph.tensors import Array
-from gpu.kernels.resample import Cut
+from gpu.kernels.resample import Crop
 from service.ipc.memory import SharedTensor
 from service.protocol.tensors import from_bytes, to_bytes
 
@@ -20,8 +20,8 @@ class Infer(NamedTuple):
     """Asks an engine to run a model on tensors in shared memory.
 
     `model` is a key's serial. `rows` is None for a request that must run alone and unsplit. An output whose
-    size is not known ahead has no shared tensor. With a `cut`, the one input's bytes are a JPEG. `sent_at` is
-    from `perf_counter`, which on Linux is the same in every process.
+    size is not known ahead has no shared tensor. With a `crop`, the one input's bytes are a JPEG. `sent_at`
+    is from `perf_counter`, which on Linux is the same in every process.
     """
 
     id: int
@@ -29,7 +29,7 @@ class Infer(NamedTuple):
     rows: int | None
     inputs: Mapping[str, SharedTensor]
     outputs: Mapping[str, SharedTensor | None]
-    cut: Cut | None = None
+    crop: Crop | None = None
     sent_at: float = 0
 
 
@@ -90,10 +90,10 @@ def _frame(fields: tuple[Any, ...], blobs: list[memoryview]) -> bytes:
 
 
 def _infer(
-    number: int, model: int, rows: int | None, inputs: Any, outputs: Any, cut: Any, sent_at: float
+    number: int, model: int, rows: int | None, inputs: Any, outputs: Any, crop: Any, sent_at: float
 ) -> Infer:
     return Infer(
-        number, model, rows, _tensors(inputs), _tensors(outputs), Cut(*cut) if cut else None, sent_at
+        number, model, rows, _tensors(inputs), _tensors(outputs), Crop(*crop) if crop else None, sent_at
     )
 
 

@@ -9,8 +9,8 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.metrics_core import Metric
 
+from gpu.device.nvml import Monitor
 from gpu.graph.tensors import Array
-from gpu.runtime.nvml import Monitor
 from service.ipc import counters
 from service.ipc.counters import SharedCounters
 from service.ipc.engine_messages import ShapePlanned

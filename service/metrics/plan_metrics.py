@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from gpu.plan.budget import Footprint
-from gpu.plan.l2 import L2Policy
-from gpu.plan.tuned import FAILURES
+from gpu.plan.kernel_selection.tuned import FAILURES
+from gpu.plan.l2.policy import L2Policy
 from service.ipc.engine_messages import ModelInfo
 from service.ipc.snapshot import EngineSnapshot
 from service.metrics.series import Sample
@@ -38,6 +38,7 @@ def _of_model(model: tuple[str, str], info: ModelInfo) -> Iterator[Sample]:
     plan = info.plan
     yield ("model_info", *model, plan.device, plan.precision, info.reason), 1
     yield ("weight_bytes", *model, plan.device), plan.weight_bytes
+    yield ("tuning_outdated", *model, plan.device), plan.tuning_outdated
     yield ("max_batch_size", *model), info.max_rows
     yield ("memory_given_up", *model, "workspace"), plan.concessions.workspace_bytes is not None
     yield ("memory_given_up", *model, "buckets"), bool(plan.concessions.buckets)

@@ -10,7 +10,7 @@ from prometheus_client.metrics_core import (
     Metric,
 )
 
-from gpu.runtime.nvml import READINGS
+from gpu.device.nvml import READINGS
 
 PREFIX = "convserve"
 MODEL = ("model", "version")
@@ -43,6 +43,9 @@ PLANS = {
         (*MODEL, "precision"),
     ),
     "precision_fallback": Series("1 if it runs in tf32 because the precision asked for failed", MODEL),
+    "tuning_outdated": Series(
+        "1 if the frozen plans were tuned with other kernels or libraries; tune again", _PLACED
+    ),
     "rejected_kernels": Series("Candidates that failed the tuner's checks", (*MODEL, "reason")),
 }
 MEMORY = {

@@ -11,7 +11,7 @@ from gpu.errors import ModelError
 from gpu.graph.ir import InputShapes, format_shapes
 from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec
 from gpu.graph.tensors import Array, Dims
-from gpu.plan.tasks import MOST_ELEMENTS
+from gpu.plan.tasks import MAX_ELEMENTS
 
 
 def fit_shapes(shapes: InputShapes, signature: Signature) -> InputShapes:
@@ -22,8 +22,8 @@ def fit_shapes(shapes: InputShapes, signature: Signature) -> InputShapes:
         raise ModelError(
             f"the shape {format_shapes(shapes)} must have one part for each of its inputs: {names}"
         )
-    if any(math.prod(dims) > MOST_ELEMENTS for dims in shapes):
-        raise ModelError(f"the shape {format_shapes(shapes)} has over {MOST_ELEMENTS:,} elements")
+    if any(math.prod(dims) > MAX_ELEMENTS for dims in shapes):
+        raise ModelError(f"the shape {format_shapes(shapes)} has over {MAX_ELEMENTS:,} elements")
     return tuple(_fit(dims, spec) for dims, spec in zip(shapes, specs, strict=True))
 
 

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from gpu.errors import InputError
 from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec
 from gpu.graph.tensors import Array
-from gpu.kernels.resample import Picture
+from gpu.kernels.resample import JpegImage
 from service.protocol.json_data import from_json
 from service.protocol.schemas import InferRequest, RequestInput, RequestOutput, first_problem
 from service.protocol.tensors import DATATYPES, STRINGS, from_bytes
@@ -32,7 +32,7 @@ class OutputOptions(NamedTuple):
 class ParsedRequest:
     """An inference request that fits its model, with its inputs as arrays or as an encoded JPEG."""
 
-    inputs: Mapping[str, Array | Picture]
+    inputs: Mapping[str, Array | JpegImage]
     outputs: Mapping[str, OutputOptions]
     id: str | None = None
     timeout_seconds: float | None = None

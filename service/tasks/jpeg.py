@@ -7,7 +7,7 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image
 
-from gpu.kernels.resample import MOST_PIXELS, Cut, Picture, upright_size
+from gpu.kernels.resample import MAX_PIXELS, Crop, JpegImage, upright_size
 from service.config.image import ImageSettings
 from service.tasks.preprocess import ImageInput, crop_box, tensor_shape
 
@@ -18,7 +18,7 @@ _HARMLESS = {0xC4, 0xDD, 0xFE, *range(0xE0, 0xF0)}
 _SUBSAMPLINGS = ("444", "422", "420", "Gray")
 
 
-def for_gpu(data: memoryview, target: ImageInput, settings: ImageSettings) -> Picture | None:
+def for_gpu(data: memoryview, target: ImageInput, settings: ImageSettings) -> JpegImage | None:
     """Checks a JPEG and describes its crop for the GPU. Returns None for any file that Pillow must decode or
     refuse instead."""
     try:
@@ -26,7 +26,7 @@ def for_gpu(data: memoryview, target: ImageInput, settings: ImageSettings) -> Pi
             return None
         height, width, colours, subsampling = simplejpeg.decode_jpeg_header(data)
         is_usual = colours in ("YCbCr", "Gray") and subsampling in _SUBSAMPLINGS
-        if not is_usual or min(height, width) < _MIN_SIDE or height * width > MOST_PIXELS:
+        if not is_usual or min(height, width) < _MIN_SIDE or height * width > MAX_PIXELS:
             return None
         # Check that the scan is whole, by decoding at an eighth of the size, which does little but read it.
         # For a truncated scan, nvJPEG would leave an earlier caller's pixels in place.
@@ -35,8 +35,8 @@ def for_gpu(data: memoryview, target: ImageInput, settings: ImageSettings) -> Pi
     except (ValueError, IndexError, KeyError, OSError):
         return None
     size, box = crop_box(upright_size(width, height, orientation), target, settings)
-    return Picture(
-        np.frombuffer(data, np.uint8), Cut(width, height, orientation, *box), tensor_shape(target, size)
+    return JpegImage(
+        np.frombuffer(data, np.uint8), Crop(width, height, orientation, *box), tensor_shape(target, size)
     )
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 from gpu.errors import InputError
 from gpu.graph.onnx_file import DYNAMIC, Signature
 from gpu.graph.tensors import Array
-from gpu.kernels.resample import FILTERS, Recipe
+from gpu.kernels.resample import FILTERS, Preprocessing
 from service.config.image import ImageSettings
 from service.protocol.errors import RequestError
 
@@ -58,7 +58,7 @@ def image_input(signature: Signature) -> ImageInput:
     )
 
 
-def gpu_recipe(signature: Signature, settings: ImageSettings) -> Recipe | None:
+def gpu_preprocessing(signature: Signature, settings: ImageSettings) -> Preprocessing | None:
     """Describes `to_tensor`'s work for the GPU, or returns None if the GPU cannot do it."""
     if not takes_images(signature) or settings.resample not in FILTERS:
         return None
@@ -69,7 +69,7 @@ def gpu_recipe(signature: Signature, settings: ImageSettings) -> Recipe | None:
         ([1], [0]) if target.dtype == "uint8" else ((settings.scale / std).tolist(), (-mean / std).tolist())
     )
     bgr = settings.channel_order == "bgr"
-    return Recipe(
+    return Preprocessing(
         target.dtype,
         target.channels,
         target.channels_last,

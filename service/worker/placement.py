@@ -9,7 +9,7 @@ import numpy as np
 
 from gpu.errors import InputError
 from gpu.graph.tensors import Array, Dims
-from gpu.kernels.resample import Picture
+from gpu.kernels.resample import JpegImage
 from service.ipc.memory import SharedTensor
 from service.ipc.pools import MemoryLease, MemoryPools, aligned
 from service.ipc.view import ServedModel
@@ -23,7 +23,7 @@ async def place(
 ) -> Infer:
     """Copies in the inputs, reserves room for the outputs of known size, and returns the engine's message."""
     memory, rows = pools.memory, _common_rows(parsed.inputs) if model.mergeable else None
-    arrays = {name: x.jpeg if isinstance(x, Picture) else x for name, x in parsed.inputs.items()}
+    arrays = {name: x.jpeg if isinstance(x, JpegImage) else x for name, x in parsed.inputs.items()}
     located = {name: memory.locate(array) for name, array in arrays.items()}
     data = {name: to_bytes(array) for name, array in arrays.items() if not located[name]}
     known = _known_outputs(model, parsed, rows)
@@ -42,11 +42,11 @@ async def place(
         inputs[name] = SharedTensor(arrays[name].dtype.name, arrays[name].shape, next(places), len(blob))
         memory.raw(inputs[name]).data[:] = blob
     outputs |= {name: y._replace(offset=next(places)) for name, y in known.items()}
-    cut = None
+    crop = None
     for name, x in parsed.inputs.items():
-        if isinstance(x, Picture):
-            inputs[name], cut = inputs[name]._replace(shape=x.shape), x.cut
-    return Infer(number, model.key.serial, rows, inputs, outputs, cut, time.perf_counter())
+        if isinstance(x, JpegImage):
+            inputs[name], crop = inputs[name]._replace(shape=x.shape), x.crop
+    return Infer(number, model.key.serial, rows, inputs, outputs, crop, time.perf_counter())
 
 
 def write_to(buffer: Array, name: str, array: Array) -> None:
@@ -85,7 +85,7 @@ def _known_outputs(model: ServedModel, parsed: ParsedRequest, rows: int | None) 
     return known
 
 
-def _common_rows(inputs: Mapping[str, Array | Picture]) -> int:
+def _common_rows(inputs: Mapping[str, Array | JpegImage]) -> int:
     rows = {name: x.shape[0] for name, x in inputs.items()}
     if len(set(rows.values())) > 1 or 0 in rows.values():
         raise InputError(f"every input needs the same number of rows, and at least one; they have {rows}")

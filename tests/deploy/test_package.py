@@ -23,15 +23,15 @@ import importlib.util, json, pathlib
 if __name__ == "__main__":
     from cuda.pathfinder import load_nvidia_dynamic_lib
     from gpu.progress import silent
-    from gpu.runtime.compiler import compile_kernels
-    from gpu.runtime.discovery import load_libraries
-    from gpu.runtime.finite import reading
+    from gpu.device.compiler import compile_kernels
+    from gpu.device.discovery import load_libraries
+    from gpu.runtime.finite import read_only_scan
 
     load_libraries()
     load_nvidia_dynamic_lib("nvjpeg")
-    import cudnn, gpu.runtime.cuda_device
+    import cudnn, gpu.device.cuda.device
 
-    binaries, failures = compile_kernels([reading(1024).kernel], 90, pathlib.Path("cache"), silent)
+    binaries, failures = compile_kernels([read_only_scan(1024).kernel], 90, pathlib.Path("cache"), silent)
     mapped = {line.split()[-1] for line in open("/proc/self/maps")}
     has_torch = bool(importlib.util.find_spec("torch"))
     print(json.dumps([cudnn.backend_version(), len(binaries), has_torch, sorted(mapped)]))

@@ -36,13 +36,13 @@ def assert_serves(device, name, model, requests):
     assert network.buckets
     for precision in PRECISIONS:
         with session_of(device, network, precision, check=True) as session:
-            plan, cache, errors = session.plan("model"), session.residents["model"].cache, []
+            plan, instance, errors = session.plan("model"), session.instances["model"], []
             for inputs, wanted in zip(requests, expected, strict=True):
                 shapes = tuple(x.shape for x in inputs.values())
-                if not cache.find(shapes):
-                    cache.keep(cache.plan(shapes))
-                assert not any(step.choice.provider == "host" for step in cache.find(shapes).program.steps)
-                actual = cache.find(shapes).infer(inputs)
+                if not instance.find(shapes):
+                    instance.keep(instance.plan_shape(shapes))
+                assert not any(step.choice.provider == "host" for step in instance.find(shapes).program.steps)
+                actual = instance.find(shapes).infer(inputs)
                 errors.append(max(distance(actual[output], wanted[output]) for output in wanted))
         print(f"\n{name} {precision} as {plan.precision}:", *(f"{error:.1e}" for error in errors), end="")
         assert plan.precision == precision or (precision == "fp16" and not plan.checks[0].passed)

@@ -92,13 +92,13 @@ def test_two_starts_give_the_same_kernels_and_bits_with_pinning_on_or_off(server
 
 @pytest.mark.parametrize("mode", ["on", "off"])
 def test_metrics_agree_with_the_driver_and_the_graphs(cuda, servers, resnet, mode):
-    from tests.gpu.runtime.test_pinning import limit, windows
+    from tests.gpu.load.test_l2_pinning import limit, windows
 
     server = servers[mode]
-    with loaded(cuda, resnet[0], [1], "fp16", l2_mode=mode) as (model, _):
-        [(_, window)] = windows(model)
+    with loaded(cuda, resnet[0], [1], "fp16", l2_mode=mode) as (instance, plan):
+        [(_, window)] = windows(instance)
         assert server.metric("l2_set_aside_bytes") == limit()
-    assert server.metric("l2_window_bytes") == window.nbytes == {"on": model.weight_bytes, "off": 0}[mode]
+    assert server.metric("l2_window_bytes") == window.nbytes == {"on": plan.weight_bytes, "off": 0}[mode]
     assert server.metric("l2_window_persisting_ratio") == window.ratio
     assert server.metric("l2_pinning_active") == (mode == "on")
     assert server.metric("l2_max_set_aside_bytes") == cuda.l2.max_set_aside_bytes

@@ -70,19 +70,19 @@ def test_two_engines_on_one_card_answer_alike_and_one_covers_for_the_other(tmp_p
 SABOTAGE = """
 import os, sys
 if "service.engine" in sys.orig_argv:
-    from gpu.runtime.conveyor import Conveyor
-    launch = Conveyor.launch
+    from gpu.runtime.executor import Executor
+    launch = Executor.launch
 
     def faulty(self, loaded, *rest):
         if os.path.exists({trigger!r}):
             os.remove({trigger!r})
             from gpu.kernels import resample
-            recipe = resample.Recipe("float32", 3, False, False, "bilinear", (1,), (0,))
+            preprocessing = resample.Preprocessing("float32", 3, False, False, "bilinear", (1,), (0,))
             wild = dict.fromkeys(("pixels", "table", "y"), 4096)
-            loaded.device.bind_launch(resample.launch(recipe, 1, (8, 8)), wild)()
+            loaded.context.stream.bind_launch(resample.launch(preprocessing, 1, (8, 8)), wild)()
         return launch(self, loaded, *rest)
 
-    Conveyor.launch = faulty
+    Executor.launch = faulty
 """
 
 

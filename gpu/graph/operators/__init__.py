@@ -14,7 +14,7 @@ from gpu.graph.operators.elementwise import binary, unary, variadic
 
 
 @dataclass(frozen=True)
-class Family:
+class OperatorGroup:
     """A row of the manual's table. `limits` says which of its nodes still run on the host."""
 
     limits: str
@@ -22,16 +22,16 @@ class Family:
 
 
 FAMILIES = (
-    Family(
+    OperatorGroup(
         "with three spatial axes, or computed weights",
         {"Conv": convolution.conv, "ConvTranspose": convolution.conv_transpose},
     ),
-    Family("on integers", {"Gemm": convolution.gemm, "MatMul": convolution.matmul}),
-    Family(
+    OperatorGroup("on integers", {"Gemm": convolution.gemm, "MatMul": convolution.matmul}),
+    OperatorGroup(
         "with three spatial axes, on integers, for the indices, or with a window larger than its input",
         {"AveragePool": convolution.average_pool, "MaxPool": convolution.max_pool},
     ),
-    Family(
+    OperatorGroup(
         "on integers",
         {
             "Abs": unary("abs(x)"),
@@ -68,7 +68,7 @@ FAMILIES = (
             "Tanh": unary("tanh(x)"),
         },
     ),
-    Family(
+    OperatorGroup(
         "",
         {
             "Add": binary("a + b"),
@@ -87,11 +87,11 @@ FAMILIES = (
             "Where": elementwise.where,
         },
     ),
-    Family(
+    OperatorGroup(
         "in training mode",
         {"BatchNormalization": elementwise.batch_normalization, "Dropout": elementwise.dropout},
     ),
-    Family(
+    OperatorGroup(
         "on integers, or with `select_last_index`",
         {
             "ArgMax": reduction.arg_extreme("x"),
@@ -113,7 +113,7 @@ FAMILIES = (
             "Softmax": reduction.softmax(log=False),
         },
     ),
-    Family(
+    OperatorGroup(
         "where a shape, an index or a bound depends on an input's values",
         {
             "Concat": movement.concat,
@@ -133,7 +133,7 @@ FAMILIES = (
             "Unsqueeze": movement.unsqueeze,
         },
     ),
-    Family(
+    OperatorGroup(
         "with `tf_crop_and_resize`, interpolating integers, or antialiasing over more than 16 pixels",
         {"Resize": resize.resize, "Upsample": resize.upsample},
     ),

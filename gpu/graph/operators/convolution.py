@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from gpu.graph import ir
-from gpu.graph.builder import Builder, Ints, Operand, broadcast, constant, fits, require
+from gpu.graph.builder import Argument, Builder, Ints, broadcast, constant, fits, require
 from gpu.graph.ir import Shape, Window
 from gpu.graph.tensors import CHANNELS_LAST, Array, Tensor
 
 
 def conv(
-    g: Builder, x: Operand, w: Operand, b: Operand | None = None, *, auto_pad: str = "NOTSET",
+    g: Builder, x: Argument, w: Argument, b: Argument | None = None, *, auto_pad: str = "NOTSET",
     dilations: Ints = (), group: int = 1, kernel_shape: Ints = (), pads: Ints = (), strides: Ints = (),
 ) -> Tensor:  # fmt: skip
     source, weight = g.floats(x), constant(w)
@@ -30,11 +30,11 @@ def conv(
 
 
 def conv_transpose(
-    g: Builder, x: Operand, w: Operand, b: Operand | None = None, *, auto_pad: str = "NOTSET",
+    g: Builder, x: Argument, w: Argument, b: Argument | None = None, *, auto_pad: str = "NOTSET",
     dilations: Ints = (), group: int = 1, kernel_shape: Ints = (), output_padding: Ints = (),
     output_shape: Ints = (), pads: Ints = (), strides: Ints = (),
 ) -> Tensor:  # fmt: skip
-    """A plain convolution with filters for each phase of the stride, whose outputs are interleaved."""
+    """ConvTranspose as a convolution with filters for each phase of the stride, and interleaved outputs."""
     weight = constant(w)
     window = _window(g.floats(x), weight.shape[2:], strides, pads, dilations, "NOTSET")
     fits(len(weight) == x.shape[1] and len(weight) % group == 0, _misfit(x, weight))
@@ -67,7 +67,7 @@ def conv_transpose(
 
 
 def gemm(
-    g: Builder, a: Operand, b: Operand, c: Operand | None = None, *, alpha: float = 1.0, beta: float = 1.0,
+    g: Builder, a: Argument, b: Argument, c: Argument | None = None, *, alpha: float = 1.0, beta: float = 1.0,
     transA: int = 0, transB: int = 0,  # noqa: N803
 ) -> Tensor:  # fmt: skip
     fits(a.ndim == b.ndim == 2, "its inputs are no matrices")
@@ -76,8 +76,8 @@ def gemm(
     return y if c is None else g.map("y + c" if beta == 1 else "y + c * beta", y=y, c=c, beta=beta)
 
 
-def matmul(g: Builder, a: Operand, b: Operand) -> Tensor:
-    """By a constant matrix, it is a 1×1 convolution with a pixel for each row."""
+def matmul(g: Builder, a: Argument, b: Argument) -> Tensor:
+    """MatMul. By a constant matrix, it is a 1×1 convolution with a pixel for each row."""
     left = g.floats(a)
     fits(a.ndim and b.ndim and a.shape[-1] == b.shape[max(0, b.ndim - 2)], _misfit(a, b))
     if not isinstance(b, Tensor) and b.ndim == 2:
@@ -95,7 +95,7 @@ def matmul(g: Builder, a: Operand, b: Operand) -> Tensor:
 
 
 def max_pool(
-    g: Builder, x: Operand, *, kernel_shape: Ints, auto_pad: str = "NOTSET", ceil_mode: int = 0,
+    g: Builder, x: Argument, *, kernel_shape: Ints, auto_pad: str = "NOTSET", ceil_mode: int = 0,
     dilations: Ints = (), pads: Ints = (), storage_order: int = 0, strides: Ints = (),
 ) -> Tensor:  # fmt: skip
     window = _window(g.floats(x), kernel_shape, strides, pads, dilations, auto_pad)
@@ -103,7 +103,7 @@ def max_pool(
 
 
 def average_pool(
-    g: Builder, x: Operand, *, kernel_shape: Ints, auto_pad: str = "NOTSET", ceil_mode: int = 0,
+    g: Builder, x: Argument, *, kernel_shape: Ints, auto_pad: str = "NOTSET", ceil_mode: int = 0,
     count_include_pad: int = 0, dilations: Ints = (), pads: Ints = (), strides: Ints = (),
 ) -> Tensor:  # fmt: skip
     window = _window(g.floats(x), kernel_shape, strides, pads, dilations, auto_pad)
@@ -157,7 +157,7 @@ def _window(x: Tensor, size: Ints, strides: Ints, pads: Ints, dilations: Ints, a
 
 
 def _phase_filters(weight: Array, window: Window, groups: int) -> Array:
-    """From [in, out of a group, height, width] to [group × phases × out of a group, in of a group, taps…]."""
+    """Reorders a ConvTranspose's weights to [group × phases × out of a group, in of a group, taps…]."""
     (rows, columns), (down, across) = window.stride, window.dilation
     high, wide = -(-window.reach(0) // rows), -(-window.reach(1) // columns)
     spread = np.zeros((*weight.shape[:2], high * rows, wide * columns), weight.dtype)
@@ -177,18 +177,18 @@ def _image(x: Tensor) -> Tensor:
     return x if x.ndim == 4 else x.viewed((*x.shape[:2], 1, x.shape[2]), (*x.strides[:2], 0, x.strides[2]))
 
 
-def _like(x: Operand, image: Tensor) -> Tensor:
+def _like(x: Argument, image: Tensor) -> Tensor:
     return image if x.ndim == 4 else image.transposed((0, 1, 3))
 
 
-def _flipped(matrix: Operand) -> Operand:
+def _flipped(matrix: Argument) -> Argument:
     return matrix.transposed((1, 0)) if isinstance(matrix, Tensor) else matrix.T
 
 
-def _bias(b: Operand | None, channels: int) -> Array:
+def _bias(b: Argument | None, channels: int) -> Array:
     fits(b is None or b.shape == (channels,), "its bias does not fit its weights")
     return np.zeros(channels) if b is None else constant(b).astype(np.float64)
 
 
-def _misfit(x: Operand, weight: Operand) -> str:
+def _misfit(x: Argument, weight: Argument) -> str:
     return f"weights of {list(weight.shape)} do not fit an input of {list(x.shape)}"

@@ -5,11 +5,11 @@ import math
 
 import numpy as np
 
-from gpu.graph.builder import Builder, Ints, Operand, axis_of, broadcast, constant, fits, integers, require
+from gpu.graph.builder import Argument, Builder, Ints, axis_of, broadcast, constant, fits, integers, require
 from gpu.graph.tensors import Array, Tensor
 
 
-def reshape(g: Builder, x: Operand, shape: Operand, *, allowzero: int = 0) -> Tensor:
+def reshape(g: Builder, x: Argument, shape: Argument, *, allowzero: int = 0) -> Tensor:
     wanted = integers(shape)
     if not allowzero:
         wanted = [x.shape[i] if size == 0 and i < x.ndim else size for i, size in enumerate(wanted)]
@@ -17,34 +17,34 @@ def reshape(g: Builder, x: Operand, shape: Operand, *, allowzero: int = 0) -> Te
     return g.reshape(x, [rest if size == -1 else size for size in wanted])
 
 
-def flatten(g: Builder, x: Operand, *, axis: int = 1) -> Tensor:
+def flatten(g: Builder, x: Argument, *, axis: int = 1) -> Tensor:
     return g.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-def squeeze(g: Builder, x: Operand, axes_input: Operand | None = None, *, axes: Ints = ()) -> Tensor:
+def squeeze(g: Builder, x: Argument, axes_input: Argument | None = None, *, axes: Ints = ()) -> Tensor:
     dropped = {axis_of(x, axis) for axis in integers(axes_input, axes)}
     return g.reshape(x, [n for axis, n in enumerate(x.shape) if (axis not in dropped if dropped else n != 1)])
 
 
-def unsqueeze(g: Builder, x: Operand, axes_input: Operand | None = None, *, axes: Ints = ()) -> Tensor:
+def unsqueeze(g: Builder, x: Argument, axes_input: Argument | None = None, *, axes: Ints = ()) -> Tensor:
     added, shape = integers(axes_input, axes), list(x.shape)
     for axis in sorted(axis_of(x, axis, len(added)) for axis in added):
         shape.insert(axis, 1)
     return g.reshape(x, shape)
 
 
-def transpose(g: Builder, x: Operand, *, perm: Ints = ()) -> Tensor:
+def transpose(g: Builder, x: Argument, *, perm: Ints = ()) -> Tensor:
     fits(not perm or sorted(perm) == list(range(x.ndim)), f"{list(perm)} does not order {x.ndim} axes")
     return g.tensor(x).transposed(perm or range(x.ndim)[::-1])
 
 
-def expand(g: Builder, x: Operand, shape: Operand) -> Tensor:
+def expand(g: Builder, x: Argument, shape: Argument) -> Tensor:
     target = broadcast(x.shape, tuple(integers(shape)))
     require(0 not in target, "its output is empty")
     return g.tensor(x).expanded(target)
 
 
-def tile(g: Builder, x: Operand, repeats: Operand) -> Tensor:
+def tile(g: Builder, x: Argument, repeats: Argument) -> Tensor:
     counts = integers(repeats)
     fits(len(counts) == x.ndim, "it needs one count for each axis")
     require(0 not in counts, "its output is empty")
@@ -59,10 +59,10 @@ def tile(g: Builder, x: Operand, repeats: Operand) -> Tensor:
 
 
 def slice_(
-    g: Builder, x: Operand, starts_input: Operand | None = None, ends_input: Operand | None = None,
-    axes_input: Operand | None = None, steps: Operand | None = None, *,
+    g: Builder, x: Argument, starts_input: Argument | None = None, ends_input: Argument | None = None,
+    axes_input: Argument | None = None, steps: Argument | None = None, *,
     starts: Ints = (), ends: Ints = (), axes: Ints = (),
-) -> Operand:  # fmt: skip
+) -> Argument:  # fmt: skip
     y, firsts, lasts = g.tensor(x), integers(starts_input, starts), integers(ends_input, ends)
     along, strides = integers(axes_input, axes) or range(len(firsts)), integers(steps, [1] * len(firsts))
     fits(len(firsts) == len(lasts) == len(along) == len(strides) and all(strides), "its bounds are not valid")
@@ -73,9 +73,9 @@ def slice_(
 
 
 def split(
-    g: Builder, x: Operand, split_input: Operand | None = None, *, axis: int = 0, split: Ints = (),
+    g: Builder, x: Argument, split_input: Argument | None = None, *, axis: int = 0, split: Ints = (),
     num_outputs: int = 0,
-) -> list[Operand]:  # fmt: skip
+) -> list[Argument]:  # fmt: skip
     axis = axis_of(x, axis)
     length, each = x.shape[axis], -(-x.shape[axis] // g.outputs)
     sizes = integers(split_input, split) or [each] * (g.outputs - 1) + [length - each * (g.outputs - 1)]
@@ -85,8 +85,8 @@ def split(
     return [_unless_empty(g.tensor(x).sliced(axis, range(*bound))) for bound in bounds]
 
 
-def concat(g: Builder, *operands: Operand, axis: int) -> Tensor:
-    """Each part is a copy, which a pass removes where the part's producer can write in place."""
+def concat(g: Builder, *operands: Argument, axis: int) -> Tensor:
+    """Concat. Each part is a copy, which a pass removes where the part's producer can write in place."""
     given = [g.tensor(operand) for operand in operands if operand.size]
     axis, parts = axis_of(given[0], axis), given[:1]
     rest = {(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in given}
@@ -105,7 +105,7 @@ def concat(g: Builder, *operands: Operand, axis: int) -> Tensor:
     return y
 
 
-def gather(g: Builder, x: Operand, indices: Operand, *, axis: int = 0) -> Tensor:
+def gather(g: Builder, x: Argument, indices: Argument, *, axis: int = 0) -> Tensor:
     axis, source, wanted = axis_of(x, axis), g.tensor(x), constant(indices)
     length = x.shape[axis]
     require(wanted.size, "its output is empty")
@@ -120,8 +120,8 @@ def gather(g: Builder, x: Operand, indices: Operand, *, axis: int = 0) -> Tensor
 
 
 def pad(
-    g: Builder, x: Operand, pads_input: Operand | None = None, fill: Operand | None = None,
-    axes: Operand | None = None, *, mode: str = "constant", pads: Ints = (), value: float = 0.0,
+    g: Builder, x: Argument, pads_input: Argument | None = None, fill: Argument | None = None,
+    axes: Argument | None = None, *, mode: str = "constant", pads: Ints = (), value: float = 0.0,
 ) -> Tensor:  # fmt: skip
     require(
         mode in ("constant", "reflect", "edge", "wrap") and x.dtype != np.float64,
@@ -150,7 +150,7 @@ def pad(
     return y
 
 
-def depth_to_space(g: Builder, x: Operand, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def depth_to_space(g: Builder, x: Argument, *, blocksize: int, mode: str = "DCR") -> Tensor:
     fits(x.ndim == 4, "its input is no image")
     (n, c, h, w), b = x.shape, blocksize
     if mode == "DCR":
@@ -160,7 +160,7 @@ def depth_to_space(g: Builder, x: Operand, *, blocksize: int, mode: str = "DCR")
     return _regrouped(g, parts, (n, c // b**2, h * b, w * b), g.tensor(x))
 
 
-def space_to_depth(g: Builder, x: Operand, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def space_to_depth(g: Builder, x: Argument, *, blocksize: int, mode: str = "DCR") -> Tensor:
     fits(x.ndim == 4, "its input is no image")
     (n, c, h, w), b = x.shape, blocksize
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
@@ -174,7 +174,7 @@ def along(x: Tensor, axis: int, table: Array) -> Array:
 
 
 def _pad_axes(g: Builder, x: Tensor, tables: dict[int, Array], filler: Array | None) -> Tensor:
-    """An index of -1 stands for the filler."""
+    """Pads one or two axes by tables of source indices, in which -1 stands for the filler."""
     indices = {name: np.maximum(table, 0) for name, table in zip("ij", tables.values(), strict=False)}
     text = f"fetch(x, {', '.join(indices)})"
     if filler is None:
@@ -199,5 +199,5 @@ def _rejoined(a: Tensor, b: Tensor, axis: int) -> Tensor | None:
     return a.sliced(axis, range(a.shape[axis] + b.shape[axis]))
 
 
-def _unless_empty(x: Tensor) -> Operand:
+def _unless_empty(x: Tensor) -> Argument:
     return x if x.size else np.empty(x.shape, x.dtype)

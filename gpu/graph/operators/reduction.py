@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable
 
 from gpu.graph import ir
-from gpu.graph.builder import Builder, Ints, Operand, axis_of, fits, integers, require
+from gpu.graph.builder import Argument, Builder, Ints, axis_of, fits, integers, require
 from gpu.graph.tensors import Tensor
 
 
 def reduction(kind: ir.Reduction, before: str = "", after: str = "") -> Callable[..., Tensor]:
-    """`before` and `after` are formulas of x, for each element and for the result."""
+    """A Reduce operator. `before` and `after` are formulas of x, for each element and for the result."""
 
     def operator(
-        g: Builder, x: Operand, axes_input: Operand | None = None, *, axes: Ints = (), keepdims: int = 1,
+        g: Builder, x: Argument, axes_input: Argument | None = None, *, axes: Ints = (), keepdims: int = 1,
         noop_with_empty_axes: int = 0,
     ) -> Tensor:  # fmt: skip
         named = integers(axes_input, axes) or ([] if noop_with_empty_axes else range(x.ndim))
@@ -24,17 +24,17 @@ def reduction(kind: ir.Reduction, before: str = "", after: str = "") -> Callable
 
 
 def global_pool(kind: ir.Reduction) -> Callable[..., Tensor]:
-    def operator(g: Builder, x: Operand) -> Tensor:
+    def operator(g: Builder, x: Argument) -> Tensor:
         return g.reduce(kind, g.floats(x), range(2, x.ndim))
 
     return operator
 
 
 def arg_extreme(key: str) -> Callable[..., Tensor]:
-    """The first index at which `key`, a formula of x, is largest."""
+    """An operator that gives the first index at which `key`, a formula of x, is largest."""
 
     def operator(
-        g: Builder, x: Operand, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+        g: Builder, x: Argument, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
     ) -> Tensor:
         require(not select_last_index, "it selects the last index")
         axes = [axis_of(x, axis)]
@@ -44,8 +44,8 @@ def arg_extreme(key: str) -> Callable[..., Tensor]:
 
 
 def softmax(log: bool) -> Callable[..., Tensor]:
-    def operator(g: Builder, x: Operand, *, axis: int | None = None) -> Tensor:
-        """Before opset 13 it runs over all the axes from `axis` on."""
+    def operator(g: Builder, x: Argument, *, axis: int | None = None) -> Tensor:
+        """Softmax. Before opset 13 it runs over all the axes from `axis` on."""
         along = axis_of(x, (1 if g.opset < 13 else -1) if axis is None else axis)
         rows = g.reshape(
             g.floats(x), (*x.shape[:along], math.prod(x.shape[along:])) if g.opset < 13 else x.shape
@@ -58,7 +58,7 @@ def softmax(log: bool) -> Callable[..., Tensor]:
 
 
 def layer_normalization(
-    g: Builder, x: Operand, scale: Operand, b: Operand | None = None, *, axis: int = -1,
+    g: Builder, x: Argument, scale: Argument, b: Argument | None = None, *, axis: int = -1,
     epsilon: float = 1e-5, stash_type: int = 1,
 ) -> list[Tensor]:  # fmt: skip
     y, mean, variance = _standardise(g, g.floats(x), range(axis_of(x, axis), x.ndim), epsilon)
@@ -67,29 +67,30 @@ def layer_normalization(
 
 
 def instance_normalization(
-    g: Builder, x: Operand, scale: Operand, b: Operand, *, epsilon: float = 1e-5
+    g: Builder, x: Argument, scale: Argument, b: Argument, *, epsilon: float = 1e-5
 ) -> Tensor:
     return _per_channel(g, _standardise(g, g.floats(x), range(2, x.ndim), epsilon)[0], scale, b)
 
 
 def group_normalization(
-    g: Builder, x: Operand, scale: Operand, b: Operand, *, num_groups: int, epsilon: float = 1e-5,
+    g: Builder, x: Argument, scale: Argument, b: Argument, *, num_groups: int, epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Tensor:  # fmt: skip
-    """Before opset 21 the scale and the bias are one for each group."""
+    """GroupNormalization. Before opset 21 the scale and the bias are one for each group."""
     fits(x.ndim > 1 and x.shape[1] % num_groups == 0, f"{list(x.shape)} does not have {num_groups} groups")
     groups = g.reshape(g.floats(x), (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
     y = _standardise(g, groups, range(2, groups.ndim), epsilon)[0]
     return g.reshape(_per_channel(g, y, scale, b, (num_groups, scale.size // num_groups)), x.shape)
 
 
-def lp_normalization(g: Builder, x: Operand, *, axis: int = -1, p: int = 2) -> Tensor:
+def lp_normalization(g: Builder, x: Argument, *, axis: int = -1, p: int = 2) -> Tensor:
     total = g.reduce("sum", g.map("x * x" if p == 2 else "abs(x)", x=g.floats(x)), [axis_of(x, axis)])
     return g.map(f"where(total == 0, 0, x / {'sqrt(total)' if p == 2 else 'total'})", x=x, total=total)
 
 
 def _standardise(g: Builder, x: Tensor, axes: Ints, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The variance is taken about the mean, since a difference of large sums would lose its digits."""
+    """x with zero mean and unit variance, then the mean and the variance. The variance is taken about the
+    mean, since a difference of large sums would lose its digits."""
     mean = g.reduce("mean", x, axes)
     variance = g.reduce("mean", g.map("(x - mean) * (x - mean)", x=x, mean=mean), axes)
     return (
@@ -99,7 +100,7 @@ def _standardise(g: Builder, x: Tensor, axes: Ints, epsilon: float) -> tuple[Ten
     )
 
 
-def _per_channel(g: Builder, y: Tensor, scale: Operand, b: Operand, channels: Ints = ()) -> Tensor:
+def _per_channel(g: Builder, y: Tensor, scale: Argument, b: Argument, channels: Ints = ()) -> Tensor:
     shape = (*(channels or [scale.size]), *[1] * (y.ndim - 1 - (len(channels) or 1)))
     return g.map("y * scale + b", y=y, scale=g.reshape(scale, shape), b=g.reshape(b, shape))
 

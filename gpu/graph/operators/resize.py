@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpu.graph.builder import Builder, Ints, Operand, axis_of, constant, fits, integers, require
+from gpu.graph.builder import Argument, Builder, Ints, axis_of, constant, fits, integers, require
 from gpu.graph.operators.movement import along
 from gpu.graph.tensors import Array, Tensor
 
-_MOST_TAPS = 16
+_MAX_TAPS = 16
 _COORDINATES = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
     "tf_half_pixel_for_nn",
@@ -28,7 +28,7 @@ class _Method:
     antialias: bool = False
 
     def taps(self, length: int, size: int, scale: np.float32) -> tuple[Array, Array]:
-        """Indices and weights, each [taps, size]."""
+        """The source indices and weights of each output position, each [taps, size]."""
         source = self._source(length, size, scale)
         if self.mode == "nearest":
             nearest = {
@@ -54,7 +54,7 @@ class _Method:
         return index.clip(0, length - 1).astype(np.int32), (weight / weight.sum(0)).astype(np.float32)
 
     def _source(self, length: int, size: int, scale: np.float32) -> Array:
-        """In float32, as ONNX Runtime has it: which pixel is nearest can turn on the last bit."""
+        """Each output's source coordinate, in float32 like ONNX Runtime's: the last bit can pick a pixel."""
         at, half = np.arange(size, dtype=np.float32), np.float32(0.5)
         match self.coordinates:
             case "asymmetric":
@@ -71,8 +71,8 @@ class _Method:
 
 
 def resize(
-    g: Builder, x: Operand, roi: Operand | None = None, scales: Operand | None = None,
-    sizes: Operand | None = None, *, antialias: int = 0, axes: Ints = (),
+    g: Builder, x: Argument, roi: Argument | None = None, scales: Argument | None = None,
+    sizes: Argument | None = None, *, antialias: int = 0, axes: Ints = (),
     coordinate_transformation_mode: str = "half_pixel", cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0, extrapolation_value: float = 0.0, keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest", nearest_mode: str = "round_prefer_floor",
@@ -99,7 +99,7 @@ def resize(
 
 
 def upsample(
-    g: Builder, x: Operand, scales_input: Operand | None = None, *, mode: str = "nearest",
+    g: Builder, x: Argument, scales_input: Argument | None = None, *, mode: str = "nearest",
     scales: Sequence[float] = (),
 ) -> Tensor:  # fmt: skip
     factors = np.array(scales if scales_input is None else constant(scales_input), np.float32)
@@ -111,7 +111,7 @@ def upsample(
 def _resample(
     g: Builder, x: Tensor, method: _Method, targets: Sequence[tuple[int, int, np.float32]]
 ) -> Tensor:
-    """Two axes at a time while that takes four loads at most; else one."""
+    """Resamples two axes at a time while that takes four loads at most, and else one."""
     require(method.mode in ("nearest", "linear", "cubic"), f"its mode is {method.mode}")
     require(all(size > 0 for _, size, _ in targets), "its output is empty")
     if all(size == x.shape[axis] for axis, size, _ in targets):
@@ -123,7 +123,7 @@ def _resample(
         if scale != 1 or size != x.shape[axis]
     ]
     taps = max(len(index) for _, index, _ in tables)
-    require(taps <= _MOST_TAPS, f"each output has over {_MOST_TAPS} sources along an axis")
+    require(taps <= _MAX_TAPS, f"each output has over {_MAX_TAPS} sources along an axis")
     together = 2 if taps <= 2 else 1
     for first in range(0, len(tables), together):
         part, named, terms = tables[first : first + together], {}, []

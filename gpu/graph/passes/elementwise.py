@@ -1,28 +1,28 @@
-"""Chains of elementwise nodes become one formula."""
+"""The passes that join chains of elementwise nodes into one formula."""
 
 from dataclasses import replace
 
-from gpu.graph.formula import Composer, Formula, Step
+from gpu.graph.formula import Composer, Formula, Instruction
 from gpu.graph.ir import Graph, Map, Node, numbered
 from gpu.graph.tensors import Buffer, Tensor
 
 # Bounds on a kernel's parameters, and on the time to compile it.
-_MOST_INPUTS = 16
-_MOST_NODES = 48
+_MAX_INPUTS = 16
+_MAX_NODES = 48
 
 
 def fuse_formulas(graph: Graph) -> Graph:
-    """Nodes that read each other's outputs as they lie. What comes out may still become an epilogue."""
+    """Joins nodes that read each other's outputs through no view. The result may still be an epilogue."""
     return _fuse(graph, moving=False)
 
 
 def fuse_into_movement(graph: Graph) -> Graph:
-    """What is left goes through views, and into the copies and reductions that read it."""
+    """Joins the remaining formulas through views, and into the copies and reductions that read them."""
     return _fuse(graph, moving=True)
 
 
 def _fuse(graph: Graph, moving: bool) -> Graph:
-    """From the last node back: one whose readers all belong to one chain joins that chain."""
+    """Walks back from the last node, adding each to the chain that all its readers belong to."""
     readers, writers = graph.readers(), graph.writers()
     chains: dict[str, _Chain] = {}
     kept = []
@@ -53,9 +53,9 @@ class _Chain:
     def take(self, node: Node, formula: Formula, moving: bool) -> bool:
         y, reads = node.writes["y"], list(node.reads.values())
         views = self._inputs[y.buffer]
-        if y.buffer in self._fetched or len(self._computed) >= _MOST_NODES:
+        if y.buffer in self._fetched or len(self._computed) >= _MAX_NODES:
             return False
-        if len(self._inputs) + len(views) * len(reads) > _MOST_INPUTS:
+        if len(self._inputs) + len(views) * len(reads) > _MAX_INPUTS:
             return False
         if y in views and len(views) == 1:
             found = {y: reads}
@@ -76,9 +76,9 @@ class _Chain:
     def fused(self) -> Node:
         if not self._computed:
             return self._last
-        composer, handles = Composer[Tensor](), dict[Tensor, Step]()
+        composer, handles = Composer[Tensor](), dict[Tensor, Instruction]()
 
-        def value(x: Tensor) -> Step:
+        def value(x: Tensor) -> Instruction:
             if x not in self._computed:
                 return composer.input(x)
             if x not in handles:

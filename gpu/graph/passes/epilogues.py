@@ -1,4 +1,4 @@
-"""Elementwise work that a convolution does on its sums, before it stores them."""
+"""The passes that move elementwise work into a convolution's weights and epilogue."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +18,7 @@ _SMOOTH = {
     "tanh", "erf", "softplus",
 }  # fmt: skip
 _LARGEST_NUMBER = 256
-_MOST_VECTORS = 4
+_MAX_VECTORS = 4
 
 # Takes a convolution, the elementwise node that alone reads it, and that node's formula, inputs and output
 # as the convolution sees them. Gives the two as one node, if it can.
@@ -26,12 +26,12 @@ _Merge = Callable[[Node, Conv, Formula, list[Tensor], Tensor], Node | None]
 
 
 def fold_scales(graph: Graph) -> Graph:
-    """BatchNorm, and any other product or sum with a constant for each channel, goes into the weights."""
+    """Folds BatchNorm, and any other product or sum with a per-channel constant, into the weights."""
     return _merge_readers(graph, _fold)
 
 
 def fuse_epilogues(graph: Graph) -> Graph:
-    """A formula of the sums, of constants for each channel, and of one more tensor at most."""
+    """Fuses a formula of the sums, of per-channel constants, and of one more tensor at most."""
     return _merge_readers(graph, _fuse)
 
 
@@ -110,7 +110,7 @@ def _fuse(conv: Node, op: Conv, formula: Formula, inputs: list[Tensor], y: Tenso
     sums = [x for x in inputs if x.buffer is conv.writes["y"].buffer]
     vectors = {x: vector for x in inputs if (vector := _per_channel(x)) is not None}
     others = [x for x in inputs if x not in sums and x not in vectors]
-    if len(others) > 1 or len(vectors) > _MOST_VECTORS or not all(x.pitch for x in others):
+    if len(others) > 1 or len(vectors) > _MAX_VECTORS or not all(x.pitch for x in others):
         return None
     composer = Composer([*sums, *others, *vectors])
     formula, _ = composer.finish(composer.apply(formula, [composer.input(x) for x in inputs]))

@@ -1,11 +1,11 @@
-"""Copies that go away because the producer can write where the copy would have."""
+"""The pass that removes a copy by making its producer write where the copy would have."""
 
 from gpu.graph.ir import Conv, Graph, Map, MatMul, Node, Pool, Softmax
 from gpu.graph.tensors import Buffer, Tensor
 
 
 def write_in_place(graph: Graph) -> Graph:
-    """A buffer that is copied whole moves into its target, if all that touch it can follow."""
+    """Moves each buffer that is copied whole into its target, if every node that uses it can follow."""
     nodes = {node.name: node for node in graph.nodes}
     touching: dict[Buffer, set[str]] = {}
     for node in graph.nodes:

@@ -1,10 +1,10 @@
-"""The order of the nodes."""
+"""The pass that orders the nodes."""
 
 from gpu.graph.ir import Graph, Node
 
 
 def schedule(graph: Graph) -> Graph:
-    """Drop what no output needs, and run each node as late as it can, its residual's branch last."""
+    """Drops what no output needs, and runs each node as late as it can, its residual's branch last."""
     writers = graph.writers()
     ordered: dict[str, Node] = {}
     stack = [

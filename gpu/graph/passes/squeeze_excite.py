@@ -1,4 +1,4 @@
-"""A squeeze-excite block without its two passes over the tensor: the mean, and the product with the gate."""
+"""The pass that fuses a squeeze-excite block's mean and gate into the convolutions around it."""
 
 from gpu.graph.formula import parse
 from gpu.graph.ir import Conv, Graph, Map, Node, Window
@@ -7,7 +7,7 @@ _PRODUCT = Map(parse("a * b", ("a", "b")))
 
 
 def fuse_squeeze_excite(graph: Graph) -> Graph:
-    """A depthwise convolution also gives its output's mean, and a 1×1 convolution gates its own input."""
+    """Makes a depthwise convolution give its output's mean, and a 1×1 convolution gate its own input."""
     readers, writers = graph.readers(), graph.writers()
     nodes = {node.name: node for node in graph.nodes}
     for node in graph.nodes:

@@ -36,14 +36,14 @@ def await_inputs(DEPENDENT: tl.constexpr) -> None:
 
 @jit
 def start_next(DEPENDENT: tl.constexpr) -> None:
-    """Once every program has called this, the next kernel may start, up to its `await_inputs`."""
+    """Lets the next kernel start, up to its `await_inputs`, once every program has called this."""
     if DEPENDENT:
         gdc_launch_dependents()
 
 
 @jit
 def prefetch(weights: tl.tensor, nbytes: tl.tensor, DEPENDENT: tl.constexpr) -> None:
-    """Each program asks the L2 for its share of a later step's weights. `nbytes` is a multiple of 16."""
+    """Prefetches this program's share of later steps' weights into the L2. `nbytes` is a multiple of 16."""
     if DEPENDENT:
         share = tl.cdiv(nbytes, 128 * tl.num_programs(0) * tl.num_programs(1)) * 128
         start = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * share
@@ -53,15 +53,15 @@ def prefetch(weights: tl.tensor, nbytes: tl.tensor, DEPENDENT: tl.constexpr) -> 
 
 @jit
 def operand(values: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
-    """Tensor cores cut a float32 down to TF32, which biases every sum toward zero. Round it instead."""
+    """Rounds a product's operand to TF32. Tensor cores would truncate it, which biases every sum."""
     if MATH == "tf32" and COMPILED:
         values = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [values], tl.float32, True, 1)
     return values
 
 
 @jit
-def settle(total: tl.tensor) -> tl.tensor:
-    """Finishes a product within its turn of a loop. If one of several is left running into the next turn,
+def wait_for_product(total: tl.tensor) -> tl.tensor:
+    """Finishes a product within its loop iteration. If one of several is left running into the next,
     ptxas makes every tensor-core instruction of the kernel wait for the one before."""
     if COMPILED:
         total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, False, 1)
@@ -70,7 +70,7 @@ def settle(total: tl.tensor) -> tl.tensor:
 
 @jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """ONNX's ReLU keeps NaN; tl.maximum drops it unless told otherwise."""
+    """The maximum that keeps NaN, as ONNX's does. `tl.maximum` drops it by default."""
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 

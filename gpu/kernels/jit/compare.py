@@ -1,4 +1,4 @@
-"""Checking an output where it lies."""
+"""Kernels that check an output on the device."""
 
 import triton.language as tl
 

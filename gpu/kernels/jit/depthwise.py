@@ -13,17 +13,17 @@ def depthwise(
     ahead: tl.tensor, ahead_bytes: tl.tensor, numbers: tl.tensor,
     height: tl.tensor, width: tl.tensor, out_height: tl.tensor, out_width: tl.tensor,
     pad_h: tl.tensor, pad_w: tl.tensor, c_units: tl.tensor, x_units: tl.tensor, residual_units: tl.tensor,
-    y_units: tl.tensor, turns: tl.tensor,
+    y_units: tl.tensor, tiles: tl.tensor,
     UNIT: tl.constexpr, TAPS_H: tl.constexpr, TAPS_W: tl.constexpr, STRIDE_H: tl.constexpr,
     STRIDE_W: tl.constexpr, DILATION_H: tl.constexpr, DILATION_W: tl.constexpr, STEPS: tl.constexpr,
     VECTORS: tl.constexpr, ROWS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
     UNROLL: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Over NHWC tensors of any size; w is [TAPS_H, TAPS_W, C].
+    """A depthwise convolution over NHWC tensors of any size; w is [TAPS_H, TAPS_W, C].
 
     An image is cut into bands of ROWS output rows, and a lane of the tile is one column of one band. Each
     input that a lane loads serves all the rows of its band that it belongs to. A program takes BLOCK_C
-    channels of one image and `turns` tiles of lanes. Several programs of one image leave their sums for
+    channels of one image and `tiles` tiles of lanes. Several programs of one image leave their sums for
     `mean_y` in the workspace, and the last to arrive adds them in their order.
     """
     SPAN: tl.constexpr = (ROWS - 1) * STRIDE_H + (TAPS_H - 1) * DILATION_H + 1
@@ -41,9 +41,9 @@ def depthwise(
     prefetch(ahead, ahead_bytes, DEPENDENT)
     await_inputs(DEPENDENT)
     # Weights that were hoisted out of this loop would fill the registers.
-    for turn in tl.range(part * turns, (part + 1) * turns, disable_licm=True):
-        band = (turn * BLOCK_P + lane) // out_width
-        out_row, out_column = band * ROWS, turn * BLOCK_P + lane - band * out_width
+    for tile in tl.range(part * tiles, (part + 1) * tiles, disable_licm=True):
+        band = (tile * BLOCK_P + lane) // out_width
+        out_row, out_column = band * ROWS, tile * BLOCK_P + lane - band * out_width
         top, left = out_row * STRIDE_H - pad_h, out_column * STRIDE_W - pad_w
         corner = ((image * height + top) * width + left) * (x_units * UNIT) + channel
         totals = ()

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from gpu.kernels.jit.common import await_inputs, jit, operand, prefetch, settle, start_next, within
+from gpu.kernels.jit.common import await_inputs, jit, operand, prefetch, start_next, wait_for_product, within
 from gpu.kernels.jit.formula import epilogue
 
 
@@ -16,10 +16,10 @@ def direct(
     MATH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Stride 1 and padding 1, over NHWC tensors of any size.
+    """A 3×3 convolution of stride 1 and padding 1, over NHWC tensors of any size.
 
     The images lie side by side, and a program takes BLOCK_M columns of them and `rows_each` rows. Each
-    input row, [BLOCK_M, C], is loaded for one turn, and multiplied by all nine taps into the three
+    input row, [BLOCK_M, C], is loaded once, and multiplied by all nine taps into the three
     output rows that it belongs to. If C fits one block, the taps stay in shared memory throughout.
 
     With ROTATE the row's left and right neighbours come from shifting it on the chip, which costs the
@@ -112,4 +112,4 @@ def _accumulate(
         near = tl.dot(views[tap], bank[1][tap], near, input_precision=MATH)
         far = tl.dot(views[tap], bank[0][tap], far, input_precision=MATH)
         done = tl.dot(views[tap], bank[2][tap], done, input_precision=MATH)
-    return settle(done), settle(near), settle(far)
+    return wait_for_product(done), wait_for_product(near), wait_for_product(far)

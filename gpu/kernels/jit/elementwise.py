@@ -14,7 +14,7 @@ def elementwise(
     STEPS: tl.constexpr, LAYOUTS: tl.constexpr, Y_LAYOUT: tl.constexpr, ROW_UNIT: tl.constexpr,
     COLUMN_UNIT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Columns run along y's fastest axis. If an input's is another, the rows run along that."""
+    """y = formula(x). A tile's columns run along y's fastest axis, and its rows along an input's."""
     rows, columns = row_units * ROW_UNIT, column_units * COLUMN_UNIT
     across, down = tl.cdiv(columns, BLOCK_C), tl.cdiv(rows, BLOCK_R)
     line = tl.program_id(0) // across
@@ -33,14 +33,15 @@ def elementwise(
 def reduce(
     x: tl.tensor, y: tl.tensor, workspace: tl.tensor, arrivals: tl.tensor,
     strides: tl.tensor, y_strides: tl.tensor, lengths: tl.tensor, reduced_lengths: tl.tensor,
-    row_units: tl.tensor, column_units: tl.tensor, turns: tl.tensor, count: tl.tensor, numbers: tl.tensor,
+    row_units: tl.tensor, column_units: tl.tensor, iterations: tl.tensor, count: tl.tensor,
+    numbers: tl.tensor,
     KIND: tl.constexpr, STEPS: tl.constexpr, LAYOUTS: tl.constexpr, Y_LAYOUT: tl.constexpr,
     ROW_UNIT: tl.constexpr, COLUMN_UNIT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
-    MOST_SPLITS: tl.constexpr, DEPENDENT: tl.constexpr,
+    MAX_SPLITS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Rows are kept and columns reduced, `count` elements in all, a tile each turn.
+    """y = KIND of formula(x) over a tile's columns, `count` elements in all, a tile each iteration.
 
-    The grid's second axis shares out the turns, and the last program to arrive joins the parts in order.
+    The grid's second axis shares out the iterations, and the last program to arrive joins the parts in order.
     """
     rows, columns = row_units * ROW_UNIT, column_units * COLUMN_UNIT
     across, down = tl.cdiv(columns, BLOCK_C), tl.cdiv(rows, BLOCK_R)
@@ -52,9 +53,9 @@ def reduce(
     total, found = tl.full((BLOCK_R, BLOCK_C), NEUTRAL, tl.float32), tl.zeros((BLOCK_R, BLOCK_C), tl.int32)
     split, splits = tl.program_id(1), tl.num_programs(1)
     await_inputs(DEPENDENT)
-    for turn in range(split * turns // splits, (split + 1) * turns // splits):
-        column = turn % across * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
-        outer = kept + unravel(turn // across, reduced_lengths)
+    for iteration in range(split * iterations // splits, (split + 1) * iterations // splits):
+        column = iteration % across * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+        outer = kept + unravel(iteration // across, reduced_lengths)
         values = load_all(x, strides, outer, row, column, rows, columns, LAYOUTS)
         value = tl.where(column < columns, SIGN * evaluate(values, numbers, STEPS, False), NEUTRAL)
         if KIND == "argmax":
@@ -65,10 +66,10 @@ def reduce(
 
     answer, finished = _across(total, NEUTRAL), True
     if workspace is not None:
-        parts = workspace + (tl.program_id(0) * BLOCK_R + lane) * MOST_SPLITS
+        parts = workspace + (tl.program_id(0) * BLOCK_R + lane) * MAX_SPLITS
         tl.store(parts + split, answer, cache_modifier=".cg")
         finished = arrives_last(arrivals + tl.program_id(0), splits)
-        every = tl.arange(0, MOST_SPLITS)[None, :]
+        every = tl.arange(0, MAX_SPLITS)[None, :]
         answer = _across(
             tl.load(parts + every, finished & (every < splits), NEUTRAL, cache_modifier=".cg"), NEUTRAL
         )

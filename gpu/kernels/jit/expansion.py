@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from gpu.kernels.jit.common import await_inputs, jit, locate, operand, prefetch, settle, start_next
+from gpu.kernels.jit.common import await_inputs, jit, locate, operand, prefetch, start_next, wait_for_product
 from gpu.kernels.jit.formula import epilogue
 
 
@@ -63,7 +63,7 @@ def expansion(
                 result = tl.where(wanted, result, 0.0).to(result.dtype)  # infinity × 0 would be NaN
             at = chained_channel * K + channels[:, None]
             filters = tl.load(chained_w + at, exists[:, None] & (chained_channel < CHAINED_K), 0.0)
-            chained = settle(tl.dot(operand(result, MATH), filters, chained, input_precision=MATH))
+            chained = wait_for_product(tl.dot(operand(result, MATH), filters, chained, input_precision=MATH))
     start_next(DEPENDENT)
 
     if chained_y is not None:

@@ -7,8 +7,8 @@ from gpu.kernels.jit.common import COMPILED, jit, maximum
 
 @jit
 def evaluate(values: tl.tensor, numbers: tl.tensor, STEPS: tl.constexpr, NARROW: tl.constexpr) -> tl.tensor:
-    """`values` are the formula's inputs, and `numbers` the bits of its numbers. A NARROW answer is about to
-    be rounded to 16 bits."""
+    """A formula's result, from its inputs `values` and the bits of its `numbers`. A NARROW result is about
+    to be rounded to 16 bits."""
     if numbers is not None:
         for i in tl.static_range(len(numbers)):
             values += (tl.cast(numbers[i], tl.int32).to(tl.float32, bitcast=True),)

@@ -30,7 +30,7 @@ def implicit_gemm(
     shortcut_units: tl.tensor, shortcut_height: tl.tensor, shortcut_width: tl.tensor,
     shortcut_stride: tl.tensor, early: tl.tensor,
     C_UNIT: tl.constexpr, K_UNIT: tl.constexpr, GATHER: tl.constexpr, FLAT: tl.constexpr, MEAN: tl.constexpr,
-    STEPS: tl.constexpr, VECTORS: tl.constexpr, MATH: tl.constexpr, MOST_SPLITS: tl.constexpr,
+    STEPS: tl.constexpr, VECTORS: tl.constexpr, MATH: tl.constexpr, MAX_SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """y[pixels, K] = patches[pixels, taps × C] · w[K, taps × C]ᵀ for each group, over NHWC tensors.
@@ -139,7 +139,7 @@ def implicit_gemm(
         real = pixel >= 0
     finished = True
     if workspace is not None:
-        total, finished = _sum_splits(total, real, workspace, arrivals, MOST_SPLITS)
+        total, finished = _sum_splits(total, real, workspace, arrivals, MAX_SPLITS)
     if finished:
         if scale is not None:
             total *= tl.load(scale + channel, wanted)
@@ -152,7 +152,7 @@ def implicit_gemm(
 
 @jit
 def _walk_in_groups(tiles_m: tl.tensor, tiles_n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Programs that run together cover a few rows of tiles, so both matrices are reused from the L2."""
+    """This program's tile. Programs that run together cover a few rows of tiles, for reuse in the L2."""
     group, place = tl.program_id(0) // (_GROUP * tiles_n), tl.program_id(0) % (_GROUP * tiles_n)
     rows = tl.minimum(tiles_m - group * _GROUP, _GROUP)
     return group * _GROUP + place % rows, place // rows
@@ -160,10 +160,10 @@ def _walk_in_groups(tiles_m: tl.tensor, tiles_n: tl.tensor) -> tuple[tl.tensor, 
 
 @jit
 def _sum_splits(
-    part: tl.tensor, real: tl.tensor, workspace: tl.tensor, arrivals: tl.tensor, MOST_SPLITS: tl.constexpr
+    part: tl.tensor, real: tl.tensor, workspace: tl.tensor, arrivals: tl.tensor, MAX_SPLITS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each split stores its part. The last to arrive adds them all, in an order that does not depend on
-    who came when. Returns the sum, and whether this is that one."""
+    """The split-K reduction: each split stores its part, and the last to arrive adds them in a fixed order.
+    Returns the sum, and whether this program is that last one."""
     ROWS: tl.constexpr = part.shape[0]
     COLUMNS: tl.constexpr = part.shape[1]
     tile, splits = tl.program_id(0), tl.num_programs(1)
@@ -173,7 +173,7 @@ def _sum_splits(
     is_last = arrives_last(arrivals + tile, splits)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     if is_last:
-        for split in tl.static_range(MOST_SPLITS):
+        for split in tl.static_range(MAX_SPLITS):
             total += tl.load(
                 parts + split * (ROWS * COLUMNS), real & (split < splits), 0.0, cache_modifier=".cg"
             )
@@ -187,5 +187,5 @@ def _reciprocal(divisor: tl.tensor) -> tl.tensor:
 
 @jit
 def _divide(value: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
-    """One multiplication where a division takes twenty instructions. Exact while value × divisor < 2³⁰."""
+    """Divides in one multiplication instead of twenty instructions. Exact while value × divisor < 2³⁰."""
     return tl.umulhi(tl.cast(value * 4, tl.int32), reciprocal)

@@ -1,4 +1,4 @@
-"""An image of few channels, made ready for a tensor-core convolution."""
+"""Packing an image of few channels for a tensor-core convolution."""
 
 import triton.language as tl
 

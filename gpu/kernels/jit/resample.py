@@ -1,4 +1,4 @@
-"""From decoded pictures to rows of a model's input."""
+"""Resizing decoded images into rows of a model's input."""
 
 import triton.language as tl
 
@@ -42,7 +42,7 @@ def resample(
     FILTER: tl.constexpr, REACH: tl.constexpr, CHANNELS: tl.constexpr, CHANNELS_LAST: tl.constexpr,
     REVERSED: tl.constexpr, FIELDS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Turns, crops, resizes and normalises interleaved RGB, as `table` says for each picture.
+    """Rotates, crops, resizes and normalises interleaved RGB, as `table` says for each image.
 
     As in Pillow, each row is resized and rounded to 8 bits before the columns are.
     """

@@ -14,7 +14,7 @@ def softmax(
     ROW_UNIT: tl.constexpr, COLUMN_UNIT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Over the columns. Unless one tile has them WHOLE, a first pass finds each row's peak and sum."""
+    """Softmax over the columns. Unless one tile has them WHOLE, a first pass finds their peak and sum."""
     rows, columns = row_units * ROW_UNIT, column_units * COLUMN_UNIT
     down = tl.cdiv(rows, BLOCK_R)
     outer = unravel(tl.program_id(0) // down, lengths)

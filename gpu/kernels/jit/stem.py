@@ -8,8 +8,8 @@ from gpu.kernels.jit.common import (
     maximum,
     operand,
     prefetch,
-    settle,
     start_next,
+    wait_for_product,
     within,
 )
 from gpu.kernels.jit.formula import epilogue
@@ -22,7 +22,7 @@ def stem(
     C: tl.constexpr, K: tl.constexpr, WIDTH_UNIT: tl.constexpr, STEPS: tl.constexpr, MATH: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """From the model's NCHW input, C ≤ 4, to the NHWC output of a 3×3 pool of stride 2 and padding 1.
+    """A ResNet stem, from NCHW with C ≤ 4 to the NHWC output of a 3×3 pool of stride 2 and padding 1.
 
     One input row is the matrix [BLOCK_M columns, 4 channels × 8 taps], the first tap unused so that
     loads are aligned; w is [7 rows, K, 4 × 8] to match. A program walks down its strip of the image and
@@ -64,7 +64,7 @@ def stem(
     await_inputs(DEPENDENT)
     zeros = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     near, middle, far, above = zeros, zeros, zeros, zeros
-    # Two more turns ahead of the band fill the unfinished rows.
+    # Two more iterations ahead of the band fill the unfinished rows.
     for out_row in range(first_row - 2, tl.minimum(first_row + rows_each, out_height)):
         # All four loads are in flight before the first product needs one.
         rows = (
@@ -102,7 +102,7 @@ def _two_rows(
     near = tl.dot(second, bank[5], tl.dot(first, bank[4], middle, input_precision=MATH), input_precision=MATH)
     middle = tl.dot(second, bank[3], tl.dot(first, bank[2], far, input_precision=MATH), input_precision=MATH)
     far = tl.dot(second, bank[1], tl.dot(first, bank[0], input_precision=MATH), input_precision=MATH)
-    return done, settle(near), settle(middle), settle(far)
+    return done, wait_for_product(near), wait_for_product(middle), wait_for_product(far)
 
 
 @jit

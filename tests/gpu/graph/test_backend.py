@@ -97,7 +97,7 @@ def test_an_operator_passes_onnxs_node_tests(prepared, operator):
     for name, (case, network) in networks.items():
         if network:
             with session_of(prepared, network) as session:
-                outputs = session.models["model"].program_for(0).infer(network.probe.inputs)
+                outputs = session.instances["model"].program_for(0).infer(network.probe.inputs)
             for actual, expected in zip(outputs.values(), map(as_array, case.data_sets[0][1]), strict=True):
                 assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), name
                 np.testing.assert_allclose(actual, expected, case.rtol, max(case.atol, 1e-6), err_msg=name)

@@ -34,12 +34,12 @@ def test_a_tensor_that_another_step_reads_is_not_fused_away():
     projection = b.conv(x, 16, 16, 1, name="projection")
     model = b.model(b.Add(b.conv(b.Relu(x), 16, 16, name="last"), projection), projection)
     tasks = tasks_of(model)
-    assert all(len(starts) == 1 for starts in fusion.options(tasks))
+    assert all(len(starts) == 1 for starts in fusion.fusion_options(tasks))
 
 
 def test_the_cover_takes_a_fusion_only_where_it_is_cheaper():
     tasks = tasks_of(bottlenecks())
     costs = {1: 1, 2: 1.9, 3: 3.1}
-    cover = fusion.cheapest_cover(fusion.options(tasks), lambda task: costs[len(task.nodes)])
+    cover = fusion.cheapest_cover(fusion.fusion_options(tasks), lambda task: costs[len(task.nodes)])
     assert [node for task in cover for node in task.nodes] == [task.main.name for task in tasks]
     assert sorted(len(task.nodes) for task in cover if len(task.nodes) > 1) == [2, 2, 2]

@@ -17,8 +17,8 @@ def test_small_layers_lie_before_large_ones_but_for_the_first_which_nothing_pref
 @pytest.mark.parametrize("make", [residual_network, bottlenecks, mobile_network])
 def test_the_runs_fall_in_worth_and_no_prefetch_spans_other_layers_weights(make):
     planned = plan_of(network_of(make(), [1, 32]))
-    assert all(a.worth >= b.worth for a, b in itertools.pairwise(planned.arena.runs))
-    assert sum(run.nbytes for run in planned.arena.runs) == planned.arena.nbytes
+    assert all(a.worth >= b.worth for a, b in itertools.pairwise(planned.arena.ranges))
+    assert sum(run.nbytes for run in planned.arena.ranges) == planned.arena.nbytes
     for program in planned.programs:
         prefetched = sum(step.buffers["ahead"].nbytes for step in program.steps if "ahead" in step.buffers)
         assert 0 < prefetched < planned.arena.nbytes

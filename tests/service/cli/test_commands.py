@@ -100,7 +100,7 @@ def test_doctor_says_what_to_fix(tmp_path):
 
 
 def test_the_server_imports_neither_torch_nor_triton():
-    names = "service.supervisor.server, service.worker.process, service.engine.process, gpu.runtime.session"
+    names = "service.supervisor.server, service.worker.process, service.engine.process, gpu.load.session"
     check = f"import sys, {names}; print(*sys.modules)"
     modules = subprocess.run(
         [sys.executable, "-c", check], capture_output=True, text=True, check=True

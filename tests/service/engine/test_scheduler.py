@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from gpu.runtime import finite
-from gpu.runtime.conveyor import open_conveyor
+from gpu.runtime.executor import open_executor
 from service.engine.batcher import BatchLimits
 from service.engine.runners import GpuRunner
-from service.engine.scheduler import ModelInstance, Scheduler, ThreadInbox
+from service.engine.scheduler import ScheduledModel, Scheduler, ThreadInbox
 from service.ipc import counters
 from service.ipc.engine_messages import ShapePlanned
 from service.ipc.memory import SharedMemory, SharedTensor
@@ -64,14 +64,14 @@ def client_of(device, model, shapes=(), delay=0, precision="tf32"):
         memory = SharedMemory(file.fileno())
     with (
         session_of(device, network_of(model, [1, 2], shapes), precision) as session,
-        device.pinned(memory.bytes),
-        open_conveyor((cache := session.residents["model"].cache).shared) as executor,
+        device.page_locked(memory.bytes),
+        open_executor((instance := session.instances["model"]).context) as executor,
         ThreadPoolExecutor(1) as planner,
         closing((client := Client(device, memory, planner)).scheduler) as scheduler,
     ):
-        runner = GpuRunner(cache, session.l2, executor, planner)
+        runner = GpuRunner(instance, session.l2, executor, planner)
         scheduler.add(
-            ModelInstance(ModelKey("model", "1"), runner, client.counts.data), BatchLimits(2, delay)
+            ScheduledModel(ModelKey("model", "1"), runner, client.counts.data), BatchLimits(2, delay)
         )
         yield client
 
@@ -124,7 +124,7 @@ def test_batches_that_overlap_keep_their_own_inputs_and_outputs(device):
     model = b.model(b.conv(b.input("N", 8, 8, 8), 8, 8, 1, name="y"))
     inputs = [np.random.default_rng(n).standard_normal((1 + n % 5, 8, 8, 8), "float32") for n in range(12)]
     with client_of(device, model) as client:
-        with device.turn:
+        with device.lock:
             outputs = [client.send(x, x.shape) for x in inputs]
         assert [(reply.outcome, reply.outputs) for reply in client.replies(12)] == [("ok", {})] * 12
     for x, y in zip(inputs, outputs, strict=True):
@@ -142,11 +142,11 @@ def test_one_callers_bad_index_does_not_fail_the_other_in_its_batch(device):
     np.testing.assert_array_equal(fine.outputs["y"], reference(model, {"x": good})["y"])
 
 
-@pytest.mark.parametrize("min_bytes", [0, finite.LEAST_BYTES], ids=["on the device", "on the host"])
+@pytest.mark.parametrize("min_bytes", [0, finite.MIN_SCANNED_BYTES], ids=["on the device", "on the host"])
 def test_non_finite_outputs_are_counted_only_where_the_inputs_were_finite(
     device, caplog, monkeypatch, min_bytes
 ):
-    monkeypatch.setattr(finite, "LEAST_BYTES", min_bytes)
+    monkeypatch.setattr(finite, "MIN_SCANNED_BYTES", min_bytes)
     b = Builder()
     model = b.model(b.Conv(b.input("N", 8, 1, 2), np.ones((8, 8, 1, 1)), name="y"))
     with client_of(device, model, precision="fp16") as client:

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from gpu.plan.l2 import Finding, L2Window, Scheme, Share
-from gpu.plan.l2_verdict import decide, trial
+from gpu.plan.l2.policy import L2Scheme, L2Share, L2Window, SchemeResult
+from gpu.plan.l2.verdict import decide, trial
 from service.cli.plan import plan_for_h100
 from service.config.settings import Settings
 from service.models.source import resolve_models
@@ -89,16 +89,16 @@ def test_the_report_shows_times_shares_and_what_each_size_of_the_l2_did(browser,
     settings = Settings(max_batch_size=1)
     sources = resolve_models([str(save(residual_network(), tmp_path / "net.onnx"))], settings)
     [(source, info)] = plan_for_h100(sources, settings).models
-    findings = tuple(
-        Finding(
-            Scheme("weights", size << 20, (Share("net", L2Window(size << 20, 1.0)),)),
+    results = tuple(
+        SchemeResult(
+            L2Scheme("weights", size << 20, (L2Share("net", L2Window(size << 20, 1.0)),)),
             tuple(trial("net", 1, cache, [100] * 10, [100 - size] * 10) for cache in ("warm", "swept")),
             final=size == 9,
         )
         for size in (3, 6, 9)
     )
     l2 = replace(
-        decide(findings, {"net": 0}),
+        decide(results, {"net": 0}),
         set_aside_bytes=9 << 20,
         max_set_aside_bytes=30 << 20,
         cache_bytes=50 << 20,

@@ -11,7 +11,8 @@ from PIL import Image
 from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec
 from gpu.kernels import resample
 from gpu.progress import silent
-from gpu.runtime.pictures import open_darkroom
+from gpu.runtime.context import open_context
+from gpu.runtime.preprocessor import open_preprocessor
 from service.config.image import ImageSettings
 from service.tasks import images, jpeg, preprocess
 from tests import photos
@@ -33,11 +34,11 @@ class PillowDecoder:
 
 
 @contextmanager
-def decoder_of(device):
+def decoder_of(device, stream):
     if device.name == "interpreter":
         yield PillowDecoder()
     else:
-        with device.jpeg_decoder() as decoder:
+        with device.jpeg_decoder(stream) as decoder:
             yield decoder
 
 
@@ -48,21 +49,25 @@ def turned(image, orientation):
 
 def assert_paths_agree(device, files, dims=(3, 9, 12), dtype="float32", **fields):
     settings, signature = ImageSettings(**fields), Signature((TensorSpec("x", dtype, (DYNAMIC, *dims)),), ())
-    target, recipe = preprocess.image_input(signature), preprocess.gpu_recipe(signature, settings)
+    target, preprocessing = (
+        preprocess.image_input(signature),
+        preprocess.gpu_preprocessing(signature, settings),
+    )
     expected = np.concatenate([preprocess.to_tensor(images.decode(data), target, settings) for data in files])
     batch = [jpeg.for_gpu(memoryview(data), target, settings) for data in files]
     actual = np.empty_like(expected)
-    device.require({resample.launch(recipe, 1, (1, 1)).kernel}, silent)
+    device.require({resample.launch(preprocessing, 1, (1, 1)).kernel}, silent)
     with (
-        decoder_of(device) as decoder,
-        open_darkroom(device, decoder) as preprocessor,
+        open_context(device) as context,
+        decoder_of(device, context.upload_stream) as decoder,
+        open_preprocessor(context, decoder) as preprocessor,
         device.memory(actual.nbytes) as y,
     ):
-        preprocessor.develop(recipe, dict(enumerate(batch)), y)
-        device.queues.main.copy([(actual.ctypes.data, y, actual.nbytes)])
+        preprocessor.decode(preprocessing, dict(enumerate(batch)), y)
+        context.stream.copy([(actual.ctypes.data, y, actual.nbytes)])
         device.synchronize()
     assert not any(encoded_image.failed for encoded_image in batch)
-    levels = np.abs(actual.astype(float) - expected) / min(recipe.factors)
+    levels = np.abs(actual.astype(float) - expected) / min(preprocessing.factors)
     print(f"largest difference {levels.max():.2f}, mean {levels.mean():.3f}")
     assert levels.max() <= MAX_DIFFERENCE + 0.2
     assert levels.mean() <= MEAN_DIFFERENCE
@@ -82,7 +87,7 @@ def test_every_orientation_comes_out_upright(device):
     ],
     ids=["cropped", "enlarged", "grey", "own size"],
 )
-def test_each_recipe_gives_pillows_tensor(device, options):
+def test_each_preprocessing_gives_pillows_tensor(device, options):
     assert_paths_agree(device, [encoded(SMALL, "JPEG"), encoded(SMALL.convert("L"), "JPEG")], **options)
 
 
@@ -121,14 +126,14 @@ def test_rare_and_damaged_files_never_reach_the_gpu(kind):
 @pytest.mark.gpu
 def test_a_damaged_file_that_passes_the_check_shows_nothing_of_an_earlier_image(cuda):
     random, nbytes, passed = np.random.default_rng(0), 3 * CAT.width * CAT.height, 0
-    with cuda.jpeg_decoder() as decoder, cuda.memory(nbytes) as address:
+    with cuda.stream() as stream, cuda.jpeg_decoder(stream) as decoder, cuda.memory(nbytes) as address:
 
         def decoded_over(encoded_image, level):
-            cuda.write(address, pixels := np.full(nbytes, level, np.uint8))
-            cuda.synchronize()
+            stream.write(address, pixels := np.full(nbytes, level, np.uint8))
+            stream.synchronize()
             is_decoded = decoder.decode([encoded_image], [address])
-            cuda.queues.inbound.copy([(pixels.ctypes.data, address, nbytes)])
-            cuda.queues.inbound.mark().wait()
+            stream.copy([(pixels.ctypes.data, address, nbytes)])
+            stream.synchronize()
             return is_decoded and pixels.tobytes()
 
         for trial in range(600):
@@ -137,7 +142,7 @@ def test_a_damaged_file_that_passes_the_check_shows_nothing_of_an_earlier_image(
             patch = b"\xff\x00" * 3 if trial % 3 == 1 else random.bytes(1)
             data[at : at + len(patch)] = patch
             encoded_image = jpeg.for_gpu(memoryview(data), TARGET, ImageSettings())
-            if encoded_image and encoded_image.cut.nbytes == nbytes:
+            if encoded_image and encoded_image.crop.nbytes == nbytes:
                 passed += 1
                 assert decoded_over(encoded_image, 1) == decoded_over(encoded_image, 254), (trial, at)
     assert passed > 50

@@ -1,0 +1,188 @@
+"""The model loader: plan, load, check, and again if need be, until precision and kernels both hold."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+from gpu.errors import DeviceError, ModelError
+from gpu.kernels.precision import Precision
+from gpu.kernels.problems import ConvProblem, Problem
+from gpu.load.accuracy import check_model, judge, must_widen
+from gpu.load.memory_limit import Planner, fit_memory_limit
+from gpu.load.options import Options
+from gpu.plan.budget import MemoryRequirement, footprint, mebibytes
+from gpu.plan.kernel_selection import tuned
+from gpu.plan.kernel_selection.heuristic import by_rule, heuristic_ranking
+from gpu.plan.l2.policy import obstacle
+from gpu.plan.planner import ModelRequest, PlannedModel, plan_model
+from gpu.plan.program import AccuracyCheck
+from gpu.plan.store.keys import kernels_key, program_key
+from gpu.plan.store.records import REPLAYS, PlanStore
+from gpu.plan.weights import TooLargeError
+from gpu.progress import Progress
+from gpu.providers.interface import Ranking
+from gpu.providers.limits import Limits
+from gpu.runtime.context import ExecutionContext
+from gpu.runtime.finite import kernels_of
+from gpu.runtime.loaded_program import load_program
+from gpu.runtime.model import LoadedModel, ModelInstance, upload_weights
+from gpu.tuning.profile import profile
+from gpu.tuning.stability import first_unstable_step, is_stable
+from gpu.tuning.tuned_planner import TunedPlanner
+from gpu.tuning.tuner import Tuner
+
+
+class _WeightOverflowError(Exception):
+    """A model's weights overflow its 16-bit precision, which counts as a failed check."""
+
+    def __init__(self, request: ModelRequest, cause: TooLargeError) -> None:
+        self.name, self.check = request.name, judge(request, math.inf, str(cause))
+
+
+@dataclass(frozen=True)
+class ModelLoader:
+    """Plans and loads models within the memory that `others`, the models already loaded, leave free."""
+
+    context: ExecutionContext
+    options: Options
+    store: PlanStore | None
+    others: Sequence[MemoryRequirement]
+    progress: Progress
+
+    def load(self, requests: Sequence[ModelRequest]) -> list[ModelInstance]:
+        """Loads all the models or none. The caller closes the instances."""
+        tuner = self._tuner()
+        wanted = {request.name: request for request in requests}
+        failed: dict[str, tuple[AccuracyCheck, ...]] = dict.fromkeys(wanted, ())
+        while True:
+            with ExitStack() as undo:
+                try:
+                    plans = self._plan(list(wanted.values()), tuner)
+                    self._require_room(plans)
+                    instances = [undo.enter_context(closing(self._instantiate(plan))) for plan in plans]
+                    checks = {each.request.name: self._check(each) for each in instances}
+                except _WeightOverflowError as error:
+                    instances, checks = [], {error.name: (error.check,)}
+                if widened := [name for name in checks if must_widen(wanted[name], checks[name])]:
+                    for name in widened:
+                        wanted[name], failed[name] = (
+                            replace(wanted[name], precision=Precision.TF32),
+                            checks[name],
+                        )
+                    continue
+                if tuner and not self._are_stable(instances, tuner):
+                    continue
+                for instance in instances:
+                    every = failed[instance.request.name] + checks[instance.request.name]
+                    instance.model = replace(instance.model, checks=every, profiles=self._profile(instance))
+                undo.pop_all()
+                return instances
+
+    def _tuner(self) -> Tuner | None:
+        if (options := self.options).planner != "tuned":
+            return None
+        deadline = time.monotonic() + options.tune_seconds
+        return Tuner(self.context.device, self.store, options.limits, deadline, options.stall_seconds)
+
+    def _plan(self, requests: Sequence[ModelRequest], tuner: Tuner | None) -> list[PlannedModel]:
+        options, facts = self.options, self.context.device.l2
+        # Under a limit the heuristic goes first, so that buckets which cannot stay are not tuned.
+        passes: list[Planner] = [self._plan_by_rule] if not tuner or options.memory_limit is not None else []
+        if tuner:
+            pinnable = None if obstacle(options.l2_mode, facts) else facts
+            passes.append(TunedPlanner(tuner, pinnable, options.keep_inputs, self.progress).plan)
+
+        def plan(planner: Planner, request: ModelRequest, limits: Limits) -> PlannedModel:
+            with _catching_overflow(request):
+                return planner(request, limits)
+
+        guarded = [partial(plan, planner) for planner in passes]
+        return fit_memory_limit(guarded, requests, options.limits, self.others, options.memory_limit)
+
+    def _plan_by_rule(self, request: ModelRequest, limits: Limits) -> PlannedModel:
+        """Plans by the heuristic. Times that the store has are shown, but decide nothing."""
+        target, store = self.context.device.target(limits), self.store
+
+        def rank(problem: Problem) -> Ranking:
+            ranking = heuristic_ranking(problem, target)
+            if (
+                store
+                and isinstance(problem, ConvProblem)
+                and (record := store.peek(kernels_key(problem, target)))
+            ):
+                return tuned.with_times(ranking, record)
+            return ranking
+
+        self.progress("Planning", 0, 1)
+        selectors = dict.fromkeys(request.network.graphs, by_rule(target, rank))
+        planned = plan_model(request, target, selectors, keep_inputs=self.options.keep_inputs)
+        self.progress("Planning", 1, 1)
+        return planned
+
+    def _require_room(self, plans: Sequence[PlannedModel]) -> None:
+        """Refuses plans that fit the limit only once the models that they replace are gone."""
+        required = [*self.context.reservations, *(plan.memory for plan in plans)]
+        if not (meanwhile := footprint(required, self.options.memory_limit)).fits:
+            raise ModelError(
+                f"loading it takes {mebibytes(meanwhile.total_bytes)} while the version that it replaces, "
+                "and shapes that came after load, still hold theirs; unload one, or raise --memory-limit"
+            )
+
+    def _instantiate(self, planned: PlannedModel) -> ModelInstance:
+        """Reserves a plan's memory, uploads its weights, compiles its kernels and captures its graphs."""
+        context, programs = self.context, {}
+        with ExitStack() as stack:
+            stack.enter_context(context.reserve(planned.memory))
+            with _catching_overflow(planned.request):
+                weights = stack.enter_context(upload_weights(context.device, planned.arena))
+            context.device.require(set().union(*map(kernels_of, planned.programs)), self.progress)
+            for program in planned.programs:
+                programs[program.shapes] = stack.enter_context(load_program(context, program, weights))
+                self.progress("Capturing graphs", len(programs), len(planned.programs))
+            return ModelInstance(LoadedModel(planned, weights), context, programs, stack.pop_all())
+
+    def _check(self, instance: ModelInstance) -> tuple[AccuracyCheck, ...]:
+        return (check_model(instance),) if self.options.check else ()
+
+    def _are_stable(self, instances: Sequence[ModelInstance], tuner: Tuner) -> bool:
+        """Whether each program repeats its bits. If not, its first unstable kernel is quarantined."""
+        programs = [(each.model.planned, loaded) for each in instances for loaded in each.programs.values()]
+        store, replays = self.store, self.options.replays
+        for done, (planned, loaded) in enumerate(programs):
+            key = program_key(REPLAYS, loaded.program, planned.request.precision)
+            if store and ((store.peek if planned.has_outdated_kernels else store.find)(key) or 0) >= replays:
+                continue
+            self.progress(f"Replaying each program {replays:,} times", done, len(programs))
+            if not is_stable(loaded, replays):
+                step = first_unstable_step(loaded, replays)
+                if step is None or not isinstance(step.problem, ConvProblem):
+                    raise DeviceError(
+                        f"the program for {loaded.program.shape} gives different bits from run to run"
+                    )
+                tuner.quarantine(
+                    step.problem, step.choice, "unstable", f"its bits changed within {replays:,} replays"
+                )
+                return False
+            if store:
+                store.save(key, replays)
+        return True
+
+    def _profile(self, instance: ModelInstance) -> dict[str, tuple[float, ...]]:
+        programs = instance.programs.values() if self.options.profile else ()
+        times = {
+            each.program.shape: profile(each, instance.request.precision, self.store) for each in programs
+        }
+        return {shape: steps for shape, steps in times.items() if steps}
+
+
+@contextmanager
+def _catching_overflow(request: ModelRequest) -> Iterator[None]:
+    try:
+        yield
+    except TooLargeError as error:
+        if request.precision.math.itemsize > 2:
+            raise
+        raise _WeightOverflowError(request, error) from error

@@ -1,0 +1,1 @@
+"""Choosing each step's kernel, by the heuristic's rules or by measured time."""

@@ -1,0 +1,1 @@
+"""The plan store: measurements on disk, and the keys that find them."""

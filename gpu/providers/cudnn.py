@@ -1,0 +1,79 @@
+"""The provider of cuDNN's engines, in cuDNN's own order. Its calls to the library go through the target."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from gpu.errors import DeviceError
+from gpu.kernels.launch import Chip
+from gpu.kernels.precision import Math
+from gpu.kernels.problems import ConvProblem, Problem, Trait
+from gpu.providers.interface import Candidate, Provider, Target
+
+# cuDNN's numerical notes, and the reason for which an engine that has one is rejected.
+_BANNED_NOTES = {
+    "DOWN_CONVERT_INPUTS": "narrows_inputs",
+    "REDUCED_PRECISION_REDUCTION": "narrow_accumulator",
+    "NONDETERMINISTIC": "nondeterministic",
+    "FFT": "fft",
+}
+# On float32 tensors, a tensor core means TF32.
+_BANNED_IN_FP32 = {"TENSOR_CORE": "uses_tf32"} | _BANNED_NOTES
+# cuDNN compiles each engine that has SiLU, for a third of a second. Smaller layers would not repay that.
+_MIN_SILU_OPERATIONS = 20e9
+
+
+class CudnnProvider(Provider):
+    is_costly = True
+
+    def priority(self, problem: Problem, chip: Chip) -> int:
+        """First where it is the faster, or where nothing was measured; else last."""
+        if not isinstance(problem, ConvProblem):
+            return 0
+        return 2 if is_faster(problem) or not has_rules(problem, chip) else -1
+
+    def candidates(self, problem: Problem, target: Target) -> Iterable[Candidate]:
+        if not isinstance(problem, ConvProblem) or problem.features - {Trait.PITCHED}:
+            return ()
+        if problem.activation == "silu" and problem.operations < _MIN_SILU_OPERATIONS:
+            return ()
+        return [Candidate("cudnn", engine.algorithm) for engine in target.cudnn_engines(problem)]
+
+    def examine(self, problem: Problem, candidate: Candidate, target: Target, probe_nan: bool) -> Candidate:
+        assert isinstance(problem, ConvProblem)
+        engine = next(each for each in target.cudnn_engines(problem) if each.algorithm == candidate.algorithm)
+        banned = _BANNED_IN_FP32 if problem.math is Math.FP32 else _BANNED_NOTES
+        try:
+            if engine.has_any_note(banned):
+                return candidate.rejecting(
+                    next(banned[note] for note in banned if engine.has_any_note([note]))
+                )
+            built = target.screen(problem, replace(candidate, workspace_bytes=engine.workspace_bytes()))
+            if built.rejected:
+                return built
+            if probe_nan and problem.activation != "none" and not engine.keeps_nan():
+                return candidate.rejecting("drops_nan")
+            is_exact = problem.math is Math.TF32 and not engine.has_any_note(["TENSOR_CORE"])
+        except DeviceError as error:
+            return candidate.rejecting("unsupported", str(error))
+        return replace(built, math=(Math.FP32 if is_exact else problem.math).value)
+
+
+def has_rules(problem: ConvProblem, chip: Chip) -> bool:
+    """Whether the heuristic's rules were measured for such a problem: on Hopper, with tensor cores."""
+    return chip.arch == 90 and problem.math is not Math.FP32
+
+
+def is_faster(problem: ConvProblem) -> bool:
+    """Whether cuDNN beats convserve's kernels on an H100. It has the higher peak, but starts more slowly
+    and streams less well."""
+    if problem.activation == "silu":
+        return False
+    if problem.x.c == 4:
+        return True
+    work = problem.operations * (problem.math.itemsize // 2)
+    if problem.window.taps > 1:
+        return work >= (10e9 if problem.x.c <= 64 else 1.5e9)
+    return work >= 6e9 and min(problem.x.c, problem.out_channels) >= 256
+
+
+PROVIDER = CudnnProvider()
