@@ -35,9 +35,9 @@ def resnet():
     """The model, the photos as its input, and ONNX Runtime's logits for them."""
     [source] = resolve_models([RESNET], Settings())
     target = preprocess.ImageInput("pixel_values", "float32", 1, 3, (224, 224), channels_last=False)
-    images = [images.decode((photos.FOLDER / name).read_bytes()) for name in photos.NAMES]
+    decoded = [images.decode((photos.FOLDER / name).read_bytes()) for name in photos.NAMES]
     inputs = {
-        target.name: np.concatenate([preprocess.to_tensor(image, target, source.image) for image in images])
+        target.name: np.concatenate([preprocess.to_tensor(image, target, source.image) for image in decoded])
     }
     model = source.read()
     return model, inputs, reference(model, inputs)["logits"]
