@@ -3,20 +3,24 @@
 import sys
 
 import orjson
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.segment import Segments
+
+from service.config.logs import printable
 
 
-def report(as_json: bool, document: object, *parts: object) -> None:
+def report(as_json: bool, document: object, *parts: RenderableType) -> None:
     """Prints `document` as JSON if that was asked for, and otherwise the `parts`."""
     if as_json:
-        print(orjson.dumps(document, option=orjson.OPT_INDENT_2).decode())
+        print(printable(orjson.dumps(document, option=orjson.OPT_INDENT_2).decode()))
     else:
         print_parts(*parts)
 
 
-def print_parts(*parts: object) -> None:
-    """Prints text and tables. In a pipe, lines are not wrapped to a terminal's width."""
-    # Into a pipe, lines keep their length.
+def print_parts(*parts: RenderableType) -> None:
+    """Prints text and tables, without any escape codes that they hold. In a pipe, lines are not wrapped to a
+    terminal's width."""
     stdout = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 250)
     for part in parts:
-        stdout.print(part)
+        segments = (each._replace(text=printable(each.text)) for each in stdout.render(part))
+        stdout.print(Segments(segments), crop=False)

@@ -1,8 +1,9 @@
-"""API keys and the TLS certificate. They are read once, at the start."""
+"""API keys and the TLS certificate. They are read at the start, and again on SIGHUP."""
 
 import base64
 import hashlib
 import os
+import re
 import ssl
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -65,8 +66,9 @@ class Credentials:
 
 
 def _read_keys(path: Path) -> frozenset[bytes]:
-    lines = enumerate((line.strip() for line in read_text(path).split("\n")), 1)
-    keys = {number: line for number, line in lines if line and not line.startswith("#")}
+    """Reads a key from each line. A # starts a comment, unless it is inside a key."""
+    lines = (re.sub(r"(^|\s)#.*", "", line).strip() for line in read_text(path).split("\n"))
+    keys = {number: line for number, line in enumerate(lines, 1) if line}
     for number, key in keys.items():
         if not all("!" <= letter <= "~" for letter in key):
             raise UserError(f"{path}, line {number}, is no key; a key is printable ASCII with no space in it")

@@ -1,5 +1,6 @@
-"""A model's image settings: how an image becomes its input."""
+"""A model's image settings: how an image becomes its input; and the server's limits on images."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
@@ -13,6 +14,18 @@ def _pair(value: object) -> object:
 
 def _channels(value: object) -> object:
     return (value,) if isinstance(value, int | float) else value
+
+
+@dataclass(frozen=True)
+class ImageLimits:
+    """The largest image that is decoded, and the largest input that is made of one."""
+
+    pixels: int = 120_000_000
+    resized_pixels: int = 4096 * 4096  # 192 MiB as float32
+    side: int = 65_535  # the most that a JPEG can have
+
+
+DEFAULT_LIMITS = ImageLimits()
 
 
 class ImageSettings(BaseModel):

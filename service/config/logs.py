@@ -1,6 +1,7 @@
 """Sets up the log and the progress bars, both on stderr."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,14 @@ from gpu.progress import Progress
 console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 # The id of the request being served, which is added to each log record.
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+# Control characters but for tabs and newlines, and the characters that reorder text.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Text that is safe for a terminal: each control character is spelled as in JSON. Names come from models'
+    files and from requests, and could otherwise hold escape codes."""
+    return _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 class _ConsoleHandler(logging.Handler):
@@ -24,10 +33,11 @@ class _ConsoleHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         record.request = f"[{known}] " if (known := request_id.get()) else ""
+        line = printable(self.format(record))
         if console.is_terminal:
-            console.print(self.format(record))
+            console.print(line)
         else:
-            sys.stderr.write(self.format(record) + "\n")
+            sys.stderr.write(line + "\n")
 
 
 class _JsonHandler(logging.Handler):
@@ -44,7 +54,7 @@ class _JsonHandler(logging.Handler):
         }
         if record.exc_info:
             line["exception"] = logging.Formatter().formatException(record.exc_info)
-        sys.stderr.write(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE).decode())
+        sys.stderr.write(printable(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE).decode()))
 
 
 def configure_logging(log_format: str = "text") -> None:
@@ -62,7 +72,7 @@ def say(text: str, level: int = logging.INFO) -> None:
     if _logs_json():
         logging.getLogger(__name__).log(level, "%s", text.strip())
     else:
-        console.print(text)
+        console.print(printable(text))
 
 
 def _logs_json() -> bool:
@@ -85,7 +95,7 @@ def progress_bars() -> Iterator[Progress]:
 
         def show(stage: str, done: int, total: int) -> None:
             if stage not in stages:
-                stages[stage] = bars.add_task(stage)
+                stages[stage] = bars.add_task(printable(stage))
                 if not is_drawn:
                     say(f"{stage} ({total})")
             bars.update(stages[stage], completed=done, total=total)

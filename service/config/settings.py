@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from gpu.errors import UserError
-from service.config.image import ImageSettings
+from service.config.image import ImageLimits, ImageSettings
 from service.config.text_files import read_text
 from service.config.units import parse_duration, parse_shapes, parse_size
 
@@ -162,6 +162,31 @@ class Settings(RunSettings):
         gt=0,
         description="Largest request body, also once decompressed. It sizes the memory for requests.",
     )
+    max_output_size: Size = Field(
+        "512MiB",  # type: ignore[assignment]
+        gt=0,
+        description="Largest outputs of one request, as tensors or as JSON. It sizes the memory for responses.",
+    )
+    max_request_rows: int = Field(
+        1 << 20, ge=1, description="Maximum rows in one request, which is split into batches."
+    )
+    max_classes: int = Field(
+        500_000, ge=1, description="Maximum classes that one response lists, over all of its rows."
+    )
+    max_image_pixels: int = Field(ImageLimits.pixels, ge=1, description="Maximum pixels in an image file.")
+    max_resized_pixels: int = Field(
+        ImageLimits.resized_pixels,
+        ge=1,
+        description="Maximum pixels of a model's input, where its size follows the image's.",
+    )
+    max_image_side: int = Field(
+        ImageLimits.side, ge=1, description="Maximum width and height of an image, before and after resizing."
+    )
+    image_memory: Size = Field(
+        "1GiB",  # type: ignore[assignment]
+        gt=0,
+        description="Memory that each worker may use to decode large images. More of them wait.",
+    )
     client_timeout: Duration = Field(
         "30s",  # type: ignore[assignment]
         gt=0,
@@ -204,6 +229,10 @@ class Settings(RunSettings):
     @property
     def plan_folder(self) -> Path:
         return self.plan_store or self.cache_dir / "plans"
+
+    @property
+    def image_limits(self) -> ImageLimits:
+        return ImageLimits(self.max_image_pixels, self.max_resized_pixels, self.max_image_side)
 
     def for_model(self, name: str, published: Mapping[str, Any] | None = None) -> ModelSettings:
         """Resolves one model's settings. Those `published` beside the model, in config.pbtxt, yield to its

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 _BYTES = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "kB": 10**3, "MB": 10**6, "GB": 10**9}
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0}
+# Thirty years. A much longer wait overflows the system's timers.
+MAX_SECONDS = 1e9
 
 
 def parse_size(text: object) -> int:
@@ -14,7 +16,7 @@ def parse_size(text: object) -> int:
 
 def parse_duration(text: object) -> float:
     """Parses a duration such as "2ms" into seconds."""
-    return _parse(text, _SECONDS, "2ms")
+    return min(_parse(text, _SECONDS, "2ms"), MAX_SECONDS)
 
 
 def parse_shapes(value: object) -> list[list[list[int]]]:
@@ -24,7 +26,7 @@ def parse_shapes(value: object) -> list[list[list[int]]]:
     texts = [value] if isinstance(value, str) else value
     if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
         raise ValueError(advice)
-    joined = re.sub(r"\s*([,x])\s*", r"\1", ";".join(texts).lower().replace("×", "x"))
+    joined = re.sub(r" ?([,x]) ?", r"\1", " ".join(";".join(texts).split()).lower().replace("×", "x"))
     shapes = [shape.split(",") for shape in re.findall(r"[^;\s]+", joined)]
     if not all(re.fullmatch(r"([1-9]\d{0,8}(x[1-9]\d{0,8})*)?", dims) for shape in shapes for dims in shape):
         raise ValueError(advice)
@@ -40,7 +42,7 @@ def format_size(nbytes: int) -> str:
 
 def _parse(text: object, units: Mapping[str, float], example: str) -> float:
     factors = {unit.casefold(): factor for unit, factor in units.items()}
-    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*(\S*)\s*", str(text))
+    match = re.fullmatch(r"(\d{1,15}+(?:\.\d++)?+)\s*+(\S*)", str(text).strip())
     if match and not match[2] and float(match[1]) == 0:
         return 0
     if not match or match[2].casefold() not in factors:

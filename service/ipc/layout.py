@@ -26,12 +26,14 @@ _SPIN_SECONDS, _MIN_CORES_TO_SPIN = 0.002, 8
 
 @dataclass(frozen=True)
 class ServerLayout:
-    """The numbers of workers and engines, and the sizes and offsets of their shared memory."""
+    """The numbers of workers and engines, and the sizes and offsets of their shared memory. A worker's
+    overflow has room for `heap_bytes` of inputs and `output_bytes` of outputs."""
 
     workers: int
     engines: int
     pool_bytes: int
-    overflow_bytes: int
+    heap_bytes: int
+    output_bytes: int
     spin_seconds: float = 0
 
     @classmethod
@@ -41,9 +43,14 @@ class ServerLayout:
         has_gpu = settings.devices[0] != "cpu" and any(Path("/dev", n).exists() for n in ("nvidiactl", "dxg"))
         workers = settings.workers or default_workers(cores, engines, has_gpu)
         # As JSON, an element can take a quarter of the bytes that it takes in memory.
-        overflow_mib = max(256, math.ceil(4 * settings.max_body_size / _MIB))
+        heap_mib = max(256, math.ceil(4 * settings.max_body_size / _MIB))
         spin_seconds = _SPIN_SECONDS if has_gpu and cores >= _MIN_CORES_TO_SPIN else 0
-        return cls(workers, engines, max(64, 256 // workers) * _MIB, overflow_mib * _MIB, spin_seconds)
+        pool_mib, output_mib = max(64, 256 // workers), math.ceil(settings.max_output_size / _MIB)
+        return cls(workers, engines, pool_mib * _MIB, heap_mib * _MIB, output_mib * _MIB, spin_seconds)
+
+    @property
+    def overflow_bytes(self) -> int:
+        return self.heap_bytes + self.output_bytes
 
     @property
     def counter_bytes(self) -> int:

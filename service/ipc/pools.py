@@ -1,4 +1,4 @@
-"""A worker's memory for requests: its parts of the shared block, and a budget for its heap."""
+"""A worker's memory for requests: its parts of the shared block, and budgets for its heap and outputs."""
 
 import asyncio
 import bisect
@@ -9,11 +9,16 @@ from weakref import WeakValueDictionary
 
 from gpu.plan.memory import align
 from service.config.units import format_size
+from service.ipc.budget import ByteBudget
 from service.ipc.layout import ServerLayout
 from service.ipc.memory import SharedMemory
 from service.protocol.errors import RequestError, unavailable
 
 ALIGNMENT_BYTES = 64
+# A request or a response up to this size never waits or is refused for the sake of large ones.
+SMALL_BYTES = 1 << 20
+# Small requests may take the heap to this many times its budget.
+_SMALL_HEADROOM = 3
 
 
 def aligned(nbytes: int) -> int:
@@ -33,6 +38,10 @@ class FirstFitAllocator:
         self._lock = asyncio.Lock()
         self._owner_locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self._freed = asyncio.Event()
+
+    @property
+    def has_waiters(self) -> bool:
+        return self._lock.locked()
 
     def try_allocate(self, nbytes: int) -> int | None:
         """Returns the offset of `nbytes`, or None if no gap is large enough."""
@@ -85,14 +94,27 @@ class MemoryPools:
     """A worker's three kinds of request memory.
 
     The page-locked pool is the fastest. The overflow takes what does not fit there. The heap takes what has
-    no place yet: bodies that are compressed or chunked, and responses that a client has not read.
+    no place yet: bodies that are compressed or chunked. Large outputs also count against a budget of their
+    own, wherever they lie, until they are sent. `unsent_bytes` are in the connections' write buffers.
     """
 
     def __init__(self, memory: SharedMemory, layout: ServerLayout, worker: int) -> None:
-        self.memory, self.heap_bytes = memory, 0
+        self.memory, self.heap_bytes, self.unsent_bytes = memory, 0, 0
+        self._heap_budget_bytes, self._outputs = layout.heap_bytes, ByteBudget(layout.output_bytes)
         self._pinned = FirstFitAllocator(layout.pool_offset(worker), layout.pool_bytes)
         self._overflow = FirstFitAllocator(layout.overflow_offset(worker), layout.overflow_bytes)
         self._has_overflowed = True
+
+    @property
+    def is_short(self) -> bool:
+        """Whether requests wait for memory, or unread responses hold too much of it."""
+        is_full = self.unsent_bytes + self.heap_bytes >= self._heap_budget_bytes
+        return is_full or self._outputs.has_waiters or self._overflow.has_waiters
+
+    async def for_outputs(self, nbytes: int, lease: MemoryLease) -> None:
+        """Waits until the budget for large outputs has room for `nbytes`."""
+        await self._outputs.acquire(nbytes)
+        lease.releases.append(partial(self._outputs.release, nbytes))
 
     def for_body(self, nbytes: int, lease: MemoryLease) -> int | None:
         """Allocates page-locked memory for a body, or returns None. Bodies leave a quarter of the pool free,
@@ -108,7 +130,9 @@ class MemoryPools:
         if nbytes > self._overflow.capacity_bytes:
             room = format_size(self._overflow.capacity_bytes)
             raise RequestError(
-                413, f"the inputs and outputs take {format_size(nbytes)}, over {room}; send fewer rows"
+                413,
+                f"the inputs and outputs take {format_size(nbytes)}, over the limit of {room} "
+                "(four times --max-body-size, and --max-output-size); send fewer rows",
             )
         self.charge(max(0, waiting_bytes - lease.heap_bytes), lease)
         offset, self._has_overflowed = await self._overflow.allocate(nbytes, owner), True
@@ -117,16 +141,13 @@ class MemoryPools:
 
     def charge(self, nbytes: int, lease: MemoryLease) -> None:
         """Counts heap bytes against the budget. Raises RequestError if other requests have used it up."""
-        self.require_room(lease)
+        headroom = _SMALL_HEADROOM if lease.heap_bytes + nbytes <= SMALL_BYTES else 1
+        if self.heap_bytes - lease.heap_bytes >= headroom * self._heap_budget_bytes:
+            raise unavailable("the server's memory for requests is full")
         if nbytes and not lease.heap_bytes:
             lease.releases.append(partial(self._refund, lease))
         lease.heap_bytes += nbytes
         self.heap_bytes += nbytes
-
-    def require_room(self, lease: MemoryLease) -> None:
-        """Raises RequestError if other requests have used up the heap's budget."""
-        if self.heap_bytes - lease.heap_bytes >= self._overflow.capacity_bytes:
-            raise unavailable("the server's memory for requests is full")
 
     def trim(self) -> None:
         """Returns an idle overflow's pages to the system."""

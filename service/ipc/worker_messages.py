@@ -1,4 +1,5 @@
-"""The calls between the supervisor and a worker. A ServerView is one too, answered once it is in use."""
+"""The calls between the supervisor and a worker. A ServerView and Credentials are calls too, answered once
+they are in use."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -118,7 +118,7 @@ class ProcessMonitor:
         try:
             group.link()
             async with asyncio.timeout(_START_FACTOR * self.settings.stall_timeout):
-                await worker.rpc.call(replace(start, view=group.view()))
+                await worker.rpc.call(replace(start, view=group.view(), credentials=group.credentials))
             worker.is_up = True
             return await worker.watchdog.until_over(asyncio.shield(worker.rpc.ended))
         finally:

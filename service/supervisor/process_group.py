@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from gpu.errors import ModelError
+from service.config.credentials import Credentials
 from service.config.settings import Settings
 from service.ipc.channel import RpcChannel
 from service.ipc.children import ChildSockets
@@ -40,7 +41,10 @@ class ProcessGroup:
     """The server's engines and workers, and the state that they share. Hold `lock` to change the models or
     the regions, or to start an engine with them."""
 
-    def __init__(self, settings: Settings, catalog: Catalog, worker_count: int) -> None:
+    def __init__(
+        self, settings: Settings, catalog: Catalog, worker_count: int, credentials: Credentials
+    ) -> None:
+        self.credentials = credentials
         self.catalog, self.lock, self._worker_count = catalog, asyncio.Lock(), worker_count
         self.engines = [EngineHandle(index, settings) for index in range(len(settings.devices))]
         self.workers: dict[int, WorkerHandle] = {}
@@ -92,6 +96,12 @@ class ProcessGroup:
         view = self.view()
         for worker in self.workers.values():
             worker.rpc.notify(view)
+
+    def set_credentials(self, credentials: Credentials) -> None:
+        """Gives the workers new keys and a new certificate, without waiting for them."""
+        self.credentials = credentials
+        for worker in self.workers.values():
+            worker.rpc.notify(credentials)
 
     async def publish(self) -> None:
         """Sends the workers the current view, and waits briefly until they use it."""

@@ -52,13 +52,12 @@ def serve(children: ChildProcesses, models: Sequence[str], settings: Settings, s
         reserve_for_grpc(settings.host, settings.grpc_port) as grpc,
     ):
         shared_counters = SharedCounters(SharedMemory(children.memory_descriptor), children.layout)
-        group = ProcessGroup(
-            settings, Catalog(resolve_models(models, settings), shared_counters), children.layout.workers
-        )
+        catalog = Catalog(resolve_models(models, settings), shared_counters)
+        group = ProcessGroup(settings, catalog, children.layout.workers, credentials)
         metrics = MetricsCollector(group, shared_counters, settings.triton_metrics)
         handler = ControlHandler(group, metrics, ModelControl(group, repositories, settings))
         monitor = ProcessMonitor(children, group, shared_counters, settings)
-        uvloop.run(_Server(monitor, metrics, handler, credentials, http, grpc, summarize).run())
+        uvloop.run(_Server(monitor, metrics, handler, http, grpc, summarize).run())
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,6 @@ class _Server:
     monitor: ProcessMonitor
     metrics: MetricsCollector
     handler: ControlHandler
-    credentials: Credentials
     http: socket.socket
     grpc: socket.socket | None
     summarize: Summarize
@@ -77,6 +75,7 @@ class _Server:
         group, signals = self.monitor.group, asyncio.Semaphore(0)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, signals.release)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload_credentials)
         main_tasks = [asyncio.create_task(task) for task in self._main_tasks()]
         announcing, stopping = asyncio.create_task(self._announce()), asyncio.create_task(self._stop(signals))
         try:
@@ -99,11 +98,26 @@ class _Server:
         monitor, layout = self.monitor, self.monitor.children.layout
         for index in range(layout.workers):
             address = address_of(self.grpc) if self.grpc else None
-            start = StartWorker(index, monitor.settings, layout, self.credentials, address, ServerView())
+            start = StartWorker(
+                index, monitor.settings, layout, monitor.group.credentials, address, ServerView()
+            )
             yield monitor.supervise_worker(start, self.handler.handle)
         for engine in monitor.group.engines:
             yield monitor.supervise_engine(engine, self._planned)
         yield accept_connections(self.http, monitor.group, monitor.shared_counters)
+
+    def _reload_credentials(self) -> None:
+        """Reads the key file and the certificate again. If either is unusable, both stay as they were."""
+        settings = self.monitor.settings
+        if not (settings.api_key_file or settings.tls_cert):
+            log.info("SIGHUP changes nothing, since there is no key file and no certificate.")
+            return
+        try:
+            self.monitor.group.set_credentials(Credentials.read(settings))
+        except UserError as error:
+            log.error("Keeping the keys and the certificate as they were: %s", error)
+        else:
+            log.info("Read the keys and the certificate again.")
 
     def _planned(self, shape: ShapePlanned) -> None:
         self.metrics.planned(shape)
@@ -119,7 +133,9 @@ class _Server:
         gc.freeze()
         async with group.lock:
             await group.publish()
-            url = f"http{'s' * bool(self.credentials.certificate)}://{address_of(self.http, to_connect=True)}"
+            url = (
+                f"http{'s' * bool(group.credentials.certificate)}://{address_of(self.http, to_connect=True)}"
+            )
             counts = {"worker": len(group.workers), "engine": len(group.engines)}
             processes = " and ".join(f"{count} {noun}{'s' * (count > 1)}" for noun, count in counts.items())
             processes += f"; gRPC at {address_of(self.grpc, to_connect=True)}" if self.grpc else ""

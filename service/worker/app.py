@@ -55,7 +55,8 @@ async def _take_shortcut(app: FastAPI, scope: Scope, receive: Receive, send: Sen
     """Calls the routes that run a model directly, since FastAPI's layers take longer than they do."""
     path, query = _RUNS_A_MODEL.fullmatch(scope["path"]), _PLAIN_QUERY.fullmatch(scope["query_string"])
     if not (path and query and scope["method"] == "POST"):
-        return await app(scope, receive, send)
+        # Every GET route also answers HEAD. uvicorn keeps its own scope, and so leaves the body out.
+        return await app({**scope, "method": "GET"} if scope["method"] == "HEAD" else scope, receive, send)
     model, version, route = path.groups()
     request = Request({**scope, "app": app, "path_params": {"version": version}})
     try:

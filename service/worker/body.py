@@ -40,12 +40,6 @@ async def read_document(request: Request, kind: type[Document], advice: str) -> 
     return schemas.checked(lambda: kind.model_validate_json(text), advice)
 
 
-async def refuse_other_sites(request: Request) -> None:
-    """Refuses cross-site requests. Any web page can make a browser POST to a server on its user's machine."""
-    if request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-        raise RequestError(403, "these routes take no request from another site's page")
-
-
 async def compressed(request: Request, response: Response) -> Response:
     """Compresses a response if the client accepts exactly one encoding, as Triton's clients do. Most others
     offer a list without being told to, and would be slowed down."""

@@ -1,10 +1,12 @@
 """An HTTP connection, built on uvicorn's protocol class.
 
-uvicorn parses requests and writes responses. This adds receiving bodies straight into shared memory, and
-timeouts for slow clients. The class is not public in uvicorn, so no other module may depend on it.
+uvicorn parses requests and writes responses. This adds receiving bodies straight into shared memory,
+timeouts for slow clients, and answers to clients that half-close. The class is not public in uvicorn, so no
+other module may depend on it.
 """
 
 import asyncio
+import socket
 import time
 from typing import Any, cast
 
@@ -26,6 +28,10 @@ MAX_HEAD_BYTES = 64 << 10
 _HEAD_READ_BYTES = 4 << 10
 # The read buffer that all connections share, one at a time.
 _SCRATCH = memoryview(bytearray(256 << 10))
+# How every response starts, and how long after a client's end of file that much of it is sent ahead.
+_RESPONSE_START, _PROBE_SECONDS = b"HTTP/1.1 ", 0.5
+# While memory is short, how long a client may leave one piece of its response unread.
+_UNREAD_SECONDS = 2
 _TENSORS_START = HEADER_LENGTH.lower().encode()
 
 
@@ -40,6 +46,9 @@ class HttpConnection(HttpToolsProtocol):
         self._is_reading, self._head_bytes, self._unsent_bytes = False, 0, 0
         self.timeout_at = time.monotonic() + state.settings.client_timeout
         self._blocked_since: float | None = None
+        self._paused_since: float | None = None
+        self._half_closed_at: float | None = None
+        self._probed: RequestResponseCycle | None = None
 
     @property
     def is_serving(self) -> bool:
@@ -74,12 +83,24 @@ class HttpConnection(HttpToolsProtocol):
         seconds = self._state.settings.client_timeout
         is_write_blocked = self.transport.get_write_buffer_size() > 0
         self._blocked_since = (self._blocked_since or now) if is_write_blocked else None
-        if self._blocked_since and now > self._blocked_since + seconds:
+        is_unread = self._paused_since and now > self._paused_since + _UNREAD_SECONDS
+        if (
+            (self._blocked_since and now > self._blocked_since + seconds)
+            or (is_unread and self._state.pools.is_short)
+            or (self._half_closed_at and now > self._half_closed_at + _PROBE_SECONDS and self._is_gone())
+        ):
             self.transport.abort()
         elif self.is_serving or is_write_blocked:
             self.timeout_at = max(self.timeout_at, now + seconds)
         elif now > self.timeout_at:
             self.end(client_too_slow(seconds))
+
+    def half_close(self) -> bool:
+        """Handles the end of what the client sends. Returns whether to stay open, for an answer that is due.
+        The TLS transport cannot."""
+        if self.is_serving and self.scheme == "http":
+            self._half_closed_at = self._half_closed_at or time.monotonic()
+        return bool(self._half_closed_at)
 
     def end(self, error: RequestError) -> None:
         """Closes the connection. A request that is still arriving is first answered with the error."""
@@ -125,17 +146,21 @@ class HttpConnection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        if self.pipeline and not self.transport.is_closing():
+        if self._half_closed_at and self._served_cycle.response_complete:
+            self.transport.close()
+        elif self.pipeline and not self.transport.is_closing():
             self.flow.pause_reading()
         if not self._is_reading:
             self.timeout_at = time.monotonic() + KEEP_ALIVE_SECONDS
 
     def pause_writing(self) -> None:
         super().pause_writing()
+        self._paused_since = time.monotonic()
         self._charge_unsent(self.transport.get_write_buffer_size())
 
     def resume_writing(self) -> None:
         super().resume_writing()
+        self._paused_since = None
         self._charge_unsent(0)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -151,6 +176,17 @@ class HttpConnection(HttpToolsProtocol):
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._served_cycle, self._served = cycle, exchange_of(cast(dict[str, Any], cycle.scope))
         super()._start_asgi_task(cycle, app)
+
+    def _is_gone(self) -> bool:
+        """Whether a client that sends no more has closed its socket, and not only half of it. TCP tells them
+        apart only by a reset in reply to data, so the first bytes of the response are sent ahead."""
+        if self.transport.is_closing():
+            return False
+        if (cycle := self._served_cycle) is not self._probed and not cycle.response_started:
+            self._probed = cycle
+            cycle.transport = cast(asyncio.Transport, _AfterProbe(self.transport))
+            self.transport.write(_RESPONSE_START)
+        return bool(self.transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
 
     def _parse(self, data: bytes | memoryview) -> None:
         self._unset_keepalive_if_required()
@@ -207,8 +243,8 @@ class HttpConnection(HttpToolsProtocol):
             self.transport.close()
 
     def _charge_unsent(self, unsent_bytes: int) -> None:
-        """Counts the response bytes that the client has not read against the heap's budget."""
-        self._state.pools.heap_bytes += unsent_bytes - self._unsent_bytes
+        """Counts the response bytes that the client has not read."""
+        self._state.pools.unsent_bytes += unsent_bytes - self._unsent_bytes
         self._unsent_bytes = unsent_bytes
 
 
@@ -216,14 +252,29 @@ class _OneWrite:
     """Holds a response's head back until its body comes, which saves a packet and the client a wake-up."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self._head = transport, b""
+        self._transport, self._head, self._has_sent_head = transport, b"", False
         self.close, self.is_closing = transport.close, transport.is_closing
 
     def write(self, data: bytes) -> None:
-        if self._head:
+        if self._has_sent_head:
+            self._transport.write(data)
+        elif self._head:
             self._transport.writelines((self._head, data))
+            self._has_sent_head = True
         else:
             self._head = data
+
+
+class _AfterProbe:
+    """Writes a response whose first bytes have been sent ahead."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._sent = transport, _RESPONSE_START
+        self.close, self.is_closing = transport.close, transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        self._transport.write(data.removeprefix(self._sent))
+        self._sent = b""
 
 
 class BufferedReceiver(asyncio.BufferedProtocol):
@@ -239,6 +290,9 @@ class BufferedReceiver(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()
         self._connection.connection_lost(exc)
+
+    def eof_received(self) -> bool:
+        return self._connection.half_close()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._connection.buffer()

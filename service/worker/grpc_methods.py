@@ -5,7 +5,6 @@ from typing import Any
 
 from service.ipc.pools import MemoryLease
 from service.protocol import grpc_codec, schemas
-from service.protocol.errors import RequestError
 from service.worker import operations
 from service.worker.inference import InferenceRequest
 from service.worker.operations import Document
@@ -37,11 +36,11 @@ async def server_live(state: WorkerState, message: Any) -> Document:
 
 
 async def server_ready(state: WorkerState, message: Any) -> Document:
-    return {"ready": _is_ready(state, None, None)}
+    return {"ready": operations.is_ready(state)}
 
 
 async def model_ready(state: WorkerState, message: Any) -> Document:
-    return {"ready": _is_ready(state, message.name, message.version or None)}
+    return {"ready": operations.is_ready(state, message.name, message.version or None)}
 
 
 async def server_metadata(state: WorkerState, message: Any) -> Document:
@@ -92,14 +91,6 @@ async def system_shared_memory_unregister(state: WorkerState, message: Any) -> N
 
 async def cuda_shared_memory_unregister(state: WorkerState, message: Any) -> None:
     """Does nothing. There are no CUDA regions, but Triton's clients clear both kinds together."""
-
-
-def _is_ready(state: WorkerState, model: str | None, version: str | None) -> bool:
-    try:
-        operations.require_ready(state, model, version)
-    except RequestError:
-        return False
-    return True
 
 
 # Every method but inference, by its RPC's name.

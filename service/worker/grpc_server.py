@@ -14,13 +14,12 @@ from tritonclient.grpc import service_pb2
 from gpu.errors import InputError
 from service.config.logs import request_id
 from service.protocol.errors import RequestError, client_too_slow, server_failed
-from service.worker import grpc_methods
+from service.worker import grpc_health, grpc_methods
 from service.worker.middleware import RequestContext
 from service.worker.state import WorkerState
 
 log = logging.getLogger(__name__)
 
-_SERVICE = "inference.GRPCInferenceService"
 _OPEN_METHODS = ("ServerLive", "ServerReady")
 _MAX_CALLS = 2048
 # A stream reads no further while this many of its answers are outstanding.
@@ -38,7 +37,7 @@ _CODES = {
 
 async def start(state: WorkerState, address: str) -> Any:
     """Starts a gRPC server on the address that all workers share, and returns it."""
-    settings, credentials = state.settings, state.credentials
+    settings = state.settings
     timeout_ms = min(round(1e3 * settings.client_timeout), 2**31 - 1)
     options = {
         "grpc.so_reuseport": 1,
@@ -58,17 +57,36 @@ async def start(state: WorkerState, address: str) -> Any:
     }
     handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(partial(_stream, state))
     server = grpc.aio.server(
-        handlers=[grpc.method_handlers_generic_handler(_SERVICE, handlers)],
+        handlers=[
+            grpc.method_handlers_generic_handler(grpc_health.INFERENCE_SERVICE, handlers),
+            grpc_health.handler(state),
+        ],
         options=list(options.items()),
         maximum_concurrent_rpcs=_MAX_CALLS,
     )
-    if credentials.certificate:
-        pair = credentials.private_key, credentials.certificate
-        server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+    if state.credentials.certificate:
+        server.add_secure_port(address, _tls_credentials(state))
     else:
         server.add_insecure_port(address)
     await server.start()
     return server
+
+
+def _tls_credentials(state: WorkerState) -> Any:
+    """gRPC's credentials, which take up the worker's current certificate at the next handshake."""
+    in_use = state.credentials
+
+    def configuration() -> Any:
+        return grpc.ssl_server_certificate_configuration([(in_use.private_key, in_use.certificate)])
+
+    def if_changed() -> Any:
+        nonlocal in_use
+        if in_use is state.credentials:
+            return None
+        in_use = state.credentials
+        return configuration()
+
+    return grpc.dynamic_ssl_server_credentials(configuration(), if_changed)
 
 
 async def _unary(state: WorkerState, name: str, messages: object, context: Any) -> bytes:

@@ -23,7 +23,8 @@ class HttpServer:
     """Serves the connections that are passed to a worker, up to a limit."""
 
     def __init__(self, state: WorkerState) -> None:
-        self._state, self._shared, self._tls = state, ServerState(), state.credentials.tls_context()
+        self._state, self._shared = state, ServerState()
+        self.load_certificate()
         self._config = Config(
             create_app(state), http="httptools", ws="none", lifespan="off", log_config=None, access_log=False,
             proxy_headers=False, timeout_keep_alive=KEEP_ALIVE_SECONDS,
@@ -31,6 +32,10 @@ class HttpServer:
         self._config.load()
         self._connections = cast(Collection[HttpConnection], self._shared.connections)
         self._count = 0
+
+    def load_certificate(self) -> None:
+        """Uses the worker's current certificate for new connections."""
+        self._tls = self._state.credentials.tls_context()
 
     @property
     def is_flushed(self) -> bool:

@@ -69,7 +69,6 @@ class InferenceRequest:
         self._is_alone = not others
         if others >= max_queue:
             raise unavailable(f"{max_queue} requests are waiting already (--max-queue)")
-        state.pools.require_room(self._lease)
         return model
 
     def admit(self) -> ServedModel:

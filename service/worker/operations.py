@@ -32,6 +32,14 @@ def require_ready(state: WorkerState, model: str | None = None, version: str | N
         raise unavailable("the engine is loading its models")
 
 
+def is_ready(state: WorkerState, model: str | None = None, version: str | None = None) -> bool:
+    try:
+        require_ready(state, model, version)
+    except RequestError:
+        return False
+    return True
+
+
 def server_metadata(state: WorkerState) -> Document:
     switches = {
         "model_repository": state.settings.model_control,

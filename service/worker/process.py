@@ -12,6 +12,7 @@ from typing import Any
 
 import uvloop
 
+from service.config.credentials import Credentials
 from service.config.logs import configure_logging
 from service.ipc.channel import Channel, RpcChannel
 from service.ipc.children import ChildSockets, SocketPasser
@@ -48,12 +49,17 @@ class _Worker:
         # Exit without cleanup, which would wait for any thread that decodes for a client who has gone.
         os._exit(0)
 
-    async def _handle(self, message: StartWorker | ServerView | WaitUntilUnused | Drain) -> None:
+    async def _handle(
+        self, message: StartWorker | ServerView | Credentials | WaitUntilUnused | Drain
+    ) -> None:
         match message:
             case StartWorker():
                 await self._start(message)
             case ServerView():
                 self._set_view(message)
+            case Credentials():
+                self._state.credentials = message
+                self._http.load_certificate()
             case WaitUntilUnused(serials):
                 await self._state.dispatcher.wait_until_unused(serials)
             case Drain():

@@ -6,7 +6,8 @@ from fastapi import APIRouter, Depends, Request
 
 from service.protocol import schemas
 from service.worker import operations
-from service.worker.body import read_document, refuse_other_sites
+from service.worker.body import read_document
+from service.worker.cross_site import refuse_other_sites
 from service.worker.state import state_of
 
 router = APIRouter(dependencies=[Depends(refuse_other_sites)])
