@@ -37,10 +37,10 @@ _EXPLAINED = {
     "operating.md#keys-and-tls": ["api_key_file", "tls_cert", "tls_key"],
     "operating.md#logs": ["log_format", "access_log"],
     "operating.md#limits": [
-        *("max_queue", "max_body_size", "max_output_size", "max_request_rows", "max_classes", "client_timeout"),
-        *("max_image_pixels", "max_resized_pixels", "max_image_side", "image_memory"),
+        "max_queue", "max_body_size", "max_output_size", "max_request_rows", "max_classes", "client_timeout",
+        "max_image_pixels", "max_resized_pixels", "max_image_side", "image_memory",
     ],
-}
+}  # fmt: skip
 
 
 def operators():

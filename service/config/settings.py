@@ -165,7 +165,7 @@ class Settings(RunSettings):
     max_output_size: Size = Field(
         "512MiB",  # type: ignore[assignment]
         gt=0,
-        description="Largest outputs of one request, as tensors or as JSON. It sizes the memory for responses.",
+        description="Largest outputs of one request, as tensors or JSON. It sizes the memory for responses.",
     )
     max_request_rows: int = Field(
         1 << 20, ge=1, description="Maximum rows in one request, which is split into batches."

@@ -1,6 +1,8 @@
 """Models from the Hugging Face hub: `hf:OWNER/REPO[/FILE.onnx][@REVISION]`."""
 
+import logging
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -8,6 +10,8 @@ from gpu.errors import ModelError
 from gpu.graph.onnx_file import external_files, read_structure
 from service.config.text_files import read_json_object
 from service.models.resnet import WEIGHTS_FILE, is_resnet
+
+log = logging.getLogger(__name__)
 
 _REFERENCE = re.compile(r"hf:([\w.-]+/([\w.-]+))(?:/([^@]+\.onnx))?(?:@(.+))?")
 _SIDE_FILES = ("config.json", "preprocessor_config.json", "labels.txt")
@@ -30,21 +34,21 @@ class HubReference:
         return cls(*match.groups())
 
 
-def download(reference: HubReference) -> tuple[Path, Path]:
+def download(reference: HubReference) -> tuple[Path, Sequence[Path]]:
     """Downloads a model, or finds it in the cache when offline. Returns the ONNX file or the ResNet's folder,
-    and the folder of its side files."""
+    and the folders of its side files: its own, then the repository's root."""
     side_files = {name: _fetch(reference, name) for name in _SIDE_FILES}
     config = side_files["config.json"]
     buildable = not reference.file and config and is_resnet(read_json_object(config))
     if buildable and (weights := _fetch(reference, WEIGHTS_FILE)):
-        return weights.parent, weights.parent
+        return weights.parent, [weights.parent]
     for name in [reference.file] if reference.file else _USUAL_FILES:
         if path := _fetch(reference, name):
             folder = PurePosixPath(name).parent
-            for data in external_files(read_structure(path)):
-                _fetch(reference, str(folder / data))
-            beside = [_fetch(reference, str(folder / side)) for side in _SIDE_FILES] if folder.parts else []
-            return path, path.parent if any(beside) else path.parents[len(folder.parts)]
+            beside = _SIDE_FILES if folder.parts else ()
+            for other in (*external_files(read_structure(path)), *beside):
+                _fetch(reference, str(folder / other))
+            return path, [path.parent, path.parents[len(folder.parts)]]
     wanted = reference.file or f"ResNet in {WEIGHTS_FILE}, and no {' or '.join(_USUAL_FILES)}"
     raise ModelError(
         f"hf:{reference.repo} has no {wanted}, or the hub cannot be reached and it is not cached; "
@@ -58,6 +62,13 @@ def _fetch(reference: HubReference, name: str) -> Path | None:
 
     try:
         return Path(hf_hub_download(reference.repo, name, revision=reference.revision))
+    except errors.LocalEntryNotFoundError as error:
+        if _counts_as_absent(reference, name, cause := error.__cause__):
+            return None
+        raise ModelError(
+            f"cannot download {name} of hf:{reference.repo}, and it is not cached: "
+            f"{' '.join(str(cause).split())}; try again, or set HF_HUB_OFFLINE=1 to use the cache alone"
+        ) from error
     except errors.EntryNotFoundError:
         return None
     except errors.RevisionNotFoundError as error:
@@ -66,3 +77,27 @@ def _fetch(reference: HubReference, name: str) -> Path | None:
         raise ModelError(f"hf:{reference.repo} does not exist, or needs a token in HF_TOKEN") from error
     except Exception as error:  # the client lets its HTTP library's errors through
         raise ModelError(f"cannot download {name} of hf:{reference.repo}: {error}") from error
+
+
+def _counts_as_absent(reference: HubReference, name: str, cause: BaseException | None) -> bool:
+    """Whether a file that is not cached, and that the hub did not give, is taken not to exist. That needs a
+    404, now or in the cache, or else a machine that is offline, where the cache is all there is."""
+    import huggingface_hub as hub
+
+    if cause is None or isinstance(cause, hub.errors.OfflineModeIsEnabled):
+        return True
+    # The cache gives a marker for a 404 that it has seen.
+    if hub.try_to_load_from_cache(reference.repo, name, revision=reference.revision) is not None:
+        return True
+    if isinstance(cause, hub.errors.HfHubHTTPError):
+        return cause.response.status_code == 404
+    try:
+        hub.get_hf_file_metadata(
+            hub.hf_hub_url(reference.repo, ".gitattributes", revision=reference.revision)
+        )
+    except hub.errors.HfHubHTTPError:
+        return False
+    except Exception:  # as above
+        log.warning("The hub cannot be reached, so hf:%s goes without any %s.", reference.repo, name)
+        return True
+    return False

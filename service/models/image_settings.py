@@ -1,5 +1,7 @@
 """Reads a model's image settings from the files that transformers and timm publish beside it."""
 
+from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +14,19 @@ _PILLOW_ORDER: tuple[Resample, ...] = ("nearest", "lanczos", "bilinear", "bicubi
 _CONVNEXT_STRETCHES_FROM = 384
 
 
-def read_image_settings(folder: Path, own: ImageSettings) -> ImageSettings:
-    """Reads the image settings in a folder. Keys that `own` sets, from the config file, win over them."""
-    path = folder / "preprocessor_config.json"
+def read_image_settings(folders: Sequence[Path], own: ImageSettings) -> ImageSettings:
+    """Reads the image settings from the first of the folders that has any. Keys that `own` sets, from the
+    config file, win over them."""
+    found: dict[str, Any] = {}
     try:
-        if processor := read_json_object(path):
-            found = _from_transformers(processor)
-        else:
-            path = folder / "config.json"
-            found = _from_timm(read_json_object(path).get("pretrained_cfg") or {})
+        for name, folder in product(("preprocessor_config.json", "config.json"), folders):
+            config = read_json_object(path := folder / name)
+            if name == "config.json":
+                found = _from_timm(config.get("pretrained_cfg") or {})
+            elif config:
+                found = _from_transformers(config)
+            if found:
+                break
         return ImageSettings.model_validate(found | own.model_dump(exclude_unset=True))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise UserError(

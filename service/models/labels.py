@@ -1,5 +1,6 @@
 """A classifier's labels."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpu.errors import UserError
@@ -9,14 +10,22 @@ from service.config.text_files import read_json_object, read_text
 _IMAGENET = Path(__file__).with_name("imagenet_labels.txt")
 
 
-def read_labels(folder: Path, own: Path | list[str] | None) -> dict[int, str]:
-    """Reads the labels by class index. `own`, from the config file, wins over labels.txt, and that over
-    config.json."""
+def read_labels(folders: Sequence[Path], own: Path | list[str] | None) -> dict[int, str]:
+    """Reads the labels that are listed in the order of the classes. `own`, from the config file, wins over a
+    labels.txt in the folders."""
     if isinstance(own, list):
         return dict(enumerate(own))
-    if own or (folder / "labels.txt").exists():
-        return _read_lines(own or folder / "labels.txt")
-    path = folder / "config.json"
+    files = (folder / "labels.txt" for folder in folders)
+    return read_label_file(path) if (path := own or next(filter(Path.exists, files), None)) else {}
+
+
+def read_numbered_labels(folders: Sequence[Path]) -> dict[int, str]:
+    """Reads the labels from the first config.json that has any. Each is at its own index, so some classes may
+    have none."""
+    return next(filter(None, (_from_config(folder / "config.json") for folder in folders)), {})
+
+
+def _from_config(path: Path) -> dict[int, str]:
     config = read_json_object(path)
     try:
         if names := config.get("id2label") or config.get("label_names"):
@@ -26,10 +35,12 @@ def read_labels(folder: Path, own: Path | list[str] | None) -> dict[int, str]:
         tag = (config.get("pretrained_cfg") or {}).get("tag") or ""
     except (AttributeError, TypeError, ValueError) as error:
         raise UserError(f"the labels in {path} must map class numbers to names") from error
-    return _read_lines(_IMAGENET) if str(tag).endswith("in1k") and config.get("num_classes") == 1000 else {}
+    return (
+        read_label_file(_IMAGENET) if str(tag).endswith("in1k") and config.get("num_classes") == 1000 else {}
+    )
 
 
-def _read_lines(path: Path) -> dict[int, str]:
+def read_label_file(path: Path) -> dict[int, str]:
     """Reads one label from each line. A blank line is a class without a name, and keeps its index."""
     if not (text := read_text(path).rstrip()):
         raise UserError(f"{path} is empty; give one label on each line")

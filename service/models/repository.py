@@ -6,12 +6,14 @@ from pathlib import Path
 
 from gpu.errors import ModelError, UserError
 from service.models.resnet import WEIGHTS_FILE
-from service.models.triton_config import FILE_NAME, TritonConfig
+from service.models.triton_config import FILE_NAME, TritonConfig, UnsupportedConfigError
 
 
 def versions_in(folder: Path) -> list[int]:
-    """Lists a model's versions: as in Triton, the folders named by a number with no leading zero."""
-    return sorted(int(path.name) for path in _folders(folder) if re.fullmatch(r"[1-9][0-9]{0,17}", path.name))
+    """Lists a model's versions: as in Triton, the folders named by a number with no zero in front of it."""
+    return sorted(
+        int(path.name) for path in _folders(folder) if re.fullmatch(r"0|[1-9][0-9]{0,17}", path.name)
+    )
 
 
 def is_model_folder(path: Path) -> bool:
@@ -48,6 +50,8 @@ def served_versions(folder: Path, config: TritonConfig) -> dict[str, Path]:
     """Maps each version to serve to its ONNX file, or else to its folder of ResNet safetensors."""
     if config.other_backend:
         raise ModelError(f"{folder.name} is for Triton's {config.other_backend}, and convserve runs ONNX")
+    if config.unsupported:
+        raise UnsupportedConfigError(f"its {FILE_NAME} has {'; '.join(config.unsupported)}")
     found = {}
     for version in config.versions(versions_in(folder)):
         path = folder / str(version) / config.model_file

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx
@@ -13,12 +13,15 @@ from gpu.graph.onnx_file import read_model
 from service.config.image import ImageSettings
 from service.config.settings import ModelSettings, Settings
 from service.config.text_files import read_json_object
+from service.models.fingerprints import Fingerprint, require_unchanged, take_fingerprints
 from service.models.hub import HubReference, download
 from service.models.image_settings import read_image_settings
-from service.models.labels import read_labels
+from service.models.labels import read_label_file, read_labels, read_numbered_labels
+from service.models.optional_inputs import read_defaults, remove_defaults
 from service.models.repository import is_model_folder, is_repository, model_folders, served_versions
 from service.models.resnet import WEIGHTS_FILE, build_resnet, is_resnet
-from service.models.triton_config import FILE_NAME, read_triton_config
+from service.models.triton_config import FILE_NAME, UnsupportedConfigError, read_triton_config
+from service.protocol.interface import InterfaceConfig
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +32,11 @@ _RESNET_SIZE = (224, 224)
 @dataclass(frozen=True)
 class ModelSource:
     """One version of a model, with its files and settings. `path` is an ONNX file, or a folder of ResNet
-    safetensors. A model from a repository is `versioned`, and its config.pbtxt may have `ignored_fields`."""
+    safetensors. A model from a repository is `versioned`, and its config.pbtxt may have `ignored_fields`.
+
+    `labels` are a list, which must have one for each class. `numbered_labels`, and the `output_labels` of
+    each output, may leave classes out.
+    """
 
     name: str
     path: Path
@@ -39,20 +46,47 @@ class ModelSource:
     version: str = "1"
     versioned: bool = False
     ignored_fields: tuple[str, ...] = ()
+    numbered_labels: Mapping[int, str] = field(default_factory=dict)
+    output_labels: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    interface: InterfaceConfig = field(default_factory=InterfaceConfig)
+    fingerprints: tuple[Fingerprint, ...] = ()
 
     @property
     def title(self) -> str:
         """Its name in messages, with the version if it is from a repository."""
         return f"{self.name}/{self.version}" if self.versioned else self.name
 
+    def labels_of(self, outputs: Sequence[str]) -> dict[str, Mapping[int, str]]:
+        """The labels of each of the model's outputs. A lone output takes a label file under any name."""
+        common = self.labels or self.numbered_labels
+        if len(outputs) == 1:
+            common = next(iter(self.output_labels.values()), common)
+        return {name: self.output_labels.get(name, common) for name in outputs}
+
+    def fingerprinted(self) -> "ModelSource":
+        """This source, bound to what its files hold now."""
+        return replace(self, fingerprints=take_fingerprints(self.path))
+
     def read(self) -> onnx.ModelProto:
+        """Reads the model. Raises ModelError if it is fingerprinted and its files have changed."""
         if self.path.is_dir():
-            return build_resnet(self.path, self.image.size or _RESNET_SIZE)
-        return read_model(self.path)
+            model = build_resnet(self.path, self.image.size or _RESNET_SIZE)
+        else:
+            model = read_model(self.path)
+        require_unchanged(self.fingerprints)
+        remove_defaults(model, self.interface.defaults)
+        return model
 
 
-def resolve_models(arguments: Sequence[str], settings: Settings) -> list[ModelSource]:
-    """Resolves the MODEL arguments. With none, it takes the config file's models, or else the default one."""
+def resolve_models(
+    arguments: Sequence[str], settings: Settings, unsupported: dict[str, str] | None = None
+) -> list[ModelSource]:
+    """Resolves the MODEL arguments. With none, it takes the config file's models, or else the default one.
+
+    A model whose config.pbtxt asks for what convserve lacks is left out, unless that leaves nothing to serve.
+    The reason goes into `unsupported`.
+    """
+    unsupported = {} if unsupported is None else unsupported
     configured = {name: model.source for name, model in settings.models.items() if model.source}
     folders = model_folders(repositories := repositories_among(arguments))
     others = [text for text in arguments if _absolute(text) not in repositories]
@@ -60,10 +94,21 @@ def resolve_models(arguments: Sequence[str], settings: Settings) -> list[ModelSo
     if not arguments:
         named = list(configured.items()) or [_split(DEFAULT_MODEL)]
     _check_names([*(name for name, _ in named), *folders], settings)
-    named += [(name, str(folder)) for name, folder in _to_load(folders, settings).items()]
+    named += [(name, str(folder)) for name, folder in _to_load(folders, settings, unsupported).items()]
     if not named and not settings.model_control:
         raise UserError(f"{arguments[0]} has no model; put one at NAME/1/model.onnx in it")
-    return [source for name, where in named for source in _resolve(name, where, settings)]
+    sources, reasons = [], []
+    for name, where in named:
+        try:
+            sources += _resolve(name, where, settings)
+        except UnsupportedConfigError as error:
+            unsupported[name] = str(error)
+            reasons.append(f"{name} cannot be served: {error}")
+    if not sources and not settings.model_control:
+        raise ModelError(reasons[0])
+    for reason in reasons:
+        log.warning("%s.", reason)
+    return sources
 
 
 def resolve_one(argument: str, settings: Settings, command: str) -> ModelSource:
@@ -87,18 +132,36 @@ def resolve_versions(name: str, folder: Path, settings: Settings) -> list[ModelS
     config, sources = read_triton_config(folder), []
     own = settings.for_model(name, config.settings)
     for version, where in served_versions(folder, config).items():
-        path, places = _local(where)[0], (folder / version, folder)
-        image = read_image_settings(_first_with(places, "preprocessor_config.json", "config.json"), own.image)
-        labels = read_labels(_first_with(places, "labels.txt"), own.labels)
-        sources.append(ModelSource(name, path, own, image, labels, version, True, config.ignored))
-    if config.ignored:
-        log.info("%s: these fields of %s are ignored: %s.", name, FILE_NAME, ", ".join(config.ignored))
+        path = _local(where)[0]
+        source = _with_side_files(name, path, own, (folder / version, folder), config.interface)
+        interface, ignored = config.interface, config.ignored
+        if optional := {x.name for x in interface.inputs if x.optional}:
+            interface = replace(interface, defaults=read_defaults(source.read(), optional))
+            ignored += ("input.optional",) * (optional != interface.defaults.keys())
+        sources.append(
+            replace(source, version=version, versioned=True, ignored_fields=ignored, interface=interface)
+        )
+    if all_ignored := dict.fromkeys(each for source in sources for each in source.ignored_fields):
+        log.info("%s: these fields of %s are ignored: %s.", name, FILE_NAME, ", ".join(all_ignored))
+    if parameters := ", ".join(config.interface.parameters):
+        log.info("%s: these parameters are given to clients, and change nothing else: %s.", name, parameters)
     return sources
 
 
-def _first_with(folders: Sequence[Path], *files: str) -> Path:
-    """Finds the first folder that has one of the files, tried in order. It defaults to the first folder."""
-    return next((f for name in files for f in folders if (f / name).exists()), folders[0])
+def _with_side_files(
+    name: str, path: Path, own: ModelSettings, folders: Sequence[Path], interface: InterfaceConfig
+) -> ModelSource:
+    """A source with the labels and image settings that the folders have. Label files that the `interface`
+    names are in the last one."""
+    source = ModelSource(name, path, own, read_image_settings(folders, own.image), {})
+    files = {y.name: folders[-1] / y.label_filename for y in interface.outputs if y.label_filename}
+    if files and own.labels is None:
+        return replace(
+            source, output_labels={output: read_label_file(file) for output, file in files.items()}
+        )
+    if (labels := read_labels(folders, own.labels)) or own.labels is not None:
+        return replace(source, labels=labels)
+    return replace(source, numbered_labels=read_numbered_labels(folders))
 
 
 def _check_names(names: Sequence[str], settings: Settings) -> None:
@@ -112,8 +175,9 @@ def _check_names(names: Sequence[str], settings: Settings) -> None:
             log.warning("The config file has settings for %r, but the models are %s.", name, ", ".join(names))
 
 
-def _to_load(folders: Mapping[str, Path], settings: Settings) -> dict[str, Path]:
-    """Picks the folders that --load-model names, or else all but those for Triton's other backends."""
+def _to_load(folders: Mapping[str, Path], settings: Settings, unsupported: dict[str, str]) -> dict[str, Path]:
+    """Picks the folders that --load-model names, or else all but those for Triton's other backends, which go
+    into `unsupported`."""
     for name in settings.load_model:
         if name not in folders:
             raise UserError(f"--load-model names {name!r}, but the repositories have {list(folders)}")
@@ -121,6 +185,7 @@ def _to_load(folders: Mapping[str, Path], settings: Settings) -> dict[str, Path]
     for name, folder in () if settings.load_model else folders.items():
         if backend := read_triton_config(folder).other_backend:
             log.warning("Leaving out %s, which is for Triton's %s.", name, backend)
+            unsupported[name] = f"it is for Triton's {backend}, and convserve runs ONNX"
             del wanted[name]
     return wanted
 
@@ -143,7 +208,7 @@ def _split(argument: str) -> tuple[str, str]:
 def _resolve(name: str, where: str, settings: Settings) -> list[ModelSource]:
     if where.startswith("hf:"):
         log.info("Fetching %s", where)
-        path, folder = download(HubReference.parse(where))
+        path, places = download(HubReference.parse(where))
     elif is_model_folder(local := _absolute(where)) and not any(local.glob("*.onnx")):
         return resolve_versions(name, local, settings)
     elif folders := model_folders([local] if is_repository(local) else []):
@@ -152,10 +217,8 @@ def _resolve(name: str, where: str, settings: Settings) -> list[ModelSource]:
         return resolve_versions(name, folders[name], settings)
     else:
         path, folder = _local(local)
-    own = settings.for_model(name)
-    return [
-        ModelSource(name, path, own, read_image_settings(folder, own.image), read_labels(folder, own.labels))
-    ]
+        places = [folder]
+    return [_with_side_files(name, path, settings.for_model(name), places, InterfaceConfig())]
 
 
 def _local(path: Path) -> tuple[Path, Path]:

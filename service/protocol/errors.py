@@ -36,3 +36,8 @@ def server_failed() -> RequestError:
 def unavailable(cause: str, outcome: Outcome = "rejected") -> RequestError:
     """Makes a 503 that tells the client to retry."""
     return RequestError(503, f"{cause}; try again shortly", outcome)
+
+
+def over_limit(what: str, limit: str, flag: str, advice: str) -> RequestError:
+    """Makes a 413 that names a limit and its flag."""
+    return RequestError(413, f"{what}, over the limit of {limit} ({flag}); {advice}")

@@ -1,19 +1,25 @@
 """Parses and writes gRPC inference messages, using the message classes that tritonclient ships."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tritonclient.grpc import service_pb2
 
 from gpu.errors import InputError
-from gpu.graph.onnx_file import Signature
 from gpu.graph.tensors import Array
+from service.protocol.interface import ModelInterface
+from service.protocol.json_data import ChunkedData
 from service.protocol.requests import ParsedRequest, Regions, check_request, validated
+from service.protocol.schemas import MAX_TENSORS
 from service.protocol.tensors import DATATYPES, name_of, to_bytes
 
+_CHUNK_ELEMENTS = 1 << 15
 
-def parse_request(message: Any, signature: Signature, regions: Regions) -> ParsedRequest:
+
+def parse_request(message: Any, interface: ModelInterface, regions: Regions) -> ParsedRequest:
     """Parses a ModelInferRequest, and checks it against the model's signature."""
+    if max(len(message.inputs), len(message.outputs)) > MAX_TENSORS:
+        raise InputError(f"a request has at most {MAX_TENSORS} inputs and as many outputs; list each once")
     inputs = [
         {
             "name": x.name,
@@ -31,7 +37,7 @@ def parse_request(message: Any, signature: Signature, regions: Regions) -> Parse
     if len(raw) != sum(is_raw):
         raise InputError("raw_input_contents needs one entry for each input that is not in shared memory")
     blobs = (memoryview(blob) for blob in raw)
-    return check_request(request, [next(blobs) if each else None for each in is_raw], signature, regions)
+    return check_request(request, [next(blobs) if each else None for each in is_raw], interface, regions)
 
 
 def write_response(model: str, version: str, parsed: ParsedRequest, results: Mapping[str, Array]) -> Any:
@@ -49,12 +55,19 @@ def _values(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, parameter in parameters.items() for _, value in parameter.ListFields()}
 
 
-def _contents(tensor: Any) -> list[Any] | None:
-    """Reads a tensor's typed `contents` as a flat list, as JSON would have it."""
+def _contents(tensor: Any) -> ChunkedData | None:
+    """Reads a tensor's typed `contents` as flat data, as JSON would have it."""
     if not tensor.HasField("contents"):
         return None
-    try:
-        fields = tensor.contents.ListFields()
-        return [v.decode() if isinstance(v, bytes) else v for _, values in fields for v in values]
-    except UnicodeDecodeError:
-        raise InputError(f"input {tensor.name[:100]!r}: its strings must be UTF-8") from None
+    lists = [values for _, values in tensor.contents.ListFields()]
+
+    def chunks() -> Iterator[list[Any]]:
+        for values in lists:
+            for start in range(0, len(values), _CHUNK_ELEMENTS):
+                chunk = values[start : start + _CHUNK_ELEMENTS]
+                try:
+                    yield [text.decode() for text in chunk] if isinstance(chunk[0], bytes) else chunk
+                except UnicodeDecodeError:
+                    raise InputError("its strings must be UTF-8") from None
+
+    return ChunkedData([sum(map(len, lists))], chunks())

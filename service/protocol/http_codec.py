@@ -3,20 +3,32 @@
 import codecs
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
-from starlette.responses import Response
 
 from gpu.errors import InputError
-from gpu.graph.onnx_file import DYNAMIC, Signature
+from gpu.graph.onnx_file import DYNAMIC
 from gpu.graph.tensors import Array
+from service.protocol import large_json
+from service.protocol.interface import ModelInterface
 from service.protocol.requests import OutputOptions, ParsedRequest, Regions, check_request, validated
 from service.protocol.schemas import RequestInput
 from service.protocol.tensors import DATATYPES, STRINGS, from_bytes, name_of, to_bytes
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
+# Reading this much JSON takes a millisecond or two: too long for the event loop.
+LARGE_JSON_BYTES = 100_000
+# An output with more elements is written in chunks of so many, since a call to orjson holds the GIL.
+_CHUNK_ELEMENTS = 1 << 15
+
+
+class ResponseBody(NamedTuple):
+    """A response in parts, which may be views of the outputs. `json_bytes` is None if all of it is JSON."""
+
+    parts: list[bytes | memoryview]
+    json_bytes: int | None = None
 
 
 def json_length(header_length: str | None, body_bytes: int) -> int:
@@ -31,19 +43,22 @@ def json_length(header_length: str | None, body_bytes: int) -> int:
 
 
 def parse_request(
-    body: memoryview, header_length: str | None, signature: Signature, regions: Regions
+    body: memoryview, header_length: str | None, interface: ModelInterface, regions: Regions
 ) -> ParsedRequest:
     """Parses a body, and checks it against the model's signature. Binary tensors are not copied."""
     if (json_bytes := json_length(header_length, len(body))) == 0 and header_length is not None:
-        return _parse_raw(body, signature)
+        return _parse_raw(body, interface)
     request = validated(_parse_json(body[:json_bytes]))
-    return check_request(request, list(_blobs(request.inputs, body[json_bytes:])), signature, regions)
+    return check_request(request, list(_blobs(request.inputs, body[json_bytes:])), interface, regions)
 
 
-def write_response(model: str, version: str, parsed: ParsedRequest, results: Mapping[str, Array]) -> Response:
-    """Builds the response, with each output in JSON or binary as it was asked for."""
+def write_response(
+    model: str, version: str, parsed: ParsedRequest, results: Mapping[str, Array]
+) -> ResponseBody:
+    """Writes the response, with each output in JSON or binary as it was asked for."""
     outputs: list[dict[str, Any]] = []
     buffers: list[memoryview] = []
+    chunked: dict[int, list[bytes]] = {}
     for name, options in parsed.outputs.items():
         array = results[name]
         outputs.append({"name": name, "datatype": DATATYPES[name_of(array.dtype)], "shape": array.shape})
@@ -53,21 +68,44 @@ def write_response(model: str, version: str, parsed: ParsedRequest, results: Map
         if options.binary:
             buffers.append(to_bytes(array))
             outputs[-1]["parameters"] = {"binary_data_size": len(buffers[-1])}
+        elif array.size > _CHUNK_ELEMENTS:
+            chunked[len(outputs) - 1] = list(_json_chunks(name, array))
         else:
             outputs[-1]["data"] = _json_values(name, array)
     document = {"model_name": model, "model_version": version}
     document |= {} if parsed.id is None else {"id": parsed.id}
-    header = orjson.dumps({**document, "outputs": outputs}, option=orjson.OPT_SERIALIZE_NUMPY)
-    if not buffers:
-        return Response(header, media_type="application/json")
-    return Response(
-        b"".join([header, *buffers]), 200, {HEADER_LENGTH: str(len(header))}, "application/octet-stream"
+    header = (
+        list(_spliced(document, outputs, chunked)) if chunked else [_dumps({**document, "outputs": outputs})]
     )
+    return ResponseBody([*header, *buffers], sum(map(len, header)) if buffers else None)
+
+
+def _dumps(value: object) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _json_chunks(name: str, array: Array) -> Iterator[bytes]:
+    """Yields the text between the brackets of an output's data."""
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, _CHUNK_ELEMENTS):
+        yield b"," * bool(start) + _dumps(_json_values(name, flat[start : start + _CHUNK_ELEMENTS]))[1:-1]
+
+
+def _spliced(
+    document: Mapping[str, str], outputs: Sequence[object], chunked: Mapping[int, list[bytes]]
+) -> Iterator[bytes]:
+    """Yields the response's JSON, with the data of the `chunked` outputs as their last key."""
+    yield _dumps(document)[:-1] + b',"outputs":['
+    for index, output in enumerate(outputs):
+        text = b"," * bool(index) + _dumps(output)
+        yield from (text[:-1] + b',"data":[', *chunked[index], b"]}") if index in chunked else (text,)
+    yield b"]}"
 
 
 def _parse_json(text: memoryview) -> object:
     try:
-        return orjson.loads(text[3:] if bytes(text[:3]) == codecs.BOM_UTF8 else text)
+        text = text[3:] if bytes(text[:3]) == codecs.BOM_UTF8 else text
+        return large_json.parse(text) if len(text) > LARGE_JSON_BYTES else orjson.loads(text)
     except orjson.JSONDecodeError as error:
         raise InputError(
             f"the body is not valid JSON in UTF-8: {error}. "
@@ -75,17 +113,27 @@ def _parse_json(text: memoryview) -> object:
         ) from None
 
 
-def _parse_raw(data: memoryview, signature: Signature) -> ParsedRequest:
-    """Parses a body with no JSON as the one input's bytes. Its length gives the one dynamic axis."""
-    spec = signature.inputs[0] if len(signature.inputs) == 1 else None
-    if spec is None or spec.dims is None or spec.dims.count(DYNAMIC) > 1 or spec.dtype == STRINGS:
+def _parse_raw(data: memoryview, interface: ModelInterface) -> ParsedRequest:
+    """Parses a body with no JSON as the one input's bytes. Its length gives the one dynamic axis. As in
+    Triton, a batch axis beside that one has one row."""
+    defaults = interface.config.defaults
+    spec, *others = [x for x in interface.shown.inputs if x.name not in defaults] or [None]
+    dims = spec.dims if spec and not others and spec.dtype != STRINGS else None
+    if spec and (reshape := interface.input_reshapes.get(spec.name)) and dims is not None:
+        dims = reshape.file
+    if dims and dims[0] == DYNAMIC and DYNAMIC in dims[1:]:
+        dims = (1, *dims[1:])
+    if spec is None or dims is None or dims.count(DYNAMIC) > 1 or 0 in dims:
         raise InputError(
-            "a body without JSON needs a model with one numeric input and one dynamic axis at most"
+            "a body without JSON needs a model with one numeric input, and one dynamic axis at most "
+            "beside the batch"
         )
-    length = len(data) // (abs(math.prod(spec.dims)) * np.dtype(spec.dtype).itemsize)
-    shape = tuple(max(1, length) if size == DYNAMIC else size for size in spec.dims)
-    outputs = {output.name: OutputOptions(binary=True) for output in signature.outputs}
-    return ParsedRequest({spec.name: from_bytes(data, spec.dtype, shape)}, outputs)
+    length = len(data) // (abs(math.prod(dims)) * np.dtype(spec.dtype).itemsize)
+    shape = tuple(max(1, length) if size == DYNAMIC else size for size in dims)
+    outputs = {output.name: OutputOptions(binary=True) for output in interface.signature.outputs}
+    return ParsedRequest(
+        {**defaults, spec.name: from_bytes(data, spec.dtype, shape)}, outputs, as_configured=True
+    )
 
 
 def _blobs(inputs: Sequence[RequestInput], binary: memoryview) -> Iterator[memoryview | None]:

@@ -1,6 +1,8 @@
 """Converts a tensor's JSON `data` to an array. Nothing is rounded, wrapped or reordered silently."""
 
 import math
+from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -20,13 +22,43 @@ _ELEMENTS: dict[str, tuple[str, set[type]]] = {
 }
 
 
+@dataclass(frozen=True)
+class ChunkedData:
+    """Data too large to be one list of objects. `nesting` is the length of its lists at each depth, and
+    `chunks` yields its elements in flat lists."""
+
+    nesting: list[int]
+    chunks: Iterable[list[Any]]
+
+
 def from_json(data: Any, dtype: str, shape: tuple[int, ...]) -> Array:
-    """Converts a flat or nested list. Raises InputError unless it fits the type and the shape."""
-    flat, nesting = _flatten(data)
-    if len(flat) != math.prod(shape):
-        raise InputError(f"shape {list(shape)} has {math.prod(shape)} elements, but the data has {len(flat)}")
+    """Converts a flat or nested list, or ChunkedData. Raises InputError unless it fits the type and shape."""
+    if type(data) is not ChunkedData:
+        flat, nesting = _flatten(data)
+        _check_nesting(len(flat), nesting, shape)
+        return _converted(flat, dtype).reshape(shape)
+    _check_nesting(count := math.prod(data.nesting), data.nesting, shape)
+    array, start = np.empty(count, dtype), 0
+    for chunk in data.chunks:
+        array[start : start + len(chunk)] = _converted(chunk, dtype)
+        start += len(chunk)
+    if start != count:
+        raise uneven_lists()
+    return array.reshape(shape)
+
+
+def uneven_lists() -> InputError:
+    return InputError("the data's nested lists are not all of one length and depth")
+
+
+def _check_nesting(count: int, nesting: list[int], shape: tuple[int, ...]) -> None:
+    if count != math.prod(shape):
+        raise InputError(f"shape {list(shape)} has {math.prod(shape)} elements, but the data has {count}")
     if len(nesting) > 1 and not _groups(shape, nesting):
         raise InputError(f"the data is nested as {nesting}, which is not the shape {list(shape)}")
+
+
+def _converted(flat: list[Any], dtype: str) -> Array:
     kind = np.dtype(dtype).kind
     noun, allowed = _ELEMENTS[kind]
     found = set(map(type, flat))
@@ -35,9 +67,7 @@ def from_json(data: Any, dtype: str, shape: tuple[int, ...]) -> Array:
         raise InputError(f"{DATATYPES[dtype]} data must be {noun}, in a flat or evenly nested list")
     try:
         with np.errstate(over="raise"):
-            return np.array(list(map(int, flat)) if kind in "iu" and float in found else flat, dtype).reshape(
-                shape
-            )
+            return np.array(list(map(int, flat)) if kind in "iu" and float in found else flat, dtype)
     except (OverflowError, FloatingPointError):
         raise InputError(f"the data has a value outside the range of {DATATYPES[dtype]}") from None
 
@@ -47,7 +77,7 @@ def _flatten(data: Any) -> tuple[list[Any], list[int]]:
     level, nesting = [data], []
     while level and type(level[0]) is list:
         if set(map(type, level)) != {list} or len(set(map(len, level))) > 1:
-            raise InputError("the data's nested lists are not all of one length and depth")
+            raise uneven_lists()
         nesting.append(len(level[0]))
         level = level[0] if len(level) == 1 else list(chain.from_iterable(level))
     return level, nesting

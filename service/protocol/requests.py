@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from pydantic import ValidationError
 
@@ -11,12 +11,23 @@ from gpu.errors import InputError
 from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec
 from gpu.graph.tensors import Array
 from gpu.kernels.resample import JpegImage
+from service.protocol.interface import ModelInterface, Reshape, matches
 from service.protocol.json_data import from_json
 from service.protocol.schemas import InferRequest, RequestInput, RequestOutput, first_problem
-from service.protocol.tensors import DATATYPES, STRINGS, from_bytes
+from service.protocol.tensors import DATATYPES, MAX_STRINGS, STRINGS, from_bytes
 
-# Clients' shared memory by name; None where that is off.
-Regions = Mapping[str, Array] | None
+# An empty tensor needs no data, so the size of the body does not bound its other axes.
+_MAX_EMPTY_PRODUCT = 1 << 20
+
+
+class RegionLookup(Protocol):
+    """Clients' shared memory by name."""
+
+    def get(self, name: str, /) -> Array | None: ...
+
+
+# None where shared memory is off.
+Regions = RegionLookup | None
 
 
 class OutputOptions(NamedTuple):
@@ -30,12 +41,14 @@ class OutputOptions(NamedTuple):
 
 @dataclass(frozen=True)
 class ParsedRequest:
-    """An inference request that fits its model, with its inputs as arrays or as an encoded JPEG."""
+    """An inference request that fits its model, with its inputs as arrays or as an encoded JPEG. They have
+    the file's shapes. Unless it was sent in those, it is answered `as_configured`."""
 
     inputs: Mapping[str, Array | JpegImage]
     outputs: Mapping[str, OutputOptions]
     id: str | None = None
     timeout_seconds: float | None = None
+    as_configured: bool = False
 
 
 def validated(document: object) -> InferRequest:
@@ -48,49 +61,62 @@ def validated(document: object) -> InferRequest:
 
 
 def check_request(
-    request: InferRequest, blobs: Sequence[memoryview | None], signature: Signature, regions: Regions
+    request: InferRequest, blobs: Sequence[memoryview | None], interface: ModelInterface, regions: Regions
 ) -> ParsedRequest:
     """Checks a request against the model and reads its inputs. `blobs` has the bytes of each input that came
     as binary."""
+    signature, reshapes = interface.signature, interface.input_reshapes
     specs = {spec.name: spec for spec in signature.inputs}
     _check_names("input", [tensor.name for tensor in request.inputs], list(specs))
-    if missing := specs.keys() - {tensor.name for tensor in request.inputs}:
+    inputs, as_configured = dict(interface.config.defaults), True
+    if missing := specs.keys() - {tensor.name for tensor in request.inputs} - inputs.keys():
         raise InputError(f"the request lacks the inputs {sorted(missing)}")
-    inputs = {}
     for tensor, blob in zip(request.inputs, blobs, strict=True):
+        if reshape := reshapes.get(tensor.name):
+            as_configured &= matches(tuple(tensor.shape), reshape.client)
         try:
-            inputs[tensor.name] = _input(tensor, specs[tensor.name], blob, regions)
+            inputs[tensor.name] = _input(tensor, specs[tensor.name], reshape, blob, regions)
         except InputError as error:
             raise InputError(f"input {tensor.name!r}: {error}") from None
     timeout_us = _count(request.parameters, "timeout")
-    return ParsedRequest(inputs, _outputs(request, signature, regions), request.id, timeout_us / 1e6 or None)
+    outputs = _outputs(request, signature, regions)
+    return ParsedRequest(inputs, outputs, request.id, timeout_us / 1e6 or None, as_configured)
 
 
-def _input(tensor: RequestInput, spec: TensorSpec, blob: memoryview | None, regions: Regions) -> Array:
+def _input(
+    tensor: RequestInput, spec: TensorSpec, reshape: Reshape | None, blob: memoryview | None, regions: Regions
+) -> Array:
     if tensor.datatype != DATATYPES[spec.dtype]:
         raise InputError(f"its datatype is {tensor.datatype[:40]!r}; send {DATATYPES[spec.dtype]}")
     shape, buffer = tuple(tensor.shape), _region_buffer(tensor.parameters, regions)
-    _check_shape(shape, spec.dims)
+    own = reshape.to_file(shape) if reshape else None
+    _check_shape(shape if own is None else own, spec, reshape)
     if sum(source is not None for source in (tensor.data, blob, buffer)) != 1:
         raise InputError(
             "give it either data or the parameter binary_data_size, or else a shared_memory_region"
         )
-    if buffer is not None:
-        return from_bytes(buffer.data, spec.dtype, shape)
-    return from_json(tensor.data, spec.dtype, shape) if blob is None else from_bytes(blob, spec.dtype, shape)
+    blob = blob if buffer is None else buffer.data
+    array = from_json(tensor.data, spec.dtype, shape) if blob is None else from_bytes(blob, spec.dtype, shape)
+    return array if own is None else array.reshape(own)
 
 
-def _check_shape(shape: tuple[int, ...], dims: tuple[int, ...] | None) -> None:
-    if dims is not None and (
-        len(shape) != len(dims)
-        or any(want not in (DYNAMIC, size) for size, want in zip(shape, dims, strict=True))
-    ):
-        advice = ", where -1 is any size" if DYNAMIC in dims else ""
+def _check_shape(shape: tuple[int, ...], spec: TensorSpec, reshape: Reshape | None) -> None:
+    if (dims := spec.dims) is not None and not matches(shape, dims):
+        advice = f" or {list(reshape.client)}" if reshape else ""
+        advice += ", where -1 is any size" if DYNAMIC in dims else ""
         if len(shape) == len(dims) - 1 and dims[0] in (DYNAMIC, 1):
             advice += f"; with a batch axis, yours is {[1, *shape]}"
         raise InputError(f"its shape is {list(shape)}; send {list(dims)}{advice}")
-    if math.prod(size for size in shape if size) >= 2**40:
+    count = math.prod(shape)
+    if not count and math.prod(size for size in shape if size) > _MAX_EMPTY_PRODUCT:
+        raise InputError(
+            f"its shape {list(shape)} is empty, and its other axes multiply to more than the limit of "
+            f"{_MAX_EMPTY_PRODUCT:,}; send data"
+        )
+    if count >= 2**40:
         raise InputError(f"its shape {list(shape)} is more than any body can hold (--max-body-size)")
+    if count > MAX_STRINGS and spec.dtype == STRINGS:
+        raise InputError(f"it has {count:,} strings, over the limit of {MAX_STRINGS:,}; send fewer")
 
 
 def _outputs(request: InferRequest, signature: Signature, regions: Regions) -> dict[str, OutputOptions]:
@@ -142,6 +168,6 @@ def _flag(parameters: Mapping[str, Any] | None, name: str, default: bool) -> boo
 
 
 def _count(parameters: Mapping[str, Any] | None, name: str) -> int:
-    if type(value := (parameters or {}).get(name, 0)) is not int or value < 0:
+    if type(value := (parameters or {}).get(name, 0)) is not int or not 0 <= value < 2**64:
         raise InputError(f"the parameter {name} must be a whole number, from 0 up")
     return value

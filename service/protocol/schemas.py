@@ -9,11 +9,15 @@ from service.protocol.errors import RequestError
 
 T = TypeVar("T")
 Length = Annotated[int, Field(ge=0, le=2**63 - 1)]
+# Of a request's inputs, and of its outputs.
+MAX_TENSORS = 1024
+# Of a body that has no tensors, and of the part of a gRPC message that is no tensor's data.
+MAX_DOCUMENT_BYTES = 1 << 20
 
 
 class RequestInput(BaseModel):
     name: str
-    shape: list[Length] = Field(max_length=32)
+    shape: list[Length] = Field(max_length=32, fail_fast=True)
     datatype: str
     parameters: dict[str, Any] | None = None
     data: Any = Field(None, description="Flat or nested. Left out where parameters has binary_data_size.")
@@ -27,8 +31,8 @@ class RequestOutput(BaseModel):
 class InferRequest(BaseModel):
     id: str | None = None
     parameters: dict[str, Any] | None = None
-    inputs: list[RequestInput]
-    outputs: list[RequestOutput] | None = None
+    inputs: list[RequestInput] = Field(max_length=MAX_TENSORS, fail_fast=True)
+    outputs: Annotated[list[RequestOutput], Field(max_length=MAX_TENSORS, fail_fast=True)] | None = None
 
 
 class TensorMetadata(BaseModel):

@@ -11,6 +11,8 @@ from gpu.errors import InputError
 from gpu.graph.tensors import Array
 
 STRINGS = "object"
+# Each string of a tensor is an object of its own, in a worker and in an engine.
+MAX_STRINGS = 1 << 16
 DATATYPES = {
     "bool": "BOOL", "uint8": "UINT8", "uint16": "UINT16", "uint32": "UINT32", "uint64": "UINT64",
     "int8": "INT8", "int16": "INT16", "int32": "INT32", "int64": "INT64",

@@ -1,35 +1,158 @@
 """Decodes an image on the CPU, to the upright, opaque, 8-bit colours that a person would see."""
 
 import io
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
 
 import numpy as np
 import pi_heif
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, TiffImagePlugin, UnidentifiedImageError
 
 from gpu.errors import InputError
-from service.protocol.errors import RequestError
+from gpu.kernels.resample import upright_size
+from service.config.image import DEFAULT_LIMITS, ImageLimits
+from service.protocol.errors import RequestError, over_limit
+from service.tasks.preprocess import Box
 
-MAX_PIXELS = 120_000_000
 # The formats are listed, because Pillow would otherwise hand PostScript to an interpreter.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
+# The most memory that a pixel takes while it is decoded. Pillow keeps 4 bytes, and these decoders have
+# copies.
+_PIXEL_BYTES = {"WEBP": 16, "AVIF": 12, "HEIF": 9, "JPEG2000": 22, "TIFF": 8, "progressive": 10}
+# Each scan of a progressive JPEG is a pass over all its pixels. Encoders write about ten.
+_MAX_SCANS = 40
+# An image with more pixels is converted in strips of about so many, so that it is in memory only once.
+_STRIP_PIXELS = 1 << 21
+# By EXIF orientation: what makes an image upright, and whether its top is then the stored image's far end.
+_TURNS = {
+    2: (Image.Transpose.FLIP_LEFT_RIGHT, False),
+    3: (Image.Transpose.ROTATE_180, True),
+    4: (Image.Transpose.FLIP_TOP_BOTTOM, True),
+    5: (Image.Transpose.TRANSPOSE, False),
+    6: (Image.Transpose.ROTATE_270, False),
+    7: (Image.Transpose.TRANSVERSE, True),
+    8: (Image.Transpose.ROTATE_90, True),
+}
 
 pi_heif.register_heif_opener()
-Image.MAX_IMAGE_PIXELS = None  # the limit here is checked instead
+# Pillow warns past its limit, and refuses past twice that. Only that refusal is of use here: it comes before
+# a GIF's frame is allocated, which Pillow does while it opens the file.
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+
+
+class ImageFile:
+    """The first frame of an image file. Opening it reads only the header, and raises a 413 if that is over
+    the limits. Any method raises InputError if the file is damaged."""
+
+    def __init__(self, data: bytes, limits: ImageLimits = DEFAULT_LIMITS) -> None:
+        Image.MAX_IMAGE_PIXELS = max(limits.pixels, DEFAULT_LIMITS.pixels)
+        with _blaming_the_file():
+            try:
+                self._image = image = Image.open(io.BytesIO(data), formats=FORMATS)
+            except Image.DecompressionBombError:
+                raise _too_many_pixels("the image is far too large", limits) from None
+            # Pillow turns a TIFF itself.
+            self._orientation = 1 if image.format == "TIFF" else _orientation(image)
+            tile_bytes = _tile_bytes(image)
+        what, pixels = f"the image is {image.width}×{image.height}", image.width * image.height
+        if pixels > limits.pixels:
+            raise _too_many_pixels(what, limits)
+        if max(image.size) > limits.side:
+            raise over_limit(what, f"{limits.side:,} pixels a side", "--max-image-side", "send a smaller one")
+        kind = "progressive" if image.info.get("progressive") else str(image.format)
+        if kind == "progressive" and (scans := data.count(b"\xff\xda")) * pixels > _MAX_SCANS * limits.pixels:
+            limit = f"{_MAX_SCANS} scans of the largest image"
+            raise over_limit(
+                f"{what} in {scans:,} scans", limit, "--max-image-pixels", "send a baseline JPEG"
+            )
+        self.decoding_bytes = pixels * _PIXEL_BYTES.get(kind, 4) + tile_bytes
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The upright width and height. A PNG may have its orientation at its end, which `load` finds."""
+        return upright_size(*self._image.size, self._orientation)
+
+    def load(self) -> None:
+        """Decodes the pixels."""
+        with _blaming_the_file():
+            self._image.load()
+            if self._image.format == "PNG":
+                self._orientation = _orientation(self._image)
+
+    def rows(self, top: int, bottom: int) -> Image.Image:
+        """These rows of the upright image, in RGB. Call `load` first."""
+        image, height = self._image, self.size[1]
+        turn, is_reversed = _TURNS.get(self._orientation, (None, False))
+        with _blaming_the_file():
+            if bottom - top < height:
+                start, end = (height - bottom, height - top) if is_reversed else (top, bottom)
+                is_sideways = self._orientation > 4
+                image = image.crop(
+                    (start, 0, end, image.height) if is_sideways else (0, start, image.width, end)
+                )
+            return self._true_colours(image if turn is None else image.transpose(turn))
+
+    def resized(self, size: tuple[int, int], resample: Image.Resampling, box: Box, mode: str) -> Image.Image:
+        """The upright image's `box` at this width and height, in RGB or L. Call `load` first.
+
+        Pillow resizes the rows and then the columns, so resizing the rows strip by strip gives the same.
+        """
+        (width, height), (left, top, right, bottom) = self.size, box
+        if width * height <= _STRIP_PIXELS:
+            return _in_mode(self.rows(0, height), mode).resize(size, resample, box)
+        if size[0] > width:
+            size_between, box_before, box_after = (width, height), (0.0, float(width)), box
+        else:
+            size_between, box_before, box_after = (size[0], height), (left, right), (0, top, size[0], bottom)
+        between = Image.new(mode, size_between)
+        for start, end in _strips(width, height):
+            strip, part = (
+                _in_mode(self.rows(start, end), mode),
+                (box_before[0], 0, box_before[1], end - start),
+            )
+            between.paste(strip.resize((between.width, end - start), resample, part), (0, start))
+        return between.resize(size, resample, box_after)
+
+    def _true_colours(self, image: Image.Image) -> Image.Image:
+        """Converts any mode to 8-bit RGB, with transparency over white."""
+        if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+            image = _eight_bit_grey(image, self._white)
+        elif image.mode == "CMYK" and self._to_srgb:
+            image = self._to_srgb.apply(image)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return _in_mode(image, "RGB")
+
+    @cached_property
+    def _white(self) -> int:
+        """The value of white in 16-bit or float grey. Floats are taken to run to 1, or else to 255."""
+        if (image := self._image).mode != "F":
+            return 65535
+        strips = (image.crop((0, start, image.width, end)) for start, end in _strips(*image.size))
+        return 255 if any((np.asarray(strip) > 1).any() for strip in strips) else 1
+
+    @cached_property
+    def _to_srgb(self) -> ImageCms.ImageCmsTransform | None:
+        if profile := self._image.info.get("icc_profile"):
+            with suppress(ImageCms.PyCMSError):
+                return ImageCms.buildTransform(
+                    io.BytesIO(profile), ImageCms.createProfile("sRGB"), "CMYK", "RGB"
+                )
+        return None
 
 
 def decode(data: bytes) -> Image.Image:
-    """Decodes a file's first frame to RGB. Raises InputError if it is damaged, or a 413 if too large."""
+    """Decodes a whole file to RGB. Raises InputError if it is damaged, or a 413 if too large."""
+    (file := ImageFile(data)).load()
+    return file.rows(0, file.size[1])
+
+
+@contextmanager
+def _blaming_the_file() -> Iterator[None]:
     try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            size = f"{image.width}×{image.height}"
-            raise RequestError(413, f"the image is {size}, over the limit of {MAX_PIXELS:,} pixels")
-        image.load()
-        # A damaged EXIF block is no reason to refuse the pixels.
-        with suppress(SyntaxError, ValueError, TypeError):
-            ImageOps.exif_transpose(image, in_place=True)
-        return _true_colours(image)
+        yield
     except RequestError:
         raise
     except UnidentifiedImageError:
@@ -41,24 +164,44 @@ def decode(data: bytes) -> Image.Image:
         raise InputError(f"the image is damaged or cut off: {error}") from error
 
 
-def _true_colours(image: Image.Image) -> Image.Image:
-    """Converts any mode to 8-bit RGB, with transparency over white."""
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        image = _eight_bit_grey(image)
-    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        with suppress(ImageCms.PyCMSError):
-            srgb = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _too_many_pixels(what: str, limits: ImageLimits) -> RequestError:
+    return over_limit(what, f"{limits.pixels:,} pixels", "--max-image-pixels", "send a smaller one")
 
 
-def _eight_bit_grey(image: Image.Image) -> Image.Image:
-    """Scales 16-bit or float grey to 8 bits, where Pillow would clip at 255. Floats are taken to run to 1, or
-    else to 255."""
+def _tile_bytes(image: Image.Image) -> int:
+    """The size of one tile of a TIFF, which may be larger than the image."""
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return 0
+    width, length = (
+        int(image.tag_v2.get(tag, 0)) for tag in (ExifTags.Base.TileWidth, ExifTags.Base.TileLength)
+    )
+    return width * length * _PIXEL_BYTES["TIFF"]
+
+
+def _orientation(image: Image.Image) -> int:
+    """The EXIF orientation in the metadata that has been read. A damaged block is no reason to refuse the
+    pixels."""
+    # A PNG's own getexif would decode the pixels, and an image keeps the first answer that it gave.
+    metadata = Image.Image()
+    metadata.info = image.info
+    with suppress(SyntaxError, ValueError, TypeError):
+        found = metadata.getexif().get(ExifTags.Base.Orientation, 1)
+        return int(found) if found in _TURNS else 1
+    return 1
+
+
+def _strips(width: int, height: int) -> Iterator[tuple[int, int]]:
+    step = max(1, _STRIP_PIXELS // width)
+    return ((top, min(top + step, height)) for top in range(0, height, step))
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _eight_bit_grey(image: Image.Image, white: int) -> Image.Image:
+    """Scales 16-bit or float grey to 8 bits, where Pillow would clip at 255."""
     values = np.nan_to_num(np.asarray(image, np.float32))
-    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
     if isinstance(clear := image.info.get("transparency"), int):
         values = np.where(values == clear, white, values)
     return Image.fromarray(np.clip(values * (255 / white) + 0.5, 0, 255).astype(np.uint8))

@@ -8,17 +8,21 @@ import simplejpeg
 from PIL import ExifTags, Image
 
 from gpu.kernels.resample import MAX_PIXELS, Crop, JpegImage, upright_size
-from service.config.image import ImageSettings
+from service.config.image import DEFAULT_LIMITS, ImageLimits, ImageSettings
 from service.tasks.preprocess import ImageInput, crop_box, tensor_shape
 
 _MIN_SIDE = 16
+# A camera writes about a dozen segments before the scan, and a few more for a large profile or depth map.
+_MAX_SEGMENTS, _MAX_HEADER_BYTES = 128, 1 << 20
 _BASELINE, _TABLES, _SCAN, _METADATA = 0xC0, 0xDB, 0xDA, 0xE1
 # Huffman tables, the restart interval, a comment, and the application segments.
 _HARMLESS = {0xC4, 0xDD, 0xFE, *range(0xE0, 0xF0)}
 _SUBSAMPLINGS = ("444", "422", "420", "Gray")
 
 
-def for_gpu(data: memoryview, target: ImageInput, settings: ImageSettings) -> JpegImage | None:
+def for_gpu(
+    data: memoryview, target: ImageInput, settings: ImageSettings, limits: ImageLimits = DEFAULT_LIMITS
+) -> JpegImage | None:
     """Checks a JPEG and describes its crop for the GPU. Returns None for any file that Pillow must decode or
     refuse instead."""
     try:
@@ -26,7 +30,9 @@ def for_gpu(data: memoryview, target: ImageInput, settings: ImageSettings) -> Jp
             return None
         height, width, colours, subsampling = simplejpeg.decode_jpeg_header(data)
         is_usual = colours in ("YCbCr", "Gray") and subsampling in _SUBSAMPLINGS
-        if not is_usual or min(height, width) < _MIN_SIDE or height * width > MAX_PIXELS:
+        if not is_usual or not _MIN_SIDE <= min(height, width) <= max(height, width) <= limits.side:
+            return None
+        if height * width > min(MAX_PIXELS, limits.pixels):
             return None
         # Check that the scan is whole, by decoding at an eighth of the size, which does little but read it.
         # For a truncated scan, nvJPEG would leave an earlier caller's pixels in place.
@@ -34,7 +40,7 @@ def for_gpu(data: memoryview, target: ImageInput, settings: ImageSettings) -> Jp
         orientation = _orientation(data) if _METADATA in markers else 1
     except (ValueError, IndexError, KeyError, OSError):
         return None
-    size, box = crop_box(upright_size(width, height, orientation), target, settings)
+    size, box = crop_box(upright_size(width, height, orientation), target, settings, limits)
     return JpegImage(
         np.frombuffer(data, np.uint8), Crop(width, height, orientation, *box), tensor_shape(target, size)
     )
@@ -45,7 +51,9 @@ def _baseline_markers(data: memoryview) -> set[int]:
     its components in that scan."""
     markers: set[int] = set()
     at, components = 2, 0
-    while bytes(data[:2]) == b"\xff\xd8" and data[at] == 0xFF and at < 1 << 20:
+    for _ in range(_MAX_SEGMENTS if bytes(data[:2]) == b"\xff\xd8" else 0):
+        if data[at] != 0xFF or at >= _MAX_HEADER_BYTES:
+            break
         marker, length = data[at + 1], int.from_bytes(data[at + 2 : at + 4])
         if marker == _SCAN:
             return markers if data[at + 4] == components else set()

@@ -10,11 +10,10 @@ from gpu.errors import InputError
 from gpu.graph.onnx_file import DYNAMIC, Signature
 from gpu.graph.tensors import Array
 from gpu.kernels.resample import FILTERS, Preprocessing
-from service.config.image import ImageSettings
-from service.protocol.errors import RequestError
+from service.config.image import DEFAULT_LIMITS, ImageLimits, ImageSettings
+from service.protocol.errors import RequestError, over_limit
 
-# The limit for a model that takes images at their own size. As float32, this is 192 MiB.
-_MAX_UNRESIZED_PIXELS = 4096 * 4096
+Box = tuple[float, float, float, float]
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,12 @@ def to_tensor(image: Image.Image, target: ImageInput, settings: ImageSettings) -
     (height, width), box = crop_box(image.size, target, settings)
     image = image.convert("L") if target.channels == 1 else image
     resized = image.resize((width, height), Image.Resampling[settings.resample.upper()], box)
-    pixels = np.asarray(resized).reshape(height, width, -1)
+    return normalised(resized, target, settings)
+
+
+def normalised(resized: Image.Image, target: ImageInput, settings: ImageSettings) -> Array:
+    """The input tensor for an image that has the model's size and channels."""
+    pixels = np.asarray(resized).reshape(resized.height, resized.width, -1)
     pixels = pixels[..., ::-1] if settings.channel_order == "bgr" else pixels
     pixels = pixels if target.channels_last else np.ascontiguousarray(pixels.transpose(2, 0, 1))
     if target.dtype != "uint8":
@@ -102,19 +106,27 @@ def to_tensor(image: Image.Image, target: ImageInput, settings: ImageSettings) -
             )
         axes = (-1,) if target.channels_last else (-1, 1, 1)
         mean, std = (np.array(values, np.float32).reshape(axes) for values in (settings.mean, settings.std))
-        pixels = (pixels * np.float32(settings.scale) - mean) / std
-    return np.broadcast_to(pixels.astype(target.dtype, copy=False), (target.batch, *pixels.shape))
+        pixels = pixels * np.float32(settings.scale)
+        pixels -= mean
+        pixels /= std
+    return np.ascontiguousarray(np.broadcast_to(pixels, (target.batch, *pixels.shape)), target.dtype)
 
 
 def crop_box(
-    image_size: tuple[int, int], target: ImageInput, settings: ImageSettings
-) -> tuple[tuple[int, int], tuple[float, float, float, float]]:
+    image_size: tuple[int, int],
+    target: ImageInput,
+    settings: ImageSettings,
+    limits: ImageLimits = DEFAULT_LIMITS,
+) -> tuple[tuple[int, int], Box]:
     """Returns the tensor's height and width, and the box of the image that fills it.
 
     `image_size` is the upright width and height. Resizing and cropping are one step, so that a long, thin
-    image never becomes a huge one.
+    image never becomes a huge one. Raises a 413 if the tensor's size follows the image's, and is over the
+    limits.
     """
     (image_width, image_height), (height, width) = image_size, _size(image_size, target, settings)
+    if DYNAMIC in target.size and not settings.size:
+        _check_resized(width, height, limits)
     full_height, full_width = (math.floor(side / settings.crop_fraction + 1e-6) for side in (height, width))
     if settings.keep_aspect:
         full_height, full_width = (
@@ -139,12 +151,19 @@ def _size(image_size: tuple[int, int], target: ImageInput, settings: ImageSettin
     scale = height / image_height if height != DYNAMIC else width / image_width if width != DYNAMIC else 1
     height = max(1, round(image_height * scale)) if height == DYNAMIC else height
     width = max(1, round(image_width * scale)) if width == DYNAMIC else width
-    if DYNAMIC in target.size and height * width > _MAX_UNRESIZED_PIXELS:
-        limit = f"{_MAX_UNRESIZED_PIXELS:,} pixels"
-        raise RequestError(
-            413, f"the model would get {width}×{height}, over the limit of {limit}; send a smaller image"
-        )
     return height, width
+
+
+def _check_resized(width: int, height: int, limits: ImageLimits) -> None:
+    what = f"the model would get {width}×{height}"
+    if max(width, height) > limits.side:
+        raise over_limit(
+            what, f"{limits.side:,} pixels a side", "--max-image-side", "send a less narrow image"
+        )
+    if width * height > limits.resized_pixels:
+        raise over_limit(
+            what, f"{limits.resized_pixels:,} pixels", "--max-resized-pixels", "send a smaller image"
+        )
 
 
 def _channels_match(settings: ImageSettings, target: ImageInput) -> bool:

@@ -1,10 +1,13 @@
 """Triton's layout and its config.pbtxt."""
 
 import pytest
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from gpu.errors import UserError
+from scripts.reference import DOCS
 from service.config.settings import Settings, load_settings
 from service.models.source import resolve_models
+from service.models.triton_config import GROUPS, HONOURED, UNSUPPORTED
 from tests.onnx_models import perceptron, save
 
 CONFIG = """
@@ -36,10 +39,8 @@ def titles(*arguments, **settings):
 def test_batching_and_labels_are_taken_and_the_other_fields_are_named(tmp_path):
     [source] = resolve_models([repository(tmp_path, CONFIG)], Settings())
     assert (source.settings.max_batch_size, source.settings.max_batch_delay) == (8, 0.0015)
-    assert source.labels == {0: "cat", 1: "dog"}
-    assert set(source.ignored_fields) == {
-        "input", "output.data_type", "output.dims", "dynamic_batching.preferred_batch_size", "instance_group",
-    }  # fmt: skip
+    assert source.labels_of(["y"]) == {"y": {0: "cat", 1: "dog"}}
+    assert set(source.ignored_fields) == {"dynamic_batching.preferred_batch_size", "instance_group"}
 
 
 @pytest.mark.parametrize(
@@ -125,3 +126,48 @@ def test_names_that_clash_or_are_missing_are_refused(tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             titles(*arguments, **settings)
+
+
+@pytest.mark.parametrize(("flag", "expected"), [(None, "fp16"), ("fp32", "fp32")])
+def test_tensorrts_precision_mode_is_the_precision_unless_a_flag_gives_one(tmp_path, flag, expected):
+    config = """optimization { execution_accelerators { gpu_execution_accelerator: [{
+        name: "tensorrt"
+        parameters { key: "precision_mode" value: "FP16" }
+        parameters { key: "max_workspace_size_bytes" value: "1073741824" }
+    }] } }"""
+    [source] = resolve_models([repository(tmp_path, config)], load_settings({"precision": flag}, {}, None))
+    assert source.settings.precision == expected
+    assert source.ignored_fields == ("tensorrt's max_workspace_size_bytes",)
+
+
+@pytest.mark.parametrize(
+    ("config", "field"),
+    [
+        ("sequence_batching {}", "sequence_batching"),
+        ("ensemble_scheduling {}", "ensemble_scheduling"),
+        ("model_transaction_policy { decoupled: true }", "decoupled"),
+        ('input { name: "x" allow_ragged_batch: true }', "allow_ragged_batch"),
+        ('batch_input { target_name: "x" }', "batch_input"),
+        ('model_repository_agents { agents { name: "checksum" } }', "agents"),
+    ],
+)
+def test_a_field_that_would_change_the_answers_keeps_that_model_alone_from_loading(tmp_path, config, field):
+    with pytest.raises(UserError, match=field):
+        titles(repository(tmp_path, config))
+    unsupported = {}
+    [source] = resolve_models([repository(tmp_path, name="other")], Settings(), unsupported)
+    assert (source.name, field in unsupported["net"]) == ("other", True)
+
+
+def test_the_manual_puts_each_of_tritons_fields_where_the_code_does():
+    fields = []
+    for field in ModelConfig.DESCRIPTOR.fields:
+        is_group = field.name in GROUPS
+        fields += (
+            [f"{field.name}.{each.name}" for each in field.message_type.fields] if is_group else [field.name]
+        )
+    sections = dict(part.split("\n", 1) for part in (DOCS / "triton.md").read_text().split("\n### "))
+    for field in fields:
+        is_honoured = field in (*HONOURED, "optimization.execution_accelerators")
+        heading = "Honoured" if is_honoured else "Not ready" if field in UNSUPPORTED else "Ignored"
+        assert f"`{field}`" in sections[heading], field

@@ -58,7 +58,7 @@ def test_a_hub_reference_has_an_optional_file_and_revision():
 
 def test_labels_come_from_the_settings_then_labels_txt_then_config_json(path):
     path.with_name("config.json").write_text(json.dumps({"id2label": {"1": "one", "0": "zero"}}))
-    assert resolve(path)[0].labels == {0: "zero", 1: "one"}
+    assert resolve(path)[0].labels_of(["y"])["y"] == {0: "zero", 1: "one"}
     path.with_name("labels.txt").write_bytes("\ufeffbolt, hex\r\n\r\nmütze \r\n\r\n".encode())
     assert resolve(path)[0].labels == {0: "bolt, hex", 1: "", 2: "mütze"}
     assert resolve(path, models={"net": {"labels": ["own"]}})[0].labels == {0: "own"}
@@ -113,4 +113,6 @@ def test_a_hub_resnet_and_its_folder_name_a_cat_and_fit_the_gpu_path(repo, convo
     assert sum(node.op_type == "Conv" for node in network.graph(network.probe.shapes).nodes) == convolutions
     target = preprocess.image_input(network.signature)
     x = preprocess.to_tensor(images.decode(photos.CAT.read_bytes()), target, source.image)
-    assert "cat" in source.labels[reference(model, {target.name: x})["logits"].argmax()]
+    assert (
+        "cat" in source.labels_of(["logits"])["logits"][reference(model, {target.name: x})["logits"].argmax()]
+    )

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from gpu.errors import InputError
 from service.protocol.errors import RequestError
-from service.tasks.images import decode
+from service.tasks.images import ImageFile, decode
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 
@@ -99,5 +99,27 @@ def test_what_is_no_image_is_refused(data):
 def test_a_huge_declared_size_is_refused_before_decoding():
     data = encoded(filled("L", 0))
     header = b"IHDR" + struct.pack(">II", 60_000, 60_000) + data[24:29]
-    with pytest.raises(RequestError, match="60000×60000, over the limit of 120,000,000"):
+    with pytest.raises(RequestError, match="too large, over the limit of 120,000,000"):
         decode(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(("size", "box"), [((20, 15), (3.5, 2, 50, 58.25)), ((90, 70), (0, 0, 60, 60))])
+def test_an_image_that_is_resized_in_strips_is_the_one_that_pillow_gives(monkeypatch, orientation, size, box):
+    monkeypatch.setattr("service.tasks.images._STRIP_PIXELS", 500)
+    (exif := Image.Exif())[0x0112] = orientation
+    pixels = np.random.default_rng(0).integers(0, 256, (61, 73, 4), np.uint8)
+    data = encoded(Image.fromarray(pixels), exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    whole = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+    (file := ImageFile(data)).load()
+    resized = file.resized(size, Image.Resampling.BICUBIC, box, "RGB")
+    np.testing.assert_array_equal(resized, whole.resize(size, Image.Resampling.BICUBIC, box))
+
+
+def test_a_progressive_jpeg_of_endless_scans_is_refused():
+    data = encoded(Image.new("L", (2000, 2000)), "JPEG", progressive=True)
+    assert decode(data).size == (2000, 2000)
+    last_scan = data[data.rindex(b"\xff\xda") : -2]
+    with pytest.raises(RequestError, match="scans, over the limit"):
+        decode(data[:-2] + last_scan * 2000 + data[-2:])
