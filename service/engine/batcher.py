@@ -2,10 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from service.ipc.wire import Infer
+
+# A request with more batches left than this lets the others in its queue go between them.
+_MAX_BATCHES_IN_A_ROW = 16
 
 
 @dataclass(frozen=True)
@@ -63,13 +66,10 @@ class Batcher:
         self._lead_seconds[model] = seconds
 
     def add(self, request: Infer, now: float) -> None:
-        """Queues a request, split into slices that each fit a batch."""
-        rows, max_rows = request.rows or 1, self._limits[request.model].max_rows
-        parts = (
-            RequestSlice(request, now, start, min(rows, start + max_rows))
-            for start in range(0, rows, max_rows)
+        """Queues a request. It is split as its batches are taken."""
+        self._queues.setdefault(_queue_of(request), deque()).append(
+            RequestSlice(request, now, 0, request.rows or 1)
         )
-        self._queues.setdefault(_queue_of(request), deque()).extend(parts)
 
     def hold(self, request: Infer) -> None:
         """Pauses the request's queue until `release`, so that a request's slices keep their order."""
@@ -100,9 +100,12 @@ class Batcher:
             queue = self._queues[key]
             count, closed = self._leading(queue)
             if closed or now >= self._deadline(queue):
-                rows = sum(part.rows for part in islice(queue, count))
-                if accepts and not accepts(queue[0].request.model, rows, closed):
+                model = queue[0].request.model
+                rows = min(sum(part.rows for part in islice(queue, count)), self._limits[model].max_rows)
+                if accepts and not accepts(model, rows, closed):
                     return []
+                if queue[0].rows > rows:
+                    return [_split_off(queue, rows, now)]
                 if count == len(queue):
                     del self._queues[key]
                 return [queue.popleft() for _ in range(count)]
@@ -126,10 +129,21 @@ class Batcher:
         """How many slices at the front fit in one batch, and whether that batch is full."""
         room = self._limits[queue[0].request.model].max_rows
         for index, part in enumerate(queue):
-            if part.request.rows is None or part.rows > room:
+            if part.request.rows is None or part.request.isolated or part.rows > room:
                 return max(1, index), True
             room -= part.rows
         return len(queue), room == 0
+
+
+def _split_off(queue: deque[RequestSlice], rows: int, now: float) -> RequestSlice:
+    """Takes the first rows of the first request, and leaves the rest in the queue."""
+    whole = queue.popleft()
+    rest = replace(whole, start=whole.start + rows)
+    if rest.rows > _MAX_BATCHES_IN_A_ROW * rows:
+        queue.append(replace(rest, arrived=now))
+    else:
+        queue.appendleft(rest)
+    return replace(whole, stop=rest.start)
 
 
 def _queue_of(request: Infer) -> Hashable:

@@ -5,13 +5,16 @@ import gc
 import logging
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 from gpu.errors import DeviceError, UserError
+from gpu.graph.onnx_file import DYNAMIC
 from service.config.logs import progress_bars
 from service.engine.batcher import BatchLimits
 from service.engine.loading import EngineLoader, EngineModel
 from service.engine.scheduler import ScheduledModel, Scheduler, ThreadInbox, exit_on_error
 from service.engine.worker_connections import WorkerConnections
+from service.ipc.activity import RECORD_CELLS
 from service.ipc.counters import SharedCounters
 from service.ipc.engine_messages import (
     ChangeApplied,
@@ -19,12 +22,15 @@ from service.ipc.engine_messages import (
     EngineCommand,
     EngineReport,
     LoadModels,
+    ModelInfo,
     SetRegions,
 )
 from service.ipc.memory import SERVER_BLOCK, Region, SharedMemory
 from service.ipc.view import ModelKey
 from service.ipc.wire import Infer, Reply
+from service.models.shape_graph import read_shape_graph
 from service.models.source import ModelSource
+from service.protocol.interface import ModelInterface
 
 log = logging.getLogger(__name__)
 
@@ -45,17 +51,18 @@ class EngineCore:
         self._loader, self._memory, self._counters, self._process = loader, memory, shared_counters, process
         self._reply, self._report = connections.reply, report
         devices = [None, gpu] if (gpu := loader.gpu) else [None]
-        heartbeats = shared_counters.heartbeats(process)
+        heartbeats, records = shared_counters.heartbeats(process), shared_counters.activity(process)
         self._schedulers = [
             Scheduler(
                 device,
                 memory,
-                heartbeats[n : n + 1],
+                heartbeats[n + 1 : n + 2],
+                records[2 * RECORD_CELLS * n :][: 2 * RECORD_CELLS],
                 self._reply,
                 report,
                 connections if device is gpu else ThreadInbox(),
             )
-            for n, device in enumerate(devices, 1)
+            for n, device in enumerate(devices)
         ]
         self._scheduler_of: dict[int, Scheduler] = {}
         self._pins: dict[int, ExitStack] = {}
@@ -82,7 +89,8 @@ class EngineCore:
             scheduler = self._scheduler_of[key.serial] = self._schedulers[bool(model.info.plan.programs)]
             scheduled = ScheduledModel(key, model.runner, self._counters.row(key.slot, self._process))
             scheduler.add(scheduled, BatchLimits(model.info.max_rows, sources[key].settings.max_batch_delay))
-        return ChangeApplied({key: model.info for key, model in loaded.items()}, (), self._loader.gpu_state())
+        infos = {key: _for_workers(sources[key], model.info) for key, model in loaded.items()}
+        return ChangeApplied(infos, (), self._loader.gpu_state())
 
     def set_regions(self, regions: Collection[Region]) -> None:
         """Maps and page-locks these clients' regions, and drops all others. A region that cannot be
@@ -123,8 +131,19 @@ class EngineCore:
                 )
             for serial in self._scheduler_of.keys() & {key.serial for key in command.keys}:
                 self._scheduler_of.pop(serial).remove(serial)
-            self._loader.unload(command.keys, progress)
+            self._loader.unload(command.keys, progress, command.restoring)
         return ChangeApplied({}, command.keys, self._loader.gpu_state())
+
+
+def _for_workers(source: ModelSource, info: ModelInfo) -> ModelInfo:
+    """A model's report, with its shape graph if its signature does not give the size of its outputs. It also
+    logs where the config.pbtxt contradicts the file."""
+    for mismatch in ModelInterface.of(info.signature, info.mergeable, source.interface).mismatches:
+        log.warning("%s: its config.pbtxt does not fit its file, which counts: %s.", source.title, mismatch)
+    specs = (*info.signature.inputs, *info.signature.outputs)
+    if all(spec.dims is not None and DYNAMIC not in spec.dims[info.mergeable :] for spec in specs):
+        return info
+    return replace(info, shape_graph=read_shape_graph(source.path))
 
 
 def release_host_memory() -> None:

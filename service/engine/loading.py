@@ -130,10 +130,18 @@ class EngineLoader:
             for key, each in placed.items()
         }
 
-    def unload(self, keys: Collection[ModelKey], progress: Progress) -> None:
+    def unload(
+        self, keys: Collection[ModelKey], progress: Progress, restoring: Collection[ModelKey] = ()
+    ) -> None:
+        """Unloads models. Those that they had replaced and that are `restoring` get their names and their
+        shares of the L2 back."""
         if (gone := [self._instances.pop(key) for key in keys if key in self._instances]) and self._session:
             self._session.device.make_current()
             self._session.remove(gone, progress)
+        if (back := [self._instances[key] for key in restoring if key in self._instances]) and self._session:
+            self._session.device.make_current()
+            self._session.instances = self._session.instances | {each.request.name: each for each in back}
+            self._session.l2.divide(self._session.instances, progress)
 
     def _open_gpu(self) -> "CudaDevice":
         gpu, options = self._stack.enter_context(open_device(self._settings)), session_options(self._settings)

@@ -66,6 +66,7 @@ def _start(
     )
     core.set_regions(start.regions)
     changed = core.add_models(start.sources, loaded)
+    release_host_memory()
     stack.enter_context(connections.running(core))
     channel.send(changed)
     return core

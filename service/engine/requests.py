@@ -1,6 +1,7 @@
 """A request inside the engine: its tensors, the results of its slices, and its reply."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from gpu.errors import InputError
 from gpu.graph.tensors import Array
 from gpu.kernels.resample import JpegImage
 from gpu.runtime.loaded_program import BatchItem
+from service.config.units import format_size
 from service.engine.batcher import RequestSlice
 from service.ipc.memory import SharedMemory
 from service.ipc.wire import Infer, Reply
@@ -16,11 +18,15 @@ from service.protocol.errors import UndecodableError
 _CHUNK_ELEMENTS = 1 << 15
 
 
+class OutputsTooLargeError(Exception):
+    """A request's outputs are over its limit. The message is their size."""
+
+
 class EngineRequest:
     """A request with its tensors mapped from shared memory. Raises KeyError if its region is gone."""
 
     def __init__(self, request: Infer, memory: SharedMemory) -> None:
-        self.request, crop = request, request.crop
+        self.request, self._memory, crop = request, memory, request.crop
         self._inputs = {
             name: JpegImage(memory.raw(tensor), crop, tensor.shape) if crop else memory.view(tensor)
             for name, tensor in request.inputs.items()
@@ -28,6 +34,7 @@ class EngineRequest:
         self._outputs = {name: memory.view(y) if y else None for name, y in request.outputs.items()}
         # For each slice, the outputs that have no place in shared memory.
         self._unshared: list[dict[str, Array]] = []
+        self._unshared_bytes = 0
 
     def batch_item(self, part: RequestSlice) -> BatchItem:
         """The inputs and outputs of one slice, for a runner."""
@@ -39,12 +46,23 @@ class EngineRequest:
             inputs, {name: y if y is None else y[rows] for name, y in self._outputs.items()}, part.rows
         )
 
+    def check_size(self, item: BatchItem) -> OutputsTooLargeError | None:
+        """Counts a slice's outputs that have no place in shared memory. Returns an error once they are over
+        the request's limit."""
+        unshared = (y for name, y in item.outputs.items() if y is not None and self._outputs[name] is None)
+        self._unshared_bytes += sum(y.nbytes for y in unshared)
+        is_over = self._unshared_bytes > self.request.max_output_bytes
+        return OutputsTooLargeError(f"{format_size(self._unshared_bytes)} or more") if is_over else None
+
     def complete(self, part: RequestSlice, item: BatchItem) -> Reply | None:
         """Records a slice's results. Returns the reply after the last slice, and None before it."""
         unshared = {n: y for n, y in item.outputs.items() if y is not None and self._outputs[n] is None}
         self._unshared.append(unshared)
+        request = self.request
         if not part.is_last:
             return None
+        if self._memory.has_faulted(chain(request.inputs.values(), request.outputs.values())):
+            return Reply(request.id, "invalid", "the file of a region was cut short; register it again")
         if self._unshared[1:]:
             unshared = {
                 name: np.concatenate([outputs[name] for outputs in self._unshared]) for name in unshared
@@ -56,6 +74,8 @@ class EngineRequest:
         request = self.request
         if isinstance(error, UndecodableError):
             return Reply(request.id, "undecodable")
+        if isinstance(error, OutputsTooLargeError):
+            return Reply(request.id, "too_large", str(error))
         if not isinstance(error, InputError):
             return Reply(request.id, "failed", f"{model} failed: {error}")
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in request.inputs.items())

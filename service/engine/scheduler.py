@@ -21,7 +21,7 @@ from gpu.runtime.loaded_program import BatchItem
 from service.engine.batcher import Batcher, BatchLimits, RequestSlice
 from service.engine.requests import EngineRequest, became_non_finite, failed_to_decode
 from service.engine.runners import CommitShape, Runner
-from service.ipc import counters
+from service.ipc import activity, counters
 from service.ipc.counters import CounterRow
 from service.ipc.engine_messages import EngineReport, GpuReadings
 from service.ipc.memory import SharedMemory
@@ -93,19 +93,25 @@ def exit_on_error() -> Iterator[None]:
 
 
 class Scheduler:
-    """Forms, launches and completes the batches of one device, on a thread of its own."""
+    """Forms, launches and completes the batches of one device, on a thread of its own. `records` has
+    the cells of two activity records: for the batches in flight, and for those whose shape is being
+    planned."""
 
     def __init__(
         self,
         gpu: Device | None,
         memory: SharedMemory,
         heartbeat: CounterRow,
+        records: CounterRow,
         reply: Callable[[Sequence[Reply]], None],
         report: Callable[[EngineReport], None],
         inbox: Inbox,
     ) -> None:
         self._gpu, self._memory, self._heartbeat = gpu, memory, heartbeat
         self._reply, self._report = reply, report
+        self._running, self._planning = records[: activity.RECORD_CELLS], records[activity.RECORD_CELLS :]
+        self._running[0] = self._planning[0] = 0
+        self._deferred: list[Sequence[RequestSlice]] = []
         self._models: dict[int, ScheduledModel] = {}
         self._requests: dict[int, EngineRequest] = {}
         self._batcher, self._inbox, self._lock = Batcher(), inbox, threading.Lock()
@@ -170,15 +176,31 @@ class Scheduler:
         parts, prepared = (self._take_ahead(), None) if self._in_flight else self._await_batch()
         self._heartbeat[0] = time.monotonic()
         if parts:
+            if prepared:
+                self._deferred.remove(parts)
+                self._record_planning()
+            self._record_running(parts)
             model = self._models[parts[0].request.model]
             batch = [self._requests[part.request.id].batch_item(part) for part in parts]
             if not prepared and (future := model.runner.prepare(batch)):
                 self._defer(parts, future)
+                self._record_running()
             else:
                 with self._gpu.lock if self._gpu else nullcontext():
                     self._in_flight.append(self._launch(model, parts, batch, prepared))
         elif self._in_flight:
             self._complete(self._in_flight.popleft())
+
+    def _record_running(self, launching: Sequence[RequestSlice] = ()) -> None:
+        count, first = len(launching), launching
+        for batch in self._in_flight:
+            count, first = count + len(batch.parts), batch.parts
+        activity.record(self._running, count, first[0].request.id if first else 0)
+
+    def _record_planning(self) -> None:
+        """Shapes are planned one at a time, so only the oldest deferred batch counts."""
+        parts = self._deferred[0] if self._deferred else ()
+        activity.record(self._planning, len(parts), parts[0].request.id if parts else 0)
 
     def _await_batch(self) -> tuple[Sequence[RequestSlice], Future[CommitShape] | None]:
         """Blocks until a batch is ready. One whose shape was just planned comes with that result."""
@@ -216,6 +238,8 @@ class Scheduler:
 
         with self._lock:
             self._batcher.hold(parts[0].request)
+        self._deferred.append(parts)
+        self._record_planning()
         future.add_done_callback(resume)
 
     def _launch(
@@ -239,6 +263,8 @@ class Scheduler:
         for index, (part, item) in enumerate(zip(parts, batch, strict=True)):
             if part.request.crop and failed_to_decode(item):
                 errors[index] = UndecodableError()
+            elif part.request.max_output_bytes and not errors[index]:
+                errors[index] = self._requests[part.request.id].check_size(item)
             # The reply frees a request's memory, so its later slices must not run.
             if errors[index]:
                 with self._lock:
@@ -264,6 +290,7 @@ class Scheduler:
         ) != self._readings:
             self._readings = readings
             self._report(readings)
+        self._record_running()
         self._send_replies(replies)
 
     def _send_replies(self, replies: Sequence[Reply]) -> None:

@@ -6,10 +6,11 @@ import select
 import socket
 import threading
 import time
-from collections import defaultdict
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Protocol
 
 from service.engine.scheduler import exit_on_error
@@ -21,6 +22,8 @@ from service.ipc.wire import Infer, Reply
 
 _LONG_STEP_SECONDS = 0.02
 _READ_BYTES = 1 << 16
+# One call writes at most this many buffers, which is below the kernel's limit.
+_WRITE_PARTS = 512
 
 
 class RequestSink(Protocol):
@@ -38,7 +41,7 @@ class _WorkerLink:
     sock: socket.socket
     decoder: wire.FrameDecoder = field(default_factory=wire.FrameDecoder)
     unanswered: set[int] = field(default_factory=set)
-    backlog: bytearray = field(default_factory=bytearray)
+    backlog: deque[bytes | memoryview] = field(default_factory=deque)
     is_open: bool = True
     is_write_blocked: bool = False
 
@@ -105,14 +108,15 @@ class WorkerConnections:
 
     def reply(self, replies: Iterable[Reply]) -> None:
         """Sends each reply to the worker that made the request. Any thread may call it."""
-        frames: defaultdict[_WorkerLink, list[bytes]] = defaultdict(list)
+        links = set()
         with self._lock:
             for reply in replies:
                 (link := self._link_of.pop(reply.id)).unanswered.remove(reply.id)
-                frames[link].append(wire.encode_reply(reply))
-            for link, own in frames.items():
+                links.add(link)
                 if link.is_open:
-                    link.backlog += b"".join(own)
+                    link.backlog += wire.encode_reply(reply)
+            for link in links:
+                if link.is_open:
                     self._flush(link)
                 elif not link.unanswered:
                     self._report(WorkerDetached(link.worker))
@@ -187,7 +191,11 @@ class WorkerConnections:
 
     def _flush(self, link: _WorkerLink) -> None:
         with suppress(BlockingIOError, ConnectionError):
-            del link.backlog[: link.sock.send(link.backlog)]
+            sent = link.sock.sendmsg(islice(link.backlog, _WRITE_PARTS))
+            while sent and sent >= len(link.backlog[0]):
+                sent -= len(link.backlog.popleft())
+            if sent:
+                link.backlog[0] = memoryview(link.backlog[0])[sent:]
         if bool(link.backlog) != link.is_write_blocked:
             link.is_write_blocked = bool(link.backlog)
             self._poll.modify(link.sock, select.EPOLLIN | select.EPOLLOUT * link.is_write_blocked)

@@ -15,6 +15,7 @@ from service.protocol.errors import Outcome
 SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _CELLS = COUNTER_ROW_BYTES // 8
+_ACTIVITY = slice(8, 20)
 # One process's counters for one model, as float64 cells.
 CounterRow: TypeAlias = "memoryview[float]"
 
@@ -81,6 +82,10 @@ class SharedCounters:
         """The one cell that counts a worker's closed connections."""
         return self.row(MAX_MODELS, worker)[4:5]
 
+    def activity(self, process: int) -> CounterRow:
+        """The cells in which an engine's threads record what they run. They outlive its process."""
+        return self.row(MAX_MODELS, process)[_ACTIVITY]
+
     def waiting(self, slot: int) -> int:
         """A model's queue depth, over all workers."""
         start = slot * self._processes * _CELLS + WAITING
@@ -97,5 +102,5 @@ class SharedCounters:
 
     def reset_process(self, process: int) -> None:
         """Clears the heartbeats and the queue depths of a process that has ended."""
-        self._table[MAX_MODELS, process] = 0
+        self._table[MAX_MODELS, process, : _ACTIVITY.start] = 0
         self._table[:, process, WAITING] = 0

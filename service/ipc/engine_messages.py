@@ -33,6 +33,7 @@ class ModelInfo:
     reason: DeviceReason
     detail: str
     decodes_jpeg: bool = False
+    shape_graph: bytes = b""
 
     @classmethod
     def on_gpu(cls, network: Network, gives_probabilities: bool, plan: ModelPlan) -> "ModelInfo":
@@ -76,9 +77,11 @@ class LoadModels:
 
 @dataclass(frozen=True)
 class UnloadModels:
-    """Unloads models and frees their memory."""
+    """Unloads models and frees their memory. To undo a reload, those that they had replaced are
+    `restoring`."""
 
     keys: Sequence[ModelKey]
+    restoring: Sequence[ModelKey] = ()
 
 
 @dataclass(frozen=True)

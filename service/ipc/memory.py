@@ -1,14 +1,14 @@
 """The memory that workers and engines share: the server's own block, and the regions of clients."""
 
 import mmap
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from gpu.graph.tensors import Array
+from service.ipc.region_mapping import RegionMapping, map_region
 from service.protocol.tensors import STRINGS, from_bytes, name_of
 
 SERVER_BLOCK = -1
@@ -44,17 +44,29 @@ class SharedMemory:
         self.bytes: Array = np.frombuffer(self.mapping, np.uint8)
         self.blocks: dict[int, Array] = {SERVER_BLOCK: self.bytes}
         self._addresses = {SERVER_BLOCK: self.bytes.ctypes.data}
+        self._mappings: dict[int, RegionMapping] = {}
 
     def set_regions(self, regions: Collection[Region]) -> None:
         """Maps the regions that are new, and forgets those not listed. One that its client has truncated is
         left out."""
-        blocks = {SERVER_BLOCK: self.bytes}
-        for region in regions:
+        blocks, mappings = {SERVER_BLOCK: self.bytes}, {}
+        for serial, _, _, offset, nbytes, path in regions:
+            if serial in self._mappings:
+                mappings[serial], blocks[serial] = self._mappings[serial], self.blocks[serial]
+                continue
             with suppress(OSError, ValueError):
-                known = self.blocks.get(region.serial)
-                blocks[region.serial] = _map(region) if known is None else known
-        self.blocks = blocks
+                mappings[serial], blocks[serial] = map_region(path, offset, nbytes)
+        self.blocks, self._mappings = blocks, mappings
         self._addresses = {serial: block.ctypes.data for serial, block in blocks.items()}
+
+    def is_whole(self, serial: int) -> bool:
+        """Whether a region is mapped, and its client has not cut its file short."""
+        return serial in self._mappings and self._mappings[serial].is_whole
+
+    def has_faulted(self, tensors: Iterable[SharedTensor | None]) -> bool:
+        """Whether this process has touched one of these tensors' regions beyond the end of its file."""
+        mappings = self._mappings
+        return bool(mappings) and any(x and x.block in mappings and mappings[x.block].is_cut for x in tensors)
 
     def raw(self, tensor: SharedTensor) -> Array:
         """A tensor's bytes, without a copy."""
@@ -75,10 +87,3 @@ class SharedMemory:
             if start <= address <= start + self.blocks[serial].nbytes - max(1, array.nbytes):
                 return SharedTensor(name_of(array.dtype), array.shape, address - start, array.nbytes, serial)
         return None
-
-
-def _map(region: Region) -> Array:
-    skipped = region.offset % mmap.ALLOCATIONGRANULARITY
-    with Path(region.path).open("r+b") as file:
-        mapping = mmap.mmap(file.fileno(), skipped + region.nbytes, offset=region.offset - skipped)
-    return np.frombuffer(mapping, np.uint8)[skipped:]

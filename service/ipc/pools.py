@@ -109,11 +109,20 @@ class MemoryPools:
     def is_short(self) -> bool:
         """Whether requests wait for memory, or unread responses hold too much of it."""
         is_full = self.unsent_bytes + self.heap_bytes >= self._heap_budget_bytes
-        return is_full or self._outputs.has_waiters or self._overflow.has_waiters
+        is_overdrawn = self._outputs.used_bytes > 2 * self._outputs.capacity_bytes
+        return is_full or is_overdrawn or self._outputs.has_waiters or self._overflow.has_waiters
 
-    async def for_outputs(self, nbytes: int, lease: MemoryLease) -> None:
-        """Waits until the budget for large outputs has room for `nbytes`."""
+    async def for_outputs(self, nbytes: int, waiting_bytes: int, lease: MemoryLease) -> None:
+        """Waits until the budget for large outputs has room for `nbytes`. If it must wait, the request's
+        `waiting_bytes` are charged to the heap."""
+        if self._outputs.has_waiters or self._outputs.used_bytes + nbytes > self._outputs.capacity_bytes:
+            self.charge(max(0, waiting_bytes - lease.heap_bytes), lease)
         await self._outputs.acquire(nbytes)
+        lease.releases.append(partial(self._outputs.release, nbytes))
+
+    def count_outputs(self, nbytes: int, lease: MemoryLease) -> None:
+        """Counts outputs that exist already against their budget."""
+        self._outputs.used_bytes += nbytes
         lease.releases.append(partial(self._outputs.release, nbytes))
 
     def for_body(self, nbytes: int, lease: MemoryLease) -> int | None:

@@ -7,6 +7,7 @@ from gpu.graph.tensors import Dims
 from service.ipc.engine_messages import ChangeApplied, GpuState, ModelInfo, ShapePlanned
 from service.ipc.view import ModelKey, ServedModel
 from service.models.source import ModelSource
+from service.protocol.interface import ModelInterface
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,9 @@ def served_model(key: ModelKey, source: ModelSource, infos: Sequence[ModelInfo])
         for program in (*each.plan.programs, *each.plan.later_programs)
     }
     return ServedModel(
-        key, info.signature, info.mergeable, info.max_rows, source.settings.max_batch_delay,
+        key, ModelInterface.of(info.signature, info.mergeable, source.interface), info.mergeable,
+        info.max_rows if info.mergeable else source.settings.max_batch_size, source.settings.max_batch_delay,
         info.gives_probabilities, all(each.decodes_jpeg for each in infos),
-        [each.plan.device for each in infos], source.image, source.labels, outputs,
+        [each.plan.device for each in infos], source.image,
+        source.labels_of([y.name for y in info.signature.outputs]), outputs, info.shape_graph,
     )  # fmt: skip

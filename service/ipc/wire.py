@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import orjson
 
 from gpu.graph.tensors import Array
@@ -14,6 +15,9 @@ from service.ipc.memory import SharedTensor
 from service.protocol.tensors import from_bytes, to_bytes
 
 _LENGTHS = struct.Struct("<IQ")
+# Outputs start at multiples of this in a frame's bytes, so that each is aligned for its type.
+_ALIGNMENT_BYTES = 8
+_NO_BYTES = memoryview(b"")
 
 
 class Infer(NamedTuple):
@@ -21,7 +25,8 @@ class Infer(NamedTuple):
 
     `model` is a key's serial. `rows` is None for a request that must run alone and unsplit. An output whose
     size is not known ahead has no shared tensor. With a `crop`, the one input's bytes are a JPEG. `sent_at`
-    is from `perf_counter`, which on Linux is the same in every process.
+    is from `perf_counter`, which on Linux is the same in every process. The outputs with no shared tensor may
+    take `max_output_bytes`, or any size if that is 0. An `isolated` request shares no batch.
     """
 
     id: int
@@ -31,6 +36,8 @@ class Infer(NamedTuple):
     outputs: Mapping[str, SharedTensor | None]
     crop: Crop | None = None
     sent_at: float = 0
+    max_output_bytes: int = 0
+    isolated: bool = False
 
 
 class Cancel(NamedTuple):
@@ -43,27 +50,35 @@ class Reply(NamedTuple):
     """An engine's answer to a request. After it, the engine no longer touches the request's shared memory."""
 
     id: int
-    outcome: Literal["ok", "invalid", "cancelled", "failed", "undecodable"]
+    outcome: Literal["ok", "invalid", "cancelled", "failed", "undecodable", "too_large"]
     message: str = ""
     outputs: Mapping[str, Array] = MappingProxyType({})
 
 
 def encode_request(message: Infer | Cancel) -> bytes:
-    return _frame(message, [])
+    return _head(message, 0)
 
 
-def encode_reply(reply: Reply) -> bytes:
-    blobs = {name: to_bytes(array) for name, array in reply.outputs.items()}
-    layout = [(name, y.dtype.name, y.shape, len(blobs[name])) for name, y in reply.outputs.items()]
+def encode_reply(reply: Reply) -> list[bytes | memoryview]:
+    """A reply's frame in parts. The outputs are not copied."""
+    layout, parts, offset = [], list[bytes | memoryview](), 0
+    for name, y in reply.outputs.items():
+        blob = to_bytes(y)
+        layout.append((name, y.dtype.name, y.shape, offset, len(blob)))
+        parts += blob, bytes(padding := -len(blob) % _ALIGNMENT_BYTES)
+        offset += len(blob) + padding
     message = reply.message and reply.message.encode(errors="replace").decode()
-    return _frame((reply.id, reply.outcome, message, layout), list(blobs.values()))
+    return [_head((reply.id, reply.outcome, message, layout), offset), *filter(len, parts)]
 
 
 class FrameDecoder:
-    """Decodes the frames of one stream, however their bytes are split across reads."""
+    """Decodes the frames of one stream, however their bytes are split across reads. A frame's outputs are
+    copied to their own memory as they come, so that no step takes long."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
+        self._fields: Any = None
+        self._blob = self._unfilled = _NO_BYTES
 
     def requests(self, data: bytes) -> list[Infer | Cancel]:
         return [_infer(*fields) if fields[1:] else Cancel(*fields) for fields, _ in self._frames(data)]
@@ -71,29 +86,43 @@ class FrameDecoder:
     def replies(self, data: bytes) -> list[Reply]:
         return [_reply(blob, *fields) for fields, blob in self._frames(data)]
 
-    def _frames(self, data: bytes) -> list[tuple[Any, bytearray]]:
+    def _frames(self, data: bytes) -> list[tuple[Any, memoryview]]:
         buffer, frames, start = self._buffer, [], 0
         buffer += data
-        while (body := start + _LENGTHS.size) <= len(buffer):
-            json_bytes, blob_bytes = _LENGTHS.unpack_from(buffer, start)
-            if (end := (middle := body + json_bytes) + blob_bytes) > len(buffer):
+        while True:
+            if self._unfilled:
+                piece = buffer[start : start + len(self._unfilled)]
+                self._unfilled[: len(piece)] = piece
+                self._unfilled, start = self._unfilled[len(piece) :], start + len(piece)
+                if self._unfilled:
+                    break
+                frames.append((self._fields, self._blob))
+                self._blob = self._unfilled = _NO_BYTES
+            if (body := start + _LENGTHS.size) > len(buffer):
                 break
-            frames.append((orjson.loads(buffer[body:middle]), buffer[middle:end]))
-            start = end
+            json_bytes, blob_bytes = _LENGTHS.unpack_from(buffer, start)
+            if body + json_bytes > len(buffer):
+                break
+            fields = orjson.loads(buffer[body : (start := body + json_bytes)])
+            if blob_bytes:
+                self._fields = fields
+                self._blob = self._unfilled = np.empty(blob_bytes, np.uint8).data
+            else:
+                frames.append((fields, _NO_BYTES))
         del buffer[:start]
         return frames
 
 
-def _frame(fields: tuple[Any, ...], blobs: list[memoryview]) -> bytes:
+def _head(fields: tuple[Any, ...], blob_bytes: int) -> bytes:
     text = orjson.dumps(fields, default=list)
-    return b"".join([_LENGTHS.pack(len(text), sum(map(len, blobs))), text, *blobs])
+    return _LENGTHS.pack(len(text), blob_bytes) + text
 
 
 def _infer(
-    number: int, model: int, rows: int | None, inputs: Any, outputs: Any, crop: Any, sent_at: float
+    number: int, model: int, rows: int | None, inputs: Any, outputs: Any, crop: Any, *rest: Any
 ) -> Infer:
     return Infer(
-        number, model, rows, _tensors(inputs), _tensors(outputs), Crop(*crop) if crop else None, sent_at
+        number, model, rows, _tensors(inputs), _tensors(outputs), Crop(*crop) if crop else None, *rest
     )
 
 
@@ -101,10 +130,9 @@ def _tensors(named: Mapping[str, Any]) -> dict[str, Any]:
     return {name: t and SharedTensor(t[0], tuple(t[1]), *t[2:]) for name, t in named.items()}
 
 
-def _reply(blob: bytearray, number: int, outcome: Any, message: str, layout: Any) -> Reply:
-    outputs, start = {}, 0
-    for name, dtype, shape, nbytes in layout:
-        # Slicing a bytearray copies it, and the copy is aligned for its type.
-        own = blob[start : (start := start + nbytes)] if layout[1:] else blob
-        outputs[name] = from_bytes(memoryview(own), dtype, tuple(shape))
+def _reply(blob: memoryview, number: int, outcome: Any, message: str, layout: Any) -> Reply:
+    outputs = {
+        name: from_bytes(blob[offset : offset + nbytes], dtype, tuple(shape))
+        for name, dtype, shape, offset, nbytes in layout
+    }
     return Reply(number, outcome, message, outputs)

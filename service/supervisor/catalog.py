@@ -12,13 +12,15 @@ from service.models.source import ModelSource
 
 class Catalog:
     """The served models by key. Regions take their `serials` here too, so that one number names anything that
-    a request uses."""
+    a request uses. `failures` says why a model, or one version of it, was last not loaded."""
 
     def __init__(self, sources: Iterable[ModelSource], shared_counters: SharedCounters) -> None:
         self.serials, self._counters = itertools.count(), shared_counters
         # It is replaced whole, so that any thread may read it.
         self.sources: Mapping[ModelKey, ModelSource] = {}
         self.sources = self.keyed(sources)
+        # By name, then by version. The version of a failure that concerns them all is empty.
+        self.failures: dict[str, dict[str, str]] = {}
 
     def keyed(self, sources: Iterable[ModelSource]) -> dict[ModelKey, ModelSource]:
         """Gives each source a new key. A version that is served already keeps its slot, and so its counts."""

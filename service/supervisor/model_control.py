@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -11,7 +12,7 @@ from service.config.settings import Settings
 from service.ipc.engine_messages import UnloadModels
 from service.ipc.view import ModelKey
 from service.models.repository import model_folders, versions_in
-from service.models.source import resolve_versions
+from service.models.source import ModelSource, resolve_versions
 from service.protocol.errors import RequestError
 from service.supervisor.process_group import ProcessGroup
 
@@ -35,7 +36,7 @@ class ModelControl:
     def __init__(self, group: ProcessGroup, repositories: Sequence[Path], settings: Settings) -> None:
         self._group, self._catalog = group, group.catalog
         self._repositories, self._settings = repositories, settings
-        self._states: dict[str, tuple[ModelState, str]] = {}
+        self._states: dict[str, ModelState] = {}
 
     async def index(self) -> list[IndexEntry]:
         """Lists every version that is on disk or is served. A `reason` tells of the last load that failed."""
@@ -46,7 +47,8 @@ class ModelControl:
         listed = {(name, v) for name, versions in on_disk.items() for v in [*map(str, versions)] or [""]}
         entries = []
         for name, version in sorted(listed | served.keys(), key=lambda pair: (pair[0], int(pair[1] or 0))):
-            state, reason = self._states.get(name, ("UNAVAILABLE", ""))
+            state, failures = self._states.get(name, "UNAVAILABLE"), self._catalog.failures.get(name, {})
+            reason = failures.get(version) or failures.get("", "")
             if key := served.get((name, version)):
                 state = "READY" if any(key in e.snapshot.models for e in self._group.running) else "LOADING"
             entries.append(IndexEntry(name, version, state, reason or "unloaded" * (state == "UNAVAILABLE")))
@@ -56,19 +58,22 @@ class ModelControl:
         """Loads or reloads a model. Old versions serve until the new are ready, and stay if those fail."""
         async with self._group.changing():
             folder, old = await self._folder_of(name), self._catalog.versions(name)
-            self._states[name], reason = ("LOADING", ""), ""
+            self._states[name] = "LOADING"
+            self._catalog.failures.pop(name, None)
             try:
-                new = self._catalog.keyed(
-                    await asyncio.to_thread(resolve_versions, name, folder, self._settings)
-                )
+                new = self._catalog.keyed(await asyncio.to_thread(self._resolve, name, folder))
                 await self._group.load(new, old)
                 self._catalog.replace(old, new)
             except UserError as error:
                 reason = str(error)
+                # An error about one version names it, in its title or in the path of its file.
+                versions = re.findall(rf"(?<![^ /]){re.escape(name)}/(\d+)(?![\w.-])", reason)
+                self._catalog.failures[name] = {versions[-1] if versions else "": reason}
                 log.error("%s was not loaded: %s", name, reason)
+                await self._group.publish()
                 raise RequestError(400, reason + "; what was served is unchanged" * bool(old)) from error
             finally:
-                self._states[name] = "UNAVAILABLE", reason
+                del self._states[name]
             log.info("Loaded %s.", ", ".join(source.title for source in new.values()))
             await self._retire(old)
 
@@ -79,12 +84,16 @@ class ModelControl:
             if not any(self._catalog.sources[key].versioned for key in old):
                 await self._folder_of(name)
             self._catalog.replace(old, {})
-            self._states[name] = "UNLOADING", ""
+            self._catalog.failures.pop(name, None)
+            self._states[name] = "UNLOADING"
             try:
                 await self._retire(old)
             finally:
                 del self._states[name]
             log.info("Unloaded %s.", name)
+
+    def _resolve(self, name: str, folder: Path) -> list[ModelSource]:
+        return [source.fingerprinted() for source in resolve_versions(name, folder, self._settings)]
 
     async def _retire(self, keys: Collection[ModelKey]) -> None:
         await self._group.retire([key.serial for key in keys])

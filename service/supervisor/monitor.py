@@ -10,6 +10,7 @@ from typing import Any
 
 from gpu.errors import UserError
 from service.config.settings import Settings
+from service.ipc.activity import last_activity
 from service.ipc.channel import Channel, RpcChannel
 from service.ipc.children import ChildProcesses
 from service.ipc.counters import SharedCounters
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 # A process has no heartbeat while it starts, which may take this many times --stall-timeout.
 _START_FACTOR = 20
+_BROKEN = "its file had changed, or no longer loaded, when an engine restarted; the log has the details"
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class ProcessMonitor:
     settings: Settings
 
     async def supervise_engine(self, engine: EngineHandle, on_shape: Callable[[ShapePlanned], None]) -> None:
-        """Keeps one engine running. A failure of its first load is raised at once."""
+        """Keeps one engine running. A failure of its first load is raised at once. A failure while it
+        ran a request does not count towards the limit, so no request can end the server."""
         backoff = Backoff(engine.title, self.settings.max_restarts)
         process = self.children.layout.workers + engine.index
         watchdog = Watchdog(self.shared_counters.heartbeats(process), self.settings.stall_timeout)
@@ -47,15 +50,18 @@ class ProcessMonitor:
             except UserError as error:
                 if not engine.has_loaded:
                     raise
-                cause, seconds = str(error), 0.0
+                cause, seconds, was_busy = str(error), 0.0, False
             else:
                 started = time.monotonic()
                 cause = await watchdog.until_over(engine.listen(on_shape))
                 seconds = time.monotonic() - started
+                was_busy = bool(
+                    last_activity(self.shared_counters.activity(process), self.settings.stall_timeout)
+                )
             await engine.stop()
             self.shared_counters.reset_process(process)
-            pause_seconds = backoff.pause_seconds(cause, seconds)
-            log.error("Restarting %s, since %s.", engine.title, cause)
+            pause_seconds = backoff.pause_seconds(cause, seconds, counts=not was_busy)
+            log.error("Restarting %s, since %s%s.", engine.title, cause, " while it ran a request" * was_busy)
             await asyncio.sleep(pause_seconds)
             self.children.engines[engine.index] = self.children.new_engine()
             engine.restarts += 1
@@ -90,8 +96,8 @@ class ProcessMonitor:
         group, settings = self.group, engine.settings
         limit = _START_FACTOR * settings.stall_timeout + settings.tune_budget * (settings.planner == "tuned")
         async with group.lock:
-            # A repository's file may have been replaced by a broken one since it was loaded.
-            skip_broken, sources = engine.has_loaded and settings.model_control, group.catalog.sources
+            # A model's file may have been replaced or damaged since it was loaded.
+            skip_broken, sources = engine.has_loaded, group.catalog.sources
             regions = tuple(group.regions.values())
             start = StartEngine(
                 engine.index, engine.suffix, self.children.layout, settings, sources, regions, skip_broken
@@ -102,7 +108,11 @@ class ProcessMonitor:
             except TimeoutError:
                 raise UserError(f"it had not loaded after {limit:g} s") from None
             if broken := tuple(sources.keys() - engine.snapshot.models.keys()):
+                if len(broken) == len(sources) and not settings.model_control:
+                    raise UserError("the files of all models have changed, or no longer load")
                 group.catalog.replace(broken, {})
+                for key in broken:
+                    group.catalog.failures.setdefault(key.name, {})[key.version] = _BROKEN
                 await group.retire([key.serial for key in broken])
                 await group.execute(UnloadModels(broken), skip=engine)
             await group.publish()

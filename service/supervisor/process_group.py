@@ -89,7 +89,8 @@ class ProcessGroup:
             ]:
                 loaded[key] = served_model(key, source, infos)
         versions = {key.name: self.catalog.versions(key.name) for key in sources}
-        return ServerView(versions, loaded, self.regions, self.is_live, self.is_draining)
+        failures = self.catalog.failures
+        return ServerView(versions, loaded, self.regions, self.is_live, self.is_draining, failures)
 
     def push_view(self) -> None:
         """Sends the workers the current view, without waiting for them."""
@@ -135,7 +136,7 @@ class ProcessGroup:
                 await engine.execute(LoadModels(sources, replacing))
                 done.append(engine)
         except (ModelError, RequestError):
-            await _execute_on(done, UnloadModels(tuple(sources)))
+            await _execute_on(done, UnloadModels(tuple(sources), restoring=replacing))
             raise
 
     async def execute(self, command: EngineCommand, skip: EngineHandle | None = None) -> None:

@@ -52,7 +52,10 @@ def serve(children: ChildProcesses, models: Sequence[str], settings: Settings, s
         reserve_for_grpc(settings.host, settings.grpc_port) as grpc,
     ):
         shared_counters = SharedCounters(SharedMemory(children.memory_descriptor), children.layout)
-        catalog = Catalog(resolve_models(models, settings), shared_counters)
+        unsupported: dict[str, str] = {}
+        sources = resolve_models(models, settings, unsupported)
+        catalog = Catalog(map(ModelSource.fingerprinted, sources), shared_counters)
+        catalog.failures = {name: {"": reason} for name, reason in unsupported.items()}
         group = ProcessGroup(settings, catalog, children.layout.workers, credentials)
         metrics = MetricsCollector(group, shared_counters, settings.triton_metrics)
         handler = ControlHandler(group, metrics, ModelControl(group, repositories, settings))

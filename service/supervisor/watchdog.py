@@ -51,9 +51,12 @@ class Backoff:
     def __init__(self, subject: str, max_restarts: int) -> None:
         self._subject, self._max_restarts, self._restarts = subject, max_restarts, 0
 
-    def pause_seconds(self, cause: str, served_seconds: float) -> float:
-        """Counts a failure, and returns the pause before the restart. Raises UserError at the limit."""
-        earlier = 0 if served_seconds > _STABLE_SECONDS else self._restarts
+    def pause_seconds(self, cause: str, served_seconds: float, counts: bool = True) -> float:
+        """Returns the pause before a restart, and counts the failure if it `counts`. Raises UserError at the
+        limit."""
+        self._restarts = earlier = 0 if served_seconds > _STABLE_SECONDS else self._restarts
+        if not counts:
+            return 0
         if earlier >= self._max_restarts:
             count = f"{earlier + 1} times in a row" if earlier else "once"
             raise UserError(f"{self._subject} failed {count} (--max-restarts); the last time, {cause}")

@@ -1,5 +1,6 @@
-"""Reads request bodies in any supported encoding, and compresses responses."""
+"""Reads request bodies in any supported encoding."""
 
+import asyncio
 import zlib
 from collections.abc import AsyncGenerator
 from typing import TypeVar
@@ -8,8 +9,8 @@ from pydantic import BaseModel
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
-from starlette.responses import Response
 
+from service.config.units import format_size
 from service.protocol import schemas
 from service.protocol.errors import RequestError
 from service.worker.exchange import exchange_of, too_large
@@ -17,7 +18,10 @@ from service.worker.state import state_of
 
 Document = TypeVar("Document", bound=BaseModel)
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-_FORMATS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+# A form is parsed in pieces of this size, and other requests are served between them.
+_FORM_PIECE_BYTES = 64 << 10
+# Deflate expands its input up to a thousand times.
+_LONG_COMPRESSED_BYTES = 32 << 10
 
 
 async def read_body(request: Request) -> memoryview:
@@ -29,26 +33,21 @@ async def read_body(request: Request) -> memoryview:
     body = await exchange.body()
     if encoding in ("", "identity"):
         return body
-    expanded = await state.compute(lambda: _decompress(body, encoding, state.settings.max_body_size))
+    expanded = await state.compute(
+        lambda: _decompress(body, encoding, state.settings.max_body_size),
+        is_long=len(body) > _LONG_COMPRESSED_BYTES,
+    )
     state.pools.charge(len(expanded), exchange.lease)
     return memoryview(expanded)
 
 
 async def read_document(request: Request, kind: type[Document], advice: str) -> Document:
     """Reads the body as JSON of this `kind`. An empty body counts as {}."""
-    text = bytes(await read_body(request)).strip() or b"{}"
+    if len(body := await read_body(request)) > schemas.MAX_DOCUMENT_BYTES:
+        limit = format_size(schemas.MAX_DOCUMENT_BYTES)
+        raise RequestError(413, f"the body is over this route's limit of {limit}; send {advice}")
+    text = bytes(body).strip() or b"{}"
     return schemas.checked(lambda: kind.model_validate_json(text), advice)
-
-
-async def compressed(request: Request, response: Response) -> Response:
-    """Compresses a response if the client accepts exactly one encoding, as Triton's clients do. Most others
-    offer a list without being told to, and would be slowed down."""
-    if (encoding := request.headers.get("accept-encoding", "").lower()) in _FORMATS:
-        response.body = await state_of(request).compute(
-            lambda: zlib.compress(response.body, 1, _FORMATS[encoding])
-        )
-        response.headers.update({"content-encoding": encoding, "content-length": str(len(response.body))})
-    return response
 
 
 async def read_file(request: Request) -> memoryview:
@@ -58,7 +57,9 @@ async def read_file(request: Request) -> memoryview:
         return body
 
     async def stream() -> AsyncGenerator[bytes]:
-        yield bytes(body)
+        for start in range(0, len(body), _FORM_PIECE_BYTES):
+            yield bytes(body[start : start + _FORM_PIECE_BYTES])
+            await asyncio.sleep(0)
 
     parser = MultiPartParser(request.headers, stream(), max_files=1, max_fields=16)
     parser.spool_max_size = len(body)  # never to disk

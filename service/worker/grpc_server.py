@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -13,10 +14,13 @@ from tritonclient.grpc import service_pb2
 
 from gpu.errors import InputError
 from service.config.logs import request_id
+from service.protocol import grpc_limits
 from service.protocol.errors import RequestError, client_too_slow, server_failed
+from service.protocol.schemas import MAX_DOCUMENT_BYTES
 from service.worker import grpc_health, grpc_methods
+from service.worker.grpc_methods import StreamTurn
 from service.worker.middleware import RequestContext
-from service.worker.state import WorkerState
+from service.worker.state import LONG_WORK_BYTES, WorkerState
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +102,7 @@ async def _unary(state: WorkerState, name: str, messages: object, context: Any) 
                 data = await context.read()
         except TimeoutError:
             raise client_too_slow(state.settings.client_timeout) from None
-        message = _parse(name, data)
+        message = await _parse(state, name, data)
         if name == "ModelInfer":
             return await grpc_methods.model_infer(state, message, len(data))
         fields = await grpc_methods.METHODS[name](state, message)
@@ -115,13 +119,13 @@ async def _stream(state: WorkerState, messages: object, context: Any) -> None:
     """Serves ModelStreamInfer. Its requests run concurrently and are answered in order, and one that fails
     does not end the stream."""
 
-    async def answer(data: bytes) -> bytes:
+    async def answer(data: bytes, turn: StreamTurn) -> bytes:
         response = service_pb2.ModelStreamInferResponse()
 
         async def run() -> None:
-            message = _parse("ModelInfer", data)
+            message = await _parse(state, "ModelInfer", data)
             response.infer_response.id = message.id
-            response.infer_response.CopyFrom(await grpc_methods.model_infer(state, message, len(data)))
+            response.infer_response.CopyFrom(await grpc_methods.model_infer(state, message, len(data), turn))
 
         if error := await _in_request_context(state, "ModelStreamInfer", context, run):
             response.error_message = str(error)
@@ -130,20 +134,26 @@ async def _stream(state: WorkerState, messages: object, context: Any) -> None:
 
     async def read(group: asyncio.TaskGroup) -> None:
         while (data := await context.read()) is not grpc.aio.EOF:
-            await answers.put(group.create_task(answer(data)))
+            turns.append(StreamTurn(turns[-1] if turns else None))
+            await answers.put(group.create_task(answer(data, turns[-1])))
         await answers.put(None)
 
     answers: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue(_MAX_OUTSTANDING)
+    turns: deque[StreamTurn] = deque()
     if refusal := await _in_request_context(state, "ModelStreamInfer", context, partial(asyncio.sleep, 0)):
         await _abort(context, refusal)
     try:
         async with asyncio.TaskGroup() as group:
             group.create_task(read(group))
             while task := await answers.get():
-                data = await task
-                await asyncio.wait_for(context.write(data), state.settings.client_timeout)
+                await asyncio.wait_for(context.write(await task), state.settings.client_timeout)
+                turns.popleft().end()
+                del task  # or an idle stream would keep its last response
     except* TimeoutError:
         context.set_code(grpc.StatusCode.DEADLINE_EXCEEDED)
+    finally:
+        for turn in turns:
+            turn.end()
 
 
 async def _in_request_context(
@@ -167,10 +177,14 @@ async def _in_request_context(
         return outcome
 
 
-def _parse(name: str, data: Any) -> Any:
+async def _parse(state: WorkerState, name: str, data: Any) -> Any:
+    def parse() -> Any:
+        grpc_limits.check_size(data, name == "ModelInfer")
+        return getattr(service_pb2, f"{name}Request").FromString(data)
+
     try:
         if data is not grpc.aio.EOF:
-            return getattr(service_pb2, f"{name}Request").FromString(data)
+            return await state.compute(parse, len(data) > MAX_DOCUMENT_BYTES, len(data) > LONG_WORK_BYTES)
     except DecodeError as error:
         raise InputError(f"the message is no {name}Request") from error
     raise InputError(f"the call has no {name}Request within --max-body-size")

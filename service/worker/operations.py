@@ -9,6 +9,7 @@ from service.ipc import counters, worker_messages
 from service.ipc.view import ModelKey
 from service.protocol import schemas
 from service.protocol.errors import RequestError, unavailable
+from service.protocol.interface import Reshape, TensorConfig, data_type
 from service.protocol.tensors import DATATYPES
 from service.worker.state import WorkerState
 
@@ -53,7 +54,7 @@ def model_metadata(state: WorkerState, name: str, version: str | None) -> Docume
     def tensors(specs: Sequence[TensorSpec]) -> list[Document]:
         return [{"name": s.name, "datatype": DATATYPES[s.dtype], "shape": _dims(s)} for s in specs]
 
-    signature = state.view.model(name, version).signature
+    signature = state.view.model(name, version).interface.shown
     return {
         "name": name,
         "versions": [key.version for key in state.view.versions[name]],
@@ -67,13 +68,30 @@ def model_config(state: WorkerState, name: str, version: str | None) -> Document
     """Builds Triton's model configuration. As there, a model that batches has no batch axis in its `dims`,
     and any other has a `max_batch_size` of 0."""
     model = state.view.model(name, version)
+    interface, config, is_batched = model.interface, model.interface.config, model.interface.has_batch_axis
+    has_one_row = any((spec.dims or ())[:1] == (1,) for spec in interface.required.inputs)
 
-    def tensors(specs: Sequence[TensorSpec], **more: object) -> list[Document]:
-        types = {s.name: "TYPE_" + DATATYPES[s.dtype].replace("BYTES", "STRING") for s in specs}
-        return [
-            {"name": s.name, "data_type": types[s.name], "dims": _dims(s)[model.mergeable :], **more}
-            for s in specs
-        ]
+    def tensor(spec: TensorSpec, reshape: Reshape | None) -> Document:
+        document: Document = {
+            "name": spec.name,
+            "data_type": data_type(spec),
+            "dims": _dims(spec)[is_batched:],
+        }
+        is_reshaped = reshape and reshape.client == spec.dims
+        return document | (
+            {"reshape": {"shape": list(reshape.file[is_batched:])}} if reshape and is_reshaped else {}
+        )
+
+    def configured(spec: TensorSpec, tensors: Sequence[TensorConfig]) -> TensorConfig:
+        return next((each for each in tensors if each.name == spec.name), TensorConfig(spec.name))
+
+    def input_of(spec: TensorSpec) -> Document:
+        more = {"format": configured(spec, config.inputs).format, "optional": spec.name in config.defaults}
+        return tensor(spec, interface.input_reshapes.get(spec.name)) | more
+
+    def output_of(spec: TensorSpec) -> Document:
+        more = {"label_filename": configured(spec, config.outputs).label_filename}
+        return tensor(spec, interface.output_reshapes.get(spec.name)) | more
 
     def instance(device: str) -> Document:
         kind, _, number = device.partition(".")[0].partition(":")
@@ -90,11 +108,12 @@ def model_config(state: WorkerState, name: str, version: str | None) -> Document
         "platform": "onnx_onnxv1",
         "backend": "convserve",
         "version_policy": {"specific": {"versions": [int(key.version) for key in state.view.versions[name]]}},
-        "max_batch_size": model.max_rows * model.mergeable,
-        "input": tensors(model.signature.inputs, format="FORMAT_NONE", optional=False),
-        "output": tensors(model.signature.outputs),
+        "max_batch_size": (1 if has_one_row else model.max_rows) * is_batched,
+        "input": [input_of(spec) for spec in interface.shown.inputs],
+        "output": [output_of(spec) for spec in interface.shown.outputs],
+        "parameters": {key: {"string_value": value} for key, value in config.parameters.items()},
         "instance_group": [instance(device) for device in model.devices],
-        **({"dynamic_batching": batching} if model.mergeable else {}),
+        **({"dynamic_batching": batching} if model.mergeable and is_batched else {}),
     }
 
 

@@ -14,6 +14,7 @@ import uvloop
 
 from service.config.credentials import Credentials
 from service.config.logs import configure_logging
+from service.ipc.budget import ByteBudget
 from service.ipc.channel import Channel, RpcChannel
 from service.ipc.children import ChildSockets, SocketPasser
 from service.ipc.counters import SharedCounters
@@ -70,8 +71,8 @@ class _Worker:
         index, layout = start.index, start.layout
         shared_counters = SharedCounters(self._memory, layout)
         pools = MemoryPools(self._memory, layout, index)
-        dispatcher = Dispatcher(index, layout.workers, layout.spin_seconds)
-        threads = ThreadPoolExecutor(max(2, usable_cores() // layout.workers))
+        dispatcher = Dispatcher(index, layout, shared_counters, start.settings)
+        threads = max(2, usable_cores() // layout.workers)
         self._state = WorkerState(
             index,
             start.settings,
@@ -80,7 +81,9 @@ class _Worker:
             pools,
             dispatcher,
             self._rpc,
-            threads,
+            ThreadPoolExecutor(threads),
+            ThreadPoolExecutor(threads),
+            ByteBudget(start.settings.image_memory),
             start.view,
         )
         self._set_view(start.view)

@@ -4,25 +4,30 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from starlette.requests import Request
 
 from service.config.credentials import Credentials
 from service.config.settings import Settings
+from service.ipc.budget import ByteBudget
 from service.ipc.channel import RpcChannel
 from service.ipc.counters import SharedCounters
 from service.ipc.pools import MemoryPools
 from service.ipc.view import ServerView
 from service.worker.dispatcher import Dispatcher
+from service.worker.output_shapes import OutputShapes
 
 T = TypeVar("T")
+# Work on more bytes than this can take seconds.
+LONG_WORK_BYTES = 4 << 20
 
 
 @dataclass
 class WorkerState:
-    """A worker's shared objects. `in_flight` counts the requests that a drain waits for."""
+    """A worker's shared objects. `in_flight` counts the requests that a drain waits for. Long
+    work has threads of its own, so that ordinary requests never queue behind it."""
 
     worker: int
     settings: Settings
@@ -32,15 +37,19 @@ class WorkerState:
     dispatcher: Dispatcher
     supervisor: RpcChannel
     threads: Executor
+    long_threads: Executor
+    image_budget: ByteBudget
     view: ServerView
+    output_shapes: OutputShapes = field(default_factory=OutputShapes)
     in_flight: int = 0
 
-    async def compute(self, work: Callable[[], T], is_slow: bool = True) -> T:
+    async def compute(self, work: Callable[[], T], is_slow: bool = True, is_long: bool = False) -> T:
         """Runs `work`, on a thread if it is slow. It may then outlive its request, so it must not write to
         shared memory."""
         if not is_slow:
             return work()
-        return await asyncio.get_running_loop().run_in_executor(self.threads, copy_context().run, work)
+        threads = self.long_threads if is_long else self.threads
+        return await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, work)
 
 
 def state_of(request: Request) -> WorkerState:

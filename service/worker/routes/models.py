@@ -13,15 +13,24 @@ from service.ipc.view import ServedModel
 from service.ipc.worker_messages import GetPlan
 from service.protocol import schemas
 from service.protocol.errors import UndecodableError
-from service.protocol.http_codec import HEADER_LENGTH, json_length, parse_request, write_response
+from service.protocol.http_codec import (
+    HEADER_LENGTH,
+    LARGE_JSON_BYTES,
+    json_length,
+    parse_request,
+    write_response,
+)
 from service.protocol.requests import OutputOptions, ParsedRequest
-from service.tasks import images, jpeg, preprocess
+from service.tasks import jpeg, preprocess
 from service.tasks.classify import class_scores, top_classes
 from service.worker import operations
-from service.worker.body import compressed, read_body, read_file
+from service.worker.body import read_body, read_file
 from service.worker.exchange import exchange_of
+from service.worker.image_decoding import image_tensor
 from service.worker.inference import InferenceRequest
-from service.worker.state import WorkerState, state_of
+from service.worker.output_limits import check_classes
+from service.worker.responses import response_of
+from service.worker.state import LONG_WORK_BYTES, WorkerState, state_of
 
 router = APIRouter()
 
@@ -35,8 +44,9 @@ _IMAGE_BODY = {
     "multipart/form-data": {"schema": {"type": "object", "properties": {"file": _BINARY["schema"]}}},
     "application/octet-stream": _BINARY,
 }
-# Reading this much JSON, or checking this much JPEG, takes a millisecond or two: too long for the event loop.
-_LARGE_JSON_BYTES, _LARGE_JPEG_BYTES = 100_000, 200_000
+# Checking this much JPEG, or ranking this many classes, takes a millisecond or two: too long for the event
+# loop.
+_LARGE_JPEG_BYTES, _MANY_CLASSES, _MANY_PREDICTIONS = 200_000, 50_000, 1000
 
 
 async def declare_version(version: str) -> None:
@@ -54,12 +64,13 @@ async def infer(request: Request, model: str) -> Response:
         inference.check()
         body, header_length = await read_body(request), request.headers.get(HEADER_LENGTH)
         served, regions = inference.admit(), inference.regions
+        text_bytes = len(body) if served.interface.takes_strings else json_length(header_length, len(body))
         parsed = await state_of(request).compute(
-            lambda: parse_request(body, header_length, served.signature, regions),
-            json_length(header_length, len(body)) > _LARGE_JSON_BYTES,
+            lambda: parse_request(body, header_length, served.interface, regions),
+            text_bytes > LARGE_JSON_BYTES,
+            text_bytes > LONG_WORK_BYTES,
         )
-        results = await inference.infer(served, parsed)
-        return await compressed(request, write_response(model, served.key.version, parsed, results))
+        return await _tensors_response(request, inference, parsed, await inference.infer(served, parsed))
 
 
 @router.post(
@@ -73,13 +84,18 @@ async def image(request: Request, model: str, top: Annotated[int, Query(ge=1)] =
         inference.check()
         data, served = await read_file(request), inference.admit()
         parsed, results = await _run_image(state_of(request), inference, served, data)
-        [x] = parsed.inputs.values()
+        *_, x = parsed.inputs.values()
         if (scores := class_scores(results, x.shape[0])) is None:
-            return await compressed(request, write_response(model, served.key.version, parsed, results))
-        predictions = top_classes(scores, served.gives_probabilities, served.labels, top)
-        return Response(
-            orjson.dumps({"model_name": model, "predictions": predictions}), media_type="application/json"
-        )
+            return await _tensors_response(request, inference, parsed, results)
+        check_classes(count := min(top, len(scores)), state_of(request).settings)
+        [labels] = served.labels.values()
+
+        def answer() -> bytes:
+            predictions = top_classes(scores, served.gives_probabilities, labels, top)
+            return orjson.dumps({"model_name": model, "predictions": predictions})
+
+        is_slow = len(scores) > _MANY_CLASSES or count > _MANY_PREDICTIONS
+        return Response(await state_of(request).compute(answer, is_slow), media_type="application/json")
 
 
 @router.get("", response_model=schemas.ModelMetadata)
@@ -117,6 +133,18 @@ async def plan(request: Request, model: str, device: str | None = None) -> Respo
     return Response(document, media_type="application/json")
 
 
+async def _tensors_response(
+    request: Request, inference: InferenceRequest, parsed: ParsedRequest, results: dict[str, Array]
+) -> Response:
+    key, is_slow = inference.key, inference.is_slow_to_write
+    body = await state_of(request).compute(
+        lambda: write_response(key.name, key.version, parsed, results),
+        is_slow,
+        is_slow and inference.cost.nbytes > LONG_WORK_BYTES,
+    )
+    return await response_of(request, body)
+
+
 def _version(request: Request) -> str | None:
     return request.path_params.get("version")
 
@@ -129,18 +157,19 @@ async def _run_image(
     state: WorkerState, inference: InferenceRequest, model: ServedModel, data: memoryview
 ) -> tuple[ParsedRequest, dict[str, Array]]:
     """Runs the model on an encoded image, decoded on the GPU where possible and otherwise here."""
-    target = preprocess.image_input(model.signature)
-    outputs = {spec.name: OutputOptions() for spec in model.signature.outputs}
+    target = preprocess.image_input(model.interface.required)
+    outputs = {spec.name: OutputOptions() for spec in model.interface.signature.outputs}
     is_large = len(data) > _LARGE_JPEG_BYTES
     if model.decodes_jpeg and (
-        encoded := await state.compute(lambda: jpeg.for_gpu(data, target, model.image), is_large)
+        encoded := await state.compute(
+            lambda: jpeg.for_gpu(data, target, model.image, state.settings.image_limits), is_large
+        )
     ):
         with suppress(UndecodableError):
             results = await inference.infer(model, parsed := ParsedRequest({target.name: encoded}, outputs))
             inference.count(counters.GPU_IMAGES)
             return parsed, results
-    tensor = await state.compute(
-        lambda: preprocess.to_tensor(images.decode(bytes(data)), target, model.image)
-    )
+    tensor = await image_tensor(state, data, target, model.image)
     inference.count(counters.CPU_IMAGES)
-    return (parsed := ParsedRequest({target.name: tensor}, outputs)), await inference.infer(model, parsed)
+    parsed = ParsedRequest({**model.interface.config.defaults, target.name: tensor}, outputs)
+    return parsed, await inference.infer(model, parsed)

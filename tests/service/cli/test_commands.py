@@ -120,3 +120,12 @@ def test_plan_predicts_the_memory_of_several_models_and_what_a_limit_takes_witho
     assert "gave up  batch size 32, to fit --memory-limit" in limited.stdout
     refused = convserve("plan", *paths, "--for-h100", "--memory-limit", "1MiB")
     assert (refused.returncode, "need at least" in refused.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_escape_codes_in_a_models_names_do_not_reach_the_terminal(tmp_path, flags):
+    b = Builder()
+    model = b.model(b.conv(b.input(1, 3, 4, 4), 3, 8, name="red\x1b[31m\x9b2J\x07"))
+    result = convserve("plan", save(model, tmp_path / "net\x1b]0;.onnx"), "--for-h100", *flags, **NO_GPU)
+    assert (result.returncode, "red\\u001b[31m" in result.stdout) == (0, True), result.stderr
+    assert not set("\x1b\x9b\x07") & set(result.stdout + result.stderr)

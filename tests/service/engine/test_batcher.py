@@ -96,3 +96,9 @@ def test_busy_models_get_equal_time_and_idle_time_is_not_saved_up():
     order = served_in_turn(batcher, {"a": 3, "b": 1}, 40)
     assert (order.count("a"), order.count("b")) == (10, 30)
     assert "bbbb" not in order
+
+
+def test_a_request_of_very_many_rows_lets_others_go_between_its_batches():
+    batches = drain(batcher_with(8000, 2))
+    assert batches[:2] == [[(0, 0, 8)], [(1, 0, 2)]]
+    assert [part[1] for batch in batches for part in batch if part[0] == 0] == list(range(0, 8000, 8))

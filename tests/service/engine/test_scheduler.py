@@ -31,7 +31,13 @@ class Client:
         self.planner, self.counts, self._memory = planner, np.zeros(128), memory
         self._ids, self._replies, self._reports = itertools.count(), queue.Queue(), []
         self.scheduler = Scheduler(
-            device, memory, np.zeros(1).data, self._receive, self._reports.append, ThreadInbox()
+            device,
+            memory,
+            np.zeros(1).data,
+            np.zeros(6).data,
+            self._receive,
+            self._reports.append,
+            ThreadInbox(),
         )
 
     @property

@@ -147,6 +147,14 @@ def test_only_a_repositorys_own_files_can_be_loaded(server, repository):
     assert (answer(server, "steady"), answer(server, "outside")) == (7, 9)
 
 
+@pytest.mark.parametrize("action", ["load", "unload"])
+@pytest.mark.parametrize("origin", ["http://other.example", "null", "http://127.0.0.1:1"])
+def test_another_sites_page_changes_nothing_but_the_servers_own_may(server, action, origin):
+    assert "another site" in error_of(server.change(action, "steady", headers={"Origin": origin}), 403)
+    assert answer(server, "steady") == 7
+    assert server.http.post("/v2/repository/index", headers={"Origin": server.url}).status_code == 200
+
+
 def test_changes_that_come_together_are_made_one_after_another(server, repository):
     put(repository, "contested", 3)
     with ThreadPoolExecutor(6) as pool:

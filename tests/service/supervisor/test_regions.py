@@ -2,7 +2,9 @@
 
 import os
 import signal
+import tempfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.onnx_models import random_inputs, reference, relative_error, save
-from tests.servers import error_of, serving, wait_for
+from tests.servers import error_of, outputs_of, serving, wait_for
 from tests.service.conftest import MODELS
 from tests.service.worker.test_tritonclient import both_protocols, connect, tensors_of, triton
 
@@ -132,3 +134,38 @@ def test_a_restarted_engine_has_the_region_even_if_its_file_lost_its_name(server
         lambda: server.samples("engine_restarts_total")[0].value and server.status("/v2/health/ready") == 200
     )
     assert relative_error(infer(server, region), EXPECTED) < 5e-3
+
+
+def test_a_file_that_is_cut_short_fails_its_requests_and_ends_no_process(server, region):
+    processes = server.pids()
+    os.truncate(region.filename, 0)
+    (x := triton.InferInput("x", X.shape, "FP32")).set_shared_memory("r", X.nbytes)
+    with connect(server) as client, pytest.raises(InferenceServerException, match="cut short"):
+        client.infer("net", [x])
+    assert server.pids() == processes
+
+
+def test_a_file_that_is_cut_short_while_its_request_waits_ends_no_process(tmp_path):
+    flags = ["--device", "cpu", "--client-shared-memory", "--max-batch-size", "6", "--max-batch-delay", "50s"]
+    x = {"name": "x", "shape": X.shape, "datatype": "FP32"}
+    x["parameters"] = {"shared_memory_region": "r", "shared_memory_byte_size": X.nbytes}
+    with (
+        serving(save(MODELS["net"], tmp_path / "net.onnx"), *flags) as server,
+        tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="convserve-test-") as file,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        processes = server.pids()
+        file.truncate(X.nbytes)
+        region = {"key": Path(file.name).name, "byte_size": X.nbytes}
+        server.http.post("/v2/systemsharedmemory/region/r/register", json=region).raise_for_status()
+        waiting = pool.submit(server.http.post, "/v2/models/net/infer", json={"inputs": [x]})
+        wait_for(lambda: server.metric("queue_depth") == 1)
+        file.truncate(0)
+        assert relative_error(outputs_of(server.infer("net", {"x": X[:1]}))["y"], EXPECTED[:1]) < 1e-5
+        assert "cut short" in error_of(waiting.result(), 400)
+        assert server.pids() == processes
+
+
+def test_another_sites_page_cannot_register_a_region(server):
+    response = server.http.post("/v2/systemsharedmemory/unregister", headers={"Origin": "null"})
+    assert "another site" in error_of(response, 403)

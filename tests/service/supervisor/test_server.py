@@ -208,3 +208,12 @@ def test_a_port_that_another_server_has_is_refused(server, path, flag):
     port = server.port if flag == "--port" else server.grpc_address.rpartition(":")[2]
     refused = convserve("serve", path, "--port", "0", flag, port)
     assert (refused.returncode, f"change --host or {flag}" in refused.stderr) == (1, True)
+
+
+def test_sighup_ends_no_process(path):
+    with serving(path, "--device", "cpu") as server:
+        for pid in (server.process.pid, *(children := server.pids())):
+            os.kill(pid, signal.SIGHUP)
+        wait_for(lambda: "SIGHUP changes nothing" in server.log)
+        assert_right(server.infer("net", ONE), ONE)
+        assert server.pids() == children

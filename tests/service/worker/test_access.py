@@ -1,7 +1,10 @@
 """API keys, TLS and JSON logs, all on one server."""
 
 import json
+import os
+import signal
 import ssl
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -11,7 +14,7 @@ from gpu.errors import UserError
 from service.config.credentials import Credentials
 from service.config.settings import Settings
 from tests.onnx_models import random_inputs, reference, relative_error, residual_network, save
-from tests.servers import error_of, infer_body, outputs_of, serving, wait_for, write_certificate
+from tests.servers import error_of, infer_body, is_running, outputs_of, serving, wait_for, write_certificate
 from tests.service.worker.test_tritonclient import connect, tensors_of, triton_grpc
 
 MODEL = residual_network()
@@ -114,3 +117,36 @@ def test_a_file_that_would_protect_nothing_is_refused(tmp_path, files, says):
         (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=says):
         Credentials.read(Settings(**{name: tmp_path / name for name in files}))
+
+
+def test_a_comment_may_follow_a_key_and_a_key_may_hold_a_hash(tmp_path):
+    (path := tmp_path / "keys").write_text("sesame  # for the batch jobs\nwith#hash\t#another\n")
+    credentials = Credentials.read(Settings(api_key_file=path))
+    keys = [b"sesame", b"with#hash", b"with", b"sesame  # for the batch jobs"]
+    assert [credentials.admits(b"Bearer " + key) for key in keys] == [True, True, False, False]
+
+
+def test_sighup_takes_up_new_keys_and_a_new_certificate_unless_they_are_unusable(tmp_path):
+    def status(key):
+        trusting = ssl.create_default_context(cafile=tmp_path / "cert.pem")
+        with suppress(httpx.ConnectError), httpx.Client(verify=trusting, trust_env=False) as client:
+            return client.get(f"{server.url}/v2", headers={"Authorization": f"Bearer {key}"}).status_code
+
+    (keys := tmp_path / "keys").write_text("old\n")
+    write_certificate(tmp_path)
+    flags = ["--api-key-file", "keys", "--tls-cert", "cert.pem", "--tls-key", "key.pem", "--grpc-port", "0"]
+    with serving(save(MODEL, tmp_path / "net.onnx"), *flags, "--device", "cpu", cwd=tmp_path) as server:
+        keys.write_text("new\n")
+        write_certificate(tmp_path)
+        assert status("new") is None
+        server.process.send_signal(signal.SIGHUP)
+        wait_for(lambda: status("new") == 200)
+        assert status("old") == 401
+        with connect(server, triton_grpc, ssl=True, root_certificates=str(tmp_path / "cert.pem")) as client:
+            assert client.is_model_ready("net", headers={"authorization": "Bearer new"})
+        keys.write_text("")
+        server.process.send_signal(signal.SIGHUP)
+        wait_for(lambda: "Keeping the keys" in server.log)
+        os.kill(worker := server.pids("worker")[0], signal.SIGKILL)
+        wait_for(lambda: not is_running(worker))
+        assert (status("new"), status("old")) == (200, 401)

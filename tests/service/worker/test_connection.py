@@ -2,6 +2,7 @@
 
 import gzip
 import resource
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -11,7 +12,7 @@ import pytest
 
 from service.worker.http_server import MAX_CONNECTIONS
 from tests.onnx_models import save
-from tests.servers import error_of, raw_post, read_answer, serving
+from tests.servers import COMMAND, error_of, raw_post, read_answer, serving, started
 from tests.service.conftest import echo
 
 INFER, RAW = "/v2/models/echo/infer", "Inference-Header-Content-Length: 0"
@@ -125,3 +126,35 @@ def test_at_the_limit_of_connections_an_idle_one_makes_room(path):
         idle = [stack.enter_context(server.connect()) for _ in range(MAX_CONNECTIONS)]
         assert server.status("/v2/health/ready") == 200
         assert idle[0].recv(1) == b""
+
+
+def test_two_thousand_connections_are_served_under_a_soft_limit_of_1024_files(path):
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    command = ["sh", "-c", 'ulimit -Sn 1024 && exec "$@"', "sh", *COMMAND, "serve", path, "--port", "0"]
+    with started([*command, "--device", "cpu"]) as server, ExitStack() as stack:
+        for connection in [stack.enter_context(server.connect()) for _ in range(2000)]:
+            connection.sendall(raw_post(INFER, b"hello", RAW))
+            assert echoed(read_answer(connection)) == b"hello"
+
+
+@pytest.mark.parametrize(
+    "route", ["/v2/health/live", "/v2/health/ready", "/v2/models/echo/ready", "/metrics"]
+)
+def test_head_gets_the_head_of_a_get_and_no_body(server, route):
+    with server.connect() as connection, connection.makefile("rb") as file:
+        connection.sendall(f"HEAD {route} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n".encode())
+        head, _, body = file.read().partition(b"\r\n\r\n")
+    assert (head[:12], body) == (b"HTTP/1.1 200", b"")
+
+
+@pytest.mark.parametrize("delay", ["0ms", "1500ms"])
+def test_a_client_that_half_closes_gets_all_its_answers(tmp_path, delay):
+    path = save(echo("uint8", "N", 2), tmp_path / "echo.onnx")
+    with (
+        serving(path, "--device", "cpu", "--max-batch-delay", delay) as server,
+        server.connect() as connection,
+    ):
+        connection.sendall(raw_post(INFER, b"ab", RAW) + raw_post(INFER, b"cd", RAW))
+        connection.shutdown(socket.SHUT_WR)
+        assert [echoed(read_answer(connection)) for _ in range(2)] == [b"ab", b"cd"]
+        assert connection.recv(1) == b""

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from gpu.errors import InputError
 from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec
 from service.protocol.http_codec import parse_request
+from service.protocol.interface import ModelInterface
 from service.protocol.tensors import DATATYPES, to_bytes
 from tests.onnx_models import residual_network, save
 from tests.servers import serving
@@ -35,7 +36,12 @@ def requests(draw):
         | {"parameters": {"binary_data_size": len(to_bytes(x))}}
         for name, x in arrays.items()
     ]
-    return Signature(specs, specs), arrays, {"inputs": inputs}, b"".join(map(to_bytes, arrays.values()))
+    return (
+        ModelInterface.of(Signature(specs, specs)),
+        arrays,
+        {"inputs": inputs},
+        b"".join(map(to_bytes, arrays.values())),
+    )
 
 
 @given(requests())
@@ -67,7 +73,7 @@ def test_a_damaged_binary_request_is_refused_or_still_fits_the_model(request, da
     except InputError:
         return
     assert {name: (x.dtype.name, x.ndim) for name, x in inputs.items()} == {
-        spec.name: (spec.dtype, len(spec.dims)) for spec in signature.inputs
+        spec.name: (spec.dtype, len(spec.dims)) for spec in signature.signature.inputs
     }
 
 

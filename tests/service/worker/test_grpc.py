@@ -5,6 +5,8 @@ import queue
 import grpc
 import numpy as np
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 from tritonclient.grpc import service_pb2
 
 from tests.onnx_models import random_inputs, reference, relative_error
@@ -85,3 +87,13 @@ def test_a_stream_answers_in_order_and_goes_on_after_an_error(server):
     found = [answers.get(timeout=30) for _ in range(200)]
     assert "send [-1, 2]" in str(found.pop(5))
     assert found == [number for number in range(200) if number != 5]
+
+
+def test_the_standard_health_service_reports_readiness(server):
+    with grpc.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
+        health = HealthStub(channel)
+        for service in ("", "inference.GRPCInferenceService"):
+            assert health.Check(HealthCheckRequest(service=service)).status == HealthCheckResponse.SERVING
+        assert next(health.Watch(HealthCheckRequest())).status == HealthCheckResponse.SERVING
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            health.Check(HealthCheckRequest(service="other"))

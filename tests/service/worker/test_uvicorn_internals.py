@@ -31,7 +31,7 @@ METHODS = {
 }
 # The attributes that it reads or sets.
 ATTRIBUTES = {
-    "access_log", "cycle", "expect_100_continue", "flow", "headers", "parser", "pipeline", "scope",
+    "access_log", "cycle", "expect_100_continue", "flow", "headers", "parser", "pipeline", "scheme", "scope",
     "transport", "url",
 }  # fmt: skip
 CYCLE_ATTRIBUTES = {
