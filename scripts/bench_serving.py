@@ -22,6 +22,7 @@ import httpx
 import numpy as np
 from PIL import Image
 
+from scripts.bench_hostile import serve_arguments
 from scripts.bench_load import Caller, run_load, tensor_request
 from scripts.bench_models import path_of, print_table
 from scripts.bench_soak import soak, with_stamp
@@ -216,7 +217,8 @@ def part_lone(folder):
 
 def part_soak(folder):
     path = with_stamp(path_of(folder, MODEL))
-    with ours(folder, path=path) as server:
+    # Some of the hostile requests' models have nothing for a GPU to do.
+    with ours(folder, *serve_arguments(folder), "--device", "auto", path=path) as server:
         soak(server, MODEL, path)
 
 
