@@ -33,7 +33,7 @@ def check_size(data: bytes, is_inference: bool) -> None:
             for contents in (part for inner, part in _fields(value, budget) if inner == _CONTENTS):
                 tensor_bytes += len(contents)
                 lists = (part for inner, part in _fields(contents, budget) if inner in _VARINT_LISTS)
-                values += sum(np.count_nonzero(np.frombuffer(part, np.int8) >= 0) for part in lists)
+                values += sum(int(np.count_nonzero(np.frombuffer(part, np.int8) >= 0)) for part in lists)
     if len(data) - tensor_bytes > MAX_DOCUMENT_BYTES:
         limit = format_size(MAX_DOCUMENT_BYTES)
         raise RequestError(413, f"apart from tensors' data, the message is over the limit of {limit}")

@@ -117,8 +117,9 @@ def _parse_raw(data: memoryview, interface: ModelInterface) -> ParsedRequest:
     """Parses a body with no JSON as the one input's bytes. Its length gives the one dynamic axis. As in
     Triton, a batch axis beside that one has one row."""
     defaults = interface.config.defaults
-    spec, *others = [x for x in interface.shown.inputs if x.name not in defaults] or [None]
-    dims = spec.dims if spec and not others and spec.dtype != STRINGS else None
+    required = [x for x in interface.shown.inputs if x.name not in defaults]
+    spec = required[0] if len(required) == 1 else None
+    dims = spec.dims if spec and spec.dtype != STRINGS else None
     if spec and (reshape := interface.input_reshapes.get(spec.name)) and dims is not None:
         dims = reshape.file
     if dims and dims[0] == DYNAMIC and DYNAMIC in dims[1:]:

@@ -33,7 +33,8 @@ _LATE_OPENING, _EARLY_CLOSING = re.compile(rb"\[(?<=[^,\[]\[)"), re.compile(rb"\
 def parse(text: memoryview) -> object:
     """Parses a request, whose inputs' long lists become ChunkedData. Raises JSONDecodeError, InputError, or
     a 413 for too many values."""
-    lists, pieces, start = [], [], 0
+    lists: list[memoryview] = []
+    pieces, start = [], 0
     for begin, end in _number_lists(text):
         pieces += [bytes(text[start:begin]), b"[[%d]]" % len(lists)]
         lists.append(text[begin:end])

@@ -83,7 +83,8 @@ class ImageFile:
 
     def rows(self, top: int, bottom: int) -> Image.Image:
         """These rows of the upright image, in RGB. Call `load` first."""
-        image, height = self._image, self.size[1]
+        image: Image.Image = self._image
+        height = self.size[1]
         turn, is_reversed = _TURNS.get(self._orientation, (None, False))
         with _blaming_the_file():
             if bottom - top < height:

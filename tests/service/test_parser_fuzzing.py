@@ -177,7 +177,8 @@ def test_a_config_pbtxt_is_refused_or_gives_shapes_that_convert(tmp_path):
     (folder := tmp_path / "net").mkdir()
     signature = Signature((TensorSpec("x", "float32", (DYNAMIC, 4)),), (TensorSpec("y", "float32", None),))
     reshaped = """input { name: "x" format: 2 dims: [2, 2] reshape { shape: [4] } optional: true }
-        output { name: "y" dims: [-1, 1] reshape { shape: [-1] } } version_policy { latest { num_versions: 2 } }
+        output { name: "y" dims: [-1, 1] reshape { shape: [-1] } }
+        version_policy { latest { num_versions: 2 } }
         parameters { key: "k" value { string_value: "\\303\\251" } }"""
     words = [*NUMBERS, *rb'{ } [ , - " \ \377 \0 # reshape{}'.split(), b"\n"]
     fuzz(check, [CONFIG.encode(), reshaped.encode()], words, 1000)
