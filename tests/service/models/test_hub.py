@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -17,10 +18,13 @@ MODEL, PREPROCESSOR = perceptron((4, 2)).SerializeToString(), "preprocessor_conf
 
 
 class Hub(BaseHTTPRequestHandler):
-    """The server's `files` has each file's bytes, or the status to fail with."""
+    """The server's `files` has each file's bytes, or the status to fail with, or None to hang up."""
 
     def do_HEAD(self):
         found = self.server.files.get(self.path.partition("/resolve/")[2].partition("/")[2], 404)
+        if found is None:
+            self.connection.shutdown(socket.SHUT_RDWR)
+            return b""
         status, data = (found, b"") if isinstance(found, int) else (200, found)
         self.send_response(status)
         self.send_header("X-Repo-Commit", "a" * 40)
@@ -72,6 +76,12 @@ def resolve():
 def test_a_side_file_that_the_hub_fails_to_give_fails_the_load(files, status):
     files[PREPROCESSOR] = status
     with pytest.raises(ModelError, match=rf"cannot download {PREPROCESSOR}.*{status}"):
+        resolve()
+
+
+def test_a_side_file_whose_connection_breaks_fails_the_load(files):
+    files[PREPROCESSOR] = None
+    with pytest.raises(ModelError, match=f"cannot download {PREPROCESSOR}"):
         resolve()
 
 
