@@ -18,6 +18,8 @@ from service.protocol.tensors import DATATYPES, MAX_STRINGS, STRINGS, from_bytes
 
 # An empty tensor needs no data, so the size of the body does not bound its other axes.
 _MAX_EMPTY_PRODUCT = 1 << 20
+# The request parameters of Triton's extensions that change nothing here.
+_IGNORED_PARAMETERS = ("priority", "sequence_id", "sequence_start", "sequence_end")
 
 
 class RegionLookup(Protocol):
@@ -49,6 +51,7 @@ class ParsedRequest:
     id: str | None = None
     timeout_seconds: float | None = None
     as_configured: bool = False
+    ignored_parameters: Sequence[str] = ()
 
 
 def validated(document: object) -> InferRequest:
@@ -80,7 +83,10 @@ def check_request(
             raise InputError(f"input {tensor.name!r}: {error}") from None
     timeout_us = _count(request.parameters, "timeout")
     outputs = _outputs(request, signature, regions)
-    return ParsedRequest(inputs, outputs, request.id, timeout_us / 1e6 or None, as_configured)
+    ignored = (
+        [name for name in _IGNORED_PARAMETERS if given.get(name)] if (given := request.parameters) else ()
+    )
+    return ParsedRequest(inputs, outputs, request.id, timeout_us / 1e6 or None, as_configured, ignored)
 
 
 def _input(

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
+from functools import cache, partial
 
 from gpu.errors import InputError
 from gpu.graph.tensors import Array, Dims
@@ -106,6 +106,8 @@ class InferenceRequest:
         refused before the model runs, unless their shape depends on the data. Raises UndecodableError if the
         GPU cannot decode its image. A request with large outputs first awaits `before_large`."""
         set_request_id(parsed.id)
+        for name in parsed.ignored_parameters:
+            _log_ignored_once(name)
         state, settings = self._state, self._state.settings
         inputs = tuple(parsed.inputs[x.name].shape for x in model.interface.signature.inputs)
         rows = placement.common_rows(model, inputs, settings.max_request_rows) if model.mergeable else None
@@ -186,6 +188,11 @@ class InferenceRequest:
 
     def _counter_row(self) -> counters.CounterRow:
         return self._state.shared_counters.row(self.key.slot, self._state.worker)
+
+
+@cache
+def _log_ignored_once(parameter: str) -> None:
+    log.warning("A request has the parameter %s, which is ignored, now and in later requests.", parameter)
 
 
 def _outcome(error: BaseException | None) -> Outcome:

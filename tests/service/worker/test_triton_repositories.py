@@ -282,3 +282,18 @@ def test_a_versions_failure_is_shown_on_that_version_alone(server, folder):
         "UNAVAILABLE",
         True,
     )
+
+
+@both_protocols
+def test_a_priority_and_a_sequence_change_no_answer_and_are_logged_once(server, protocol):
+    for _ in range(2):
+        result = triton_infer(server, "described", X, protocol, priority=1, sequence_id=7)
+        assert result.as_numpy("y").tolist() == [[1, 3, 2]]
+    assert [server.log.count(f"parameter {name}, which") for name in ("priority", "sequence_id")] == [1, 1]
+
+
+@pytest.mark.parametrize("method", ["get_trace_settings", "get_log_settings"])
+@both_protocols
+def test_an_extension_that_is_not_supported_is_an_error(server, protocol, method):
+    with connect(server, protocol) as client, pytest.raises(InferenceServerException, match=r"404|UNIMPL"):
+        getattr(client, method)()
