@@ -1,12 +1,11 @@
 """The methods of the inference service. Each is named after its RPC, and returns a message or its fields."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from service.ipc.pools import MemoryLease
 from service.protocol import grpc_codec, schemas
 from service.worker import operations
+from service.worker.grpc_flow import StreamFlow, UnaryFlow
 from service.worker.inference import InferenceRequest
 from service.worker.operations import Document
 from service.worker.state import LONG_WORK_BYTES, WorkerState
@@ -15,30 +14,9 @@ from service.worker.state import LONG_WORK_BYTES, WorkerState
 _LARGE_CONTENTS_BYTES = 50_000
 
 
-class StreamTurn:
-    """A request's place in a stream. One with large outputs runs only once those before it are written, and
-    its outputs count against their budget until it is, so a client that does not read holds little memory."""
-
-    def __init__(self, previous: "StreamTurn | None") -> None:
-        self.lease, self._is_held = MemoryLease(), False
-        self._written, self._previous = asyncio.Event(), previous and previous._written
-
-    async def take(self) -> None:
-        if self._previous:
-            await self._previous.wait()
-        self.lease.retain()
-        self._is_held = True
-
-    def end(self) -> None:
-        """Call it once, when the response is written or never will be."""
-        self._written.set()
-        if self._is_held:
-            self.lease.release()
-
-
-async def model_infer(state: WorkerState, message: Any, nbytes: int, turn: StreamTurn | None = None) -> Any:
+async def model_infer(state: WorkerState, message: Any, nbytes: int, flow: UnaryFlow | StreamFlow) -> Any:
     """Runs one ModelInferRequest, whose size on the wire was `nbytes`."""
-    lease = turn.lease if turn else MemoryLease()
+    lease = flow.lease
     try:
         with InferenceRequest(state, message.model_name, message.model_version or None, lease) as inference:
             state.pools.charge(nbytes, lease)
@@ -51,9 +29,7 @@ async def model_infer(state: WorkerState, message: Any, nbytes: int, turn: Strea
                 is_slow,
                 nbytes > LONG_WORK_BYTES,
             )
-            results = await inference.infer(
-                model, parsed, has_json=False, before_large=turn.take if turn else None
-            )
+            results = await inference.infer(model, parsed, has_json=False, before_large=flow.wait)
             return await state.compute(
                 lambda: grpc_codec.write_response(model.key.name, model.key.version, parsed, results),
                 inference.is_slow_to_write or inference.cost.nbytes > LONG_WORK_BYTES,

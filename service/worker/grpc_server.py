@@ -18,7 +18,7 @@ from service.protocol import grpc_limits
 from service.protocol.errors import RequestError, client_too_slow, server_failed
 from service.protocol.schemas import MAX_DOCUMENT_BYTES
 from service.worker import grpc_health, grpc_methods
-from service.worker.grpc_methods import StreamTurn
+from service.worker.grpc_flow import StreamFlow, UnaryFlow
 from service.worker.middleware import RequestContext
 from service.worker.state import LONG_WORK_BYTES, WorkerState
 
@@ -104,7 +104,7 @@ async def _unary(state: WorkerState, name: str, messages: object, context: Any) 
             raise client_too_slow(state.settings.client_timeout) from None
         message = await _parse(state, name, data)
         if name == "ModelInfer":
-            return await grpc_methods.model_infer(state, message, len(data))
+            return await grpc_methods.model_infer(state, message, len(data), UnaryFlow(state, context))
         fields = await grpc_methods.METHODS[name](state, message)
         return ParseDict(fields or {}, getattr(service_pb2, f"{name}Response")())
 
@@ -119,13 +119,13 @@ async def _stream(state: WorkerState, messages: object, context: Any) -> None:
     """Serves ModelStreamInfer. Its requests run concurrently and are answered in order, and one that fails
     does not end the stream."""
 
-    async def answer(data: bytes, turn: StreamTurn) -> bytes:
+    async def answer(data: bytes, flow: StreamFlow) -> bytes:
         response = service_pb2.ModelStreamInferResponse()
 
         async def run() -> None:
             message = await _parse(state, "ModelInfer", data)
             response.infer_response.id = message.id
-            response.infer_response.CopyFrom(await grpc_methods.model_infer(state, message, len(data), turn))
+            response.infer_response.CopyFrom(await grpc_methods.model_infer(state, message, len(data), flow))
 
         if error := await _in_request_context(state, "ModelStreamInfer", context, run):
             response.error_message = str(error)
@@ -134,12 +134,12 @@ async def _stream(state: WorkerState, messages: object, context: Any) -> None:
 
     async def read(group: asyncio.TaskGroup) -> None:
         while (data := await context.read()) is not grpc.aio.EOF:
-            turns.append(StreamTurn(turns[-1] if turns else None))
-            await answers.put(group.create_task(answer(data, turns[-1])))
+            flows.append(StreamFlow(flows[-1] if flows else None))
+            await answers.put(group.create_task(answer(data, flows[-1])))
         await answers.put(None)
 
     answers: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue(_MAX_OUTSTANDING)
-    turns: deque[StreamTurn] = deque()
+    flows: deque[StreamFlow] = deque()
     if refusal := await _in_request_context(state, "ModelStreamInfer", context, partial(asyncio.sleep, 0)):
         await _abort(context, refusal)
     try:
@@ -147,13 +147,13 @@ async def _stream(state: WorkerState, messages: object, context: Any) -> None:
             group.create_task(read(group))
             while task := await answers.get():
                 await asyncio.wait_for(context.write(await task), state.settings.client_timeout)
-                turns.popleft().end()
+                flows.popleft().end()
                 del task  # or an idle stream would keep its last response
     except* TimeoutError:
         context.set_code(grpc.StatusCode.DEADLINE_EXCEEDED)
     finally:
-        for turn in turns:
-            turn.end()
+        for flow in flows:
+            flow.end()
 
 
 async def _in_request_context(

@@ -100,11 +100,12 @@ class InferenceRequest:
         model: ServedModel,
         parsed: ParsedRequest,
         has_json: bool = True,
-        before_large: Callable[[], Awaitable[None]] | None = None,
+        before_large: Callable[[int], Awaitable[None]] | None = None,
     ) -> dict[str, Array]:
         """Runs the request, and returns each output in the form asked for. Outputs that are over a limit are
         refused before the model runs, unless their shape depends on the data. Raises UndecodableError if the
-        GPU cannot decode its image. A request with large outputs first awaits `before_large`."""
+        GPU cannot decode its image. A request with large outputs first awaits `before_large`, which is given
+        their size."""
         set_request_id(parsed.id)
         for name in parsed.ignored_parameters:
             _log_ignored_once(name)
@@ -116,7 +117,7 @@ class InferenceRequest:
             shapes = {**await self._predicted_shapes(model, inputs), **planned}
         cost = checked_cost(model, parsed, shapes, settings, has_json)
         if before_large and cost.nbytes > LONG_WORK_BYTES:
-            await before_large()
+            await before_large(cost.nbytes)
         if cost.nbytes > SMALL_BYTES and self.cost is _NO_COST:
             input_bytes = sum(x.nbytes for x in parsed.inputs.values() if not isinstance(x, JpegImage))
             await state.pools.for_outputs(cost.nbytes, input_bytes, self._lease)

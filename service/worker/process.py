@@ -84,6 +84,7 @@ class _Worker:
             ThreadPoolExecutor(threads),
             ThreadPoolExecutor(threads),
             ByteBudget(start.settings.image_memory),
+            ByteBudget(2 * start.settings.max_output_size),
             start.view,
         )
         self._set_view(start.view)

@@ -39,6 +39,7 @@ class WorkerState:
     threads: Executor
     long_threads: Executor
     image_budget: ByteBudget
+    grpc_budget: ByteBudget
     view: ServerView
     output_shapes: OutputShapes = field(default_factory=OutputShapes)
     in_flight: int = 0

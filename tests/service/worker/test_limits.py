@@ -4,6 +4,7 @@ import io
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import grpc
 import numpy as np
@@ -34,6 +35,7 @@ MODELS = {
     "filler": costly.filler(),
 }
 SMALL = {"x": np.ones((1, 3, 2, 2), "float32")}
+FOR_7_MIB = {"x": np.ones((1, 3, 200, 200), "float32")}
 
 
 @pytest.fixture(scope="module")
@@ -149,21 +151,45 @@ def test_an_answer_of_288_mib_that_is_never_read_holds_up_nobody(server):
     assert batches(server, "upscaler") == before + 2
 
 
+@contextmanager
+def reading_on_demand(server, name):
+    """A gRPC method whose answers stay with the server until the caller takes them."""
+    options = {"grpc.enable_http_proxy": 0, "grpc.max_receive_message_length": -1, "grpc.http2.bdp_probe": 0}
+    with grpc.insecure_channel(server.grpc_address, list(options.items())) as channel:
+        method = channel.stream_stream(f"/inference.GRPCInferenceService/{name}")
+        tensor = {"name": "x", "shape": FOR_7_MIB["x"].shape, "datatype": "FP32"}
+        request = service_pb2.ModelInferRequest(
+            model_name="upscaler", inputs=[tensor], raw_input_contents=[FOR_7_MIB["x"].tobytes()]
+        )
+        yield lambda count: method(iter([request.SerializeToString()] * count), timeout=60)
+
+
+def test_unread_grpc_answers_have_a_limit_that_holds_up_only_other_large_ones(paths):
+    flags = ["--device", "cpu", "--grpc-port", "0", "--max-output-size", "8MiB", "--client-timeout", "2s"]
+    with serving(*paths[1:4], *flags, "--workers", "1") as server:
+        with reading_on_demand(server, "ModelInfer") as send:
+            unread = [send(1), send(1)]
+            wait_for(lambda: server.metric("batch_size_sum", model="upscaler") == 2)
+            with pytest.raises(InferenceServerException, match="twice --max-output-size"):
+                triton_infer(server, "upscaler", FOR_7_MIB, triton_grpc)
+            assert triton_infer(server, "any", SMALL, triton_grpc).as_numpy("y").sum() == 12
+            assert triton_infer(server, "upscaler", FOR_7_MIB).as_numpy("y").all()
+            assert len(next(unread[0])) > 7 << 20
+            assert triton_infer(server, "upscaler", FOR_7_MIB, triton_grpc).as_numpy("y").all()
+        # The other one's room is free once its client has gone.
+        with reading_on_demand(server, "ModelInfer") as send:
+            unread = [send(1), send(1)]
+            wait_for(lambda: server.metric("batch_size_sum", model="upscaler") == 6)
+
+
 def test_a_stream_that_is_not_read_has_few_large_answers_made_for_it(strict):
-    x = np.ones((1, 3, 200, 200), "float32")
-    tensor = {"name": "x", "shape": x.shape, "datatype": "FP32"}
-    request = service_pb2.ModelInferRequest(
-        model_name="upscaler", inputs=[tensor], raw_input_contents=[x.tobytes()]
-    )
-    options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
     before, count = strict.metric("batch_size_sum", model="upscaler"), 30
-    with grpc.insecure_channel(strict.grpc_address, [*options, ("grpc.http2.bdp_probe", 0)]) as channel:
-        method = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
-        answers = method(iter([request.SerializeToString()] * count), timeout=60)
+    with reading_on_demand(strict, "ModelStreamInfer") as send:
+        answers = send(count)
         wait_for(lambda: strict.metric("batch_size_sum", model="upscaler") > before)
         time.sleep(1)
         assert strict.metric("batch_size_sum", model="upscaler") <= before + 3
-        assert [len(answer) > 16 * x.nbytes for answer in answers] == [True] * count
+        assert [len(answer) > 7 << 20 for answer in answers] == [True] * count
 
 
 @pytest.mark.parametrize(
