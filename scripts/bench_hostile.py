@@ -11,7 +11,7 @@ import orjson
 from scripts.bench_load import tensor_request
 from scripts.bench_models import print_table
 from tests.onnx_models import save
-from tests.servers import infer_body, raw_post, read_answer
+from tests.servers import infer_body, raw_post, read_answer, traffic
 from tests.service import costly
 from tests.service.conftest import echo
 
@@ -89,15 +89,27 @@ def send(server, case):
 
 
 def print_costs(server, named_cases):
-    """Sends each case to an idle server. Its memory is the most by which any one process grew."""
+    """Sends each case to an idle server. Its memory is the most by which any one process grew. Meanwhile
+    another client asks for liveness, of which the slowest answer is given."""
+
+    def liveness_seconds():
+        time.sleep(0.01)
+        started = time.monotonic()
+        assert server.status("/v2/health/live") == 200
+        return time.monotonic() - started
+
     rows, pids = [], server.pids()
     for name, case in named_cases.items():
         for pid in pids:
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
-        before, seconds = list(map(_peak_mib, pids)), send(server, case)
+        before = list(map(_peak_mib, pids))
+        with traffic(liveness_seconds, 2) as probes:
+            seconds = send(server, case)
         growth = max(_peak_mib(pid) - peak for pid, peak in zip(pids, before, strict=True))
-        rows.append((name, case.status, f"{seconds:.2f}", growth))
-    print_table("One request on an idle server", ["request", "status", "seconds", "MiB"], rows)
+        rows.append((name, case.status, f"{seconds:.2f}", growth, f"{1e3 * max(probes, default=0):.0f}"))
+    print_table(
+        "One request on an idle server", ["request", "status", "seconds", "MiB", "liveness, ms"], rows
+    )
 
 
 def _peak_mib(pid):
