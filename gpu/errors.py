@@ -21,6 +21,14 @@ class UnsupportedModelError(UserError):
         self.reason = reason
 
 
+class RejectedModelError(ModelError):
+    """One model of a load cannot be served from the GPU, though the CPU may serve it."""
+
+    def __init__(self, model: str, reason: Literal["failed_check", "failed_kernel"], detail: str) -> None:
+        super().__init__(f"cannot load {model} on the GPU: {detail}")
+        self.model, self.reason, self.detail = model, reason, detail
+
+
 class NoDeviceError(UserError):
     """There is no GPU that can be used."""
 

@@ -105,7 +105,7 @@ class Bench:
         with self.under(scheme, programs):
             replay = next(iter(programs.values())).graph.replay
             # A small fill takes the handover from the copy engine.
-            settle = partial(self.session.context.stream.fill, self.session.context.workspace.address, 0, 4)
+            settle = partial(self.session.context.stream.fill, self.session.context.workspace_address, 0, 4)
             timed, last = (
                 (in_order(send, replay), settle) if whole_request else (replay, in_order(send, settle))
             )

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from gpu.errors import UserError
-from gpu.graph.importer import Importer, OnHost
+from gpu.graph.importer import Importer
 from gpu.graph.ir import InputShapes
 from gpu.graph.network import Network
 from gpu.graph.tensors import Array, Dims
+from gpu.graph.values import OnHost, TensorSequence
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def list_model(network: Network, shapes: InputShapes) -> Listing:
     for node in (node for node in folded.nodes if node.outputs[0] not in known):
         outputs = {}
         for name in filter(None, node.outputs):
-            if isinstance(value := importer.values[name], OnHost) or node.op_type == "If":
+            if isinstance(value := importer.values[name], OnHost | TensorSequence) or node.has_subgraphs:
                 raise UserError(f"--against torch cannot rebuild the {node.op_type} node {node.name!r}")
             outputs[name] = value.shape
         nodes.append(ListedNode(node.op_type, node.inputs, node.attributes, outputs))

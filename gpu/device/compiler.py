@@ -24,7 +24,7 @@ import orjson
 
 from gpu.files import write_atomically
 from gpu.kernels.fingerprint import digest, kernel_fingerprint
-from gpu.kernels.launch import Kernel, nested
+from gpu.kernels.launch import Chip, Kernel, nested
 from gpu.processes import die_with
 from gpu.progress import Progress
 from gpu.providers.interface import Failure
@@ -61,10 +61,19 @@ def jit_function(kernel: Kernel) -> Any:
 
 
 def compile_kernels(
-    wanted: Collection[Kernel], arch: int, cache_dir: Path, progress: Progress, deadline: float = math.inf
+    wanted: Collection[Kernel],
+    arch: int,
+    cache_dir: Path,
+    progress: Progress,
+    deadline: float = math.inf,
+    runs_on: int | None = None,
 ) -> tuple[dict[Kernel, Binary], dict[Kernel, Failure]]:
-    """Compiles kernels for a compute capability such as 90. Returns the binaries, and the failures."""
-    paths = {kernel: cache_dir / "kernels" / _cache_name(kernel, arch) for kernel in wanted}
+    """Compiles kernels for a compute capability such as 90. Returns the binaries, and the failures.
+
+    If they are to run on a later one, its machine code is made from the earlier one's PTX.
+    """
+    runs_on = runs_on or arch
+    paths = {kernel: cache_dir / "kernels" / _cache_name(kernel, arch, runs_on) for kernel in wanted}
     binaries = {kernel: binary for kernel, path in paths.items() if (binary := _read(path))}
     missing = [kernel for kernel in paths if kernel not in binaries]
     failures: dict[Kernel, Failure] = {}
@@ -78,7 +87,7 @@ def compile_kernels(
         tempfile.TemporaryDirectory(prefix="convserve-") as scratch,
         ProcessPoolExecutor(workers, spawn, _start_worker, (scratch, os.getpid())) as pool,
     ):
-        jobs = {pool.submit(_try_to_compile, kernel, arch, deadline): kernel for kernel in missing}
+        jobs = {pool.submit(_try_to_compile, kernel, arch, runs_on, deadline): kernel for kernel in missing}
         for done, job in enumerate(as_completed(jobs), 1):
             kernel, result = jobs[job], job.result()
             if isinstance(result, Binary):
@@ -90,16 +99,31 @@ def compile_kernels(
     return binaries, failures
 
 
+def compile_for(
+    chip: Chip,
+    wanted: Collection[Kernel],
+    cache_dir: Path,
+    progress: Progress,
+    deadline: float = math.inf,
+    runs_on: int | None = None,
+) -> tuple[dict[Kernel, Binary], dict[Kernel, Failure]]:
+    """As `compile_kernels`, but a kernel that needs more shared memory than the chip has is a failure."""
+    binaries, failures = compile_kernels(wanted, chip.arch, cache_dir, progress, deadline, runs_on)
+    for kernel in [kernel for kernel, binary in binaries.items() if binary.shared_bytes > chip.shared_bytes]:
+        failures[kernel] = "unsupported", f"needs {binaries.pop(kernel).shared_bytes} bytes of shared memory"
+    return binaries, failures
+
+
 def toolchain() -> dict[str, str]:
     """The versions that every Triton kernel's measured time depends on."""
     return {"triton": version("triton"), "compiler": _REVISION}
 
 
-def _try_to_compile(kernel: Kernel, arch: int, deadline: float) -> Binary | Failure:
+def _try_to_compile(kernel: Kernel, arch: int, runs_on: int, deadline: float) -> Binary | Failure:
     if time.monotonic() > deadline:
         return OUT_OF_TIME
     try:
-        return _compile(kernel, arch)
+        return _compile(kernel, arch, runs_on)
     except Exception as error:  # each stage of the compiler has errors of its own
         cause: BaseException = error
         while cause.__cause__:
@@ -109,11 +133,12 @@ def _try_to_compile(kernel: Kernel, arch: int, deadline: float) -> Binary | Fail
 
 def _start_worker(scratch: str, parent_pid: int) -> None:
     die_with(parent_pid)
-    os.environ.pop("TRITON_INTERPRET", None)
+    for name in ("TRITON_INTERPRET", "TRITON_OVERRIDE_ARCH"):
+        os.environ.pop(name, None)
     os.environ.update(TRITON_CACHE_DIR=scratch, TRITON_DISABLE_LINE_INFO="1")
 
 
-def _compile(kernel: Kernel, arch: int) -> Binary:
+def _compile(kernel: Kernel, arch: int, runs_on: int) -> Binary:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -136,8 +161,8 @@ def _compile(kernel: Kernel, arch: int) -> Binary:
     source = ASTSource(
         function, {name: signature.get(name, "constexpr") for name in names}, constants, aligned
     )
-    options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
-    compiled = triton.compile(source, GPUTarget("cuda", arch, 32), options)
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "arch": f"sm{arch}"}
+    compiled = triton.compile(source, GPUTarget("cuda", runs_on, 32), options)
     parameters = tuple(sorted(types, key=lambda name: names.index(name.partition(".")[0])))
     return Binary(
         compiled.metadata.name, parameters, compiled.metadata.shared, dependent, compiled.asm["cubin"]
@@ -159,8 +184,8 @@ def without_vector_promises(llvm_ir: str) -> str:
     return re.sub(r"(?: (?:nuw|nsw|exact|disjoint|nneg))+(?= <\d+ x i\d+>)", "", llvm_ir)
 
 
-def _cache_name(kernel: Kernel, arch: int) -> str:
-    return digest([kernel_fingerprint(kernel), arch, _compiler_digest()])[:32]
+def _cache_name(kernel: Kernel, arch: int, runs_on: int) -> str:
+    return digest([kernel_fingerprint(kernel), arch, runs_on, _compiler_digest()])[:32]
 
 
 @cache

@@ -1,7 +1,10 @@
 """Finding a GPU and the libraries that it needs. This imports on a machine that has neither."""
 
+import ctypes
 import importlib.util
+import re
 from functools import partial
+from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,11 +44,33 @@ def load_libraries() -> None:
     for module in ("triton", "cudnn"):
         if importlib.util.find_spec(module) is None:
             raise NoDeviceError(f"the {module} package is missing; {_INSTALL}", "missing_libraries")
-    for library in ("cudart", "nvrtc", "cublasLt", "cudnn"):
+    for library in ("cudart", "nvrtc", "cublasLt"):
         try:
             load_nvidia_dynamic_lib(library)
         except (RuntimeError, OSError) as error:
             raise NoDeviceError(f"lib{library} cannot be loaded; {_INSTALL}", "missing_libraries") from error
+    _load_cudnn()
+
+
+def _load_cudnn() -> None:
+    """Loads every part of the installed cuDNN package. cuDNN opens its parts by name, and would otherwise
+    take those of another version from LD_LIBRARY_PATH."""
+    try:
+        files = distribution("nvidia-cudnn-cu13").files or []
+        ours = {Path(file.locate()).resolve() for file in files if file.name.startswith("libcudnn")}
+        # Each part needs only those before it.
+        for path in sorted(ours, key=lambda path: ("graph" not in path.name, "ops" not in path.name)):
+            ctypes.CDLL(str(path))
+    except (PackageNotFoundError, OSError) as error:
+        raise NoDeviceError(
+            f"libcudnn cannot be loaded ({error}); {_INSTALL}", "missing_libraries"
+        ) from error
+    mapped = re.findall(r"(/.*/libcudnn\w*\.so[.\d]*)$", Path("/proc/self/maps").read_text(), re.MULTILINE)
+    for other in sorted(set(map(Path, mapped)) - ours):
+        raise NoDeviceError(
+            f"{other} was loaded in place of the locked cuDNN; take it out of LD_PRELOAD and LD_LIBRARY_PATH",
+            "missing_libraries",
+        )
 
 
 def open_gpu(index: int, cache_dir: Path) -> "CudaDevice":

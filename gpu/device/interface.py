@@ -21,10 +21,18 @@ NAN_BYTE = 0xFF
 
 
 class GrowableArena(ABC):
-    """Memory that keeps its address as its size changes, so graphs that point into it stay valid."""
+    """Memory that changes its size while the graphs that point into it stay valid.
+
+    `retained_bytes` are those that it has beyond its size, for such graphs.
+    """
 
     address: int
     nbytes = 0
+    retained_bytes = 0
+
+    def hold(self) -> AbstractContextManager[int]:
+        """Gives the address, which stays valid for the present size until exit."""
+        return nullcontext(self.address)
 
     @abstractmethod
     def grow(self, nbytes: int) -> None:
@@ -33,6 +41,9 @@ class GrowableArena(ABC):
     @abstractmethod
     def shrink(self, nbytes: int) -> None:
         """Shrinks to the least that holds that size. The contents are lost, so hold the device's lock."""
+
+    def trim(self, nbytes: int) -> None:  # noqa: B027 (an arena may keep it all)
+        """Frees what it can beyond that size, and keeps the contents below."""
 
 
 class Device(ABC):
@@ -116,8 +127,8 @@ class Device(ABC):
         return 0
 
     @abstractmethod
-    def opener(self) -> "DeviceOpener":
-        """What another process calls to open this device."""
+    def opener(self) -> "DeviceOpener | None":
+        """What another process calls to open this device. None if only one process at a time may."""
 
     @abstractmethod
     def library_versions(self) -> dict[str, str]: ...

@@ -4,58 +4,69 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 from onnx import numpy_helper
 
 from gpu.errors import InputError, ModelError, UnsupportedModelError
+from gpu.graph.functions import InputTypes, function_body, inline_functions
 from gpu.graph.host import STANDARD_DOMAINS, OnnxNode
 from gpu.graph.tensors import Array
+from gpu.graph.usage import Usage, find_usage
 
 # Before opset 7, operators broadcast by rules of their own.
 _OLDEST_OPSET = 7
-_RANDOM = {
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
 
 
 @dataclass(frozen=True, eq=False)
 class FoldedGraph:
     """The nodes that depend on an input, and the values of everything else.
 
-    `memo` keeps what the importer and the planner derive once for all shapes.
+    `memo` keeps what the importer and the planner derive once for all shapes. A subgraph's `constants`
+    include those of the graphs around it, and its `own_constants` do not.
     """
 
     opsets: Sequence[onnx.OperatorSetIdProto]
     nodes: tuple[OnnxNode, ...]
     constants: Mapping[str, Array]
+    inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     memo: dict[object, Any] = field(default_factory=dict)
+    own_constants: Mapping[str, Array] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def opset(self) -> int:
         return _opset(self.opsets)
 
+    @cached_property
+    def usage(self) -> Usage:
+        return find_usage(self.nodes, self.outputs)
+
     def branch(self, node: OnnxNode, name: str) -> "FoldedGraph":
         if (node, name) not in self.memo:
-            self.memo[node, name] = _fold(node.attributes[name], self.opsets, self.constants)
+            graph = node.attributes[name]
+            self.memo[node, name] = _fold(graph, self.opsets, self.constants, graph)
         branch: FoldedGraph = self.memo[node, name]
         return branch
+
+    def function_body(self, node: OnnxNode, types: InputTypes) -> "FoldedGraph":
+        key = node.proto.SerializeToString(), tuple(types)
+        if key not in self.memo:
+            graph = function_body(node, types, self.opsets)
+            self.memo[key] = _fold(graph, self.opsets, {}, graph)
+        body: FoldedGraph = self.memo[key]
+        return body
 
 
 def fold_constants(model: onnx.ModelProto) -> FoldedGraph:
     """Folds a model's constants. The result has copies, since any part would keep the whole file alive."""
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
-    return _fold(model.graph, deepcopy(list(model.opset_import)), {})
+    inlined = inline_functions(model) if model.functions else model
+    opsets = {use.domain: use for function in model.functions for use in function.opset_import}
+    opsets |= {use.domain: use for use in model.opset_import}
+    return _fold(inlined.graph, deepcopy(list(opsets.values())), {}, model.graph)
 
 
 def with_usable_opset(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -76,23 +87,33 @@ def with_usable_opset(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def evaluate(node: OnnxNode, known: Mapping[str, Array]) -> dict[str, Array] | None:
     """The outputs of a node whose inputs are all known. None if they are no tensors, or are random."""
-    if not node.is_standard or node.op_type in _RANDOM:
+    if not node.is_foldable:
         return None
     if node.op_type == "Identity":
         return {node.outputs[0]: known[node.inputs[0]]}
     if node.op_type == "Constant" and "value" in node.attributes:
         return {node.outputs[0]: numpy_helper.to_array(node.attributes["value"])}
+    if node.op_type == "Constant" and "sparse_value" in node.attributes:
+        return {node.outputs[0]: _dense(node.attributes["sparse_value"])}
     outputs = node.run(known)
     return outputs if all(isinstance(value, np.ndarray) for value in outputs.values()) else None
 
 
 def _fold(
-    graph: onnx.GraphProto, opsets: Sequence[onnx.OperatorSetIdProto], outer: Mapping[str, Array]
+    graph: onnx.GraphProto,
+    opsets: Sequence[onnx.OperatorSetIdProto],
+    outer: Mapping[str, Array],
+    weights: onnx.GraphProto,
 ) -> FoldedGraph:
+    """Folds a graph that has the initializers of `weights`, inside a scope with `outer` constants."""
     try:
-        constants = dict(outer) | {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    except (TypeError, ValueError) as error:
+        own = {tensor.name: numpy_helper.to_array(tensor) for tensor in weights.initializer}
+        own |= {tensor.values.name: _dense(tensor) for tensor in weights.sparse_initializer}
+    except (TypeError, ValueError, IndexError) as error:
         raise UnsupportedModelError(f"a weight cannot be read: {error}") from error
+    inputs = tuple(value.name for value in graph.input)
+    hidden = {*inputs, *(name for node in graph.node for name in node.output)}
+    constants = {name: value for name, value in outer.items() if name not in hidden} | own
     nodes = []
     for node in (OnnxNode(proto, opsets, constants) for proto in graph.node):
         values = None
@@ -102,7 +123,18 @@ def _fold(
         if values is None:
             nodes.append(OnnxNode(deepcopy(node.proto), opsets, constants))
         constants.update(values or {})
-    return FoldedGraph(opsets, tuple(nodes), constants, tuple(output.name for output in graph.output))
+        own.update(values or {})
+    outputs = tuple(output.name for output in graph.output)
+    return FoldedGraph(opsets, tuple(nodes), constants, inputs, outputs, own_constants=own)
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> Array:
+    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    (dense if indices.ndim == 2 else dense.reshape(-1))[
+        tuple(indices.T) if indices.ndim == 2 else indices
+    ] = values
+    return dense
 
 
 def _opset(opsets: Sequence[onnx.OperatorSetIdProto]) -> int:

@@ -21,7 +21,7 @@ class Formula(NamedTuple):
 
     Its values are its inputs, then its numbers, then the result of each step; the last is the answer.
     Kernels are compiled for the steps and take the numbers at launch, so layers share a compilation.
-    `fetch(x, i, j)` reads input x at one or two indices of its own, along its last axes.
+    `fetch(x, i, j, …)` and `take(x, i, j, …)` read input x at indices of their own, along its last axes.
     """
 
     inputs: int
@@ -30,8 +30,8 @@ class Formula(NamedTuple):
 
     @property
     def fetched(self) -> dict[int, int]:
-        """The inputs that are read by `fetch`, and how many indices each takes."""
-        return {step[1]: len(step) - 2 for step in self.steps if step[0] == "fetch"}
+        """The inputs that are read at indices, and how many indices each takes."""
+        return {step[1]: len(step) - 2 for step in self.steps if step[0] in ("fetch", "take")}
 
 
 COPY = Formula(1)

@@ -1,8 +1,9 @@
 """ONNX Runtime's CPU provider, for a whole model or for one node."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from onnx import helper, numpy_helper
 from onnxruntime.capi import onnxruntime_pybind11_state as status
 
 from gpu.errors import InputError, ModelError
+from gpu.graph.onnx_file import node_reads, tensor_bytes, without_weights
 from gpu.graph.tensors import Array, Dims
 
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -23,6 +25,17 @@ _HEAVY = {
     "Attention", "Conv", "ConvTranspose", "DeformConv", "Einsum", "GridSample", "GRU", "If", "Loop", "LSTM",
     "MatMul", "RNN", "RoiAlign", "Scan",
 }  # fmt: skip
+RANDOM = {
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
+# Protobuf cannot serialise 2 GiB, so a model with more weights than this hands them over separately.
+_MAX_INLINE_BYTES = 1 << 30
+_MIN_SEPARATE_BYTES = 1 << 16
 
 
 class HostModel:
@@ -33,10 +46,15 @@ class HostModel:
         options.log_severity_level, options.intra_op_num_threads = 4, threads
         # Idle threads that spin would take the cores that decode the next request.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if sum(map(tensor_bytes, model.graph.initializer)) > _MAX_INLINE_BYTES:
+            model, separate = _with_separate_weights(model)
+            options.add_external_initializers(list(separate), list(separate.values()))
         try:
             serialised = model.SerializeToString()
         except (EncodeError, ValueError) as error:
-            raise ModelError("it is over 2 GiB, which is the most that ONNX Runtime takes") from error
+            raise ModelError(
+                "it has over 2 GiB of tensors that are no initializers of its main graph"
+            ) from error
         try:
             self._session = onnxruntime.InferenceSession(serialised, options, ["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no narrower base
@@ -62,11 +80,30 @@ class OnnxNode:
         self.inputs, self.outputs = tuple(proto.input), tuple(proto.output)
         self.name: str = _text(proto.name or next(filter(None, self.outputs), self.op_type))
         self.attributes = {attribute.name: _attribute(attribute) for attribute in proto.attribute}
-        self.reads = tuple(dict.fromkeys(_reads(proto)))
+        self.reads = tuple(dict.fromkeys(node_reads(proto)))
         self._runtime: HostModel | None = None
 
-    def run(self, values: Mapping[str, Any]) -> dict[str, Array]:
+    @property
+    def is_foldable(self) -> bool:
+        """Whether constant inputs give constant outputs."""
+        return self.is_standard and self.op_type not in RANDOM
+
+    @property
+    def has_subgraphs(self) -> bool:
+        return any(attribute.HasField("g") for attribute in self.proto.attribute)
+
+    def renamed(self, names: Mapping[str, str], constants: Mapping[str, Array]) -> "OnnxNode":
+        """A copy with other names for its inputs and outputs, in a graph with these constants."""
+        proto = deepcopy(self.proto)
+        proto.name = self.name
+        for side in (proto.input, proto.output):
+            side[:] = [name and names[name] for name in side]
+        return OnnxNode(proto, self._opsets, constants)
+
+    def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Runs the node. Raises InputError if it cannot take these values, or ModelError if it takes none."""
+        if self.op_type == "SequenceEmpty":
+            return {self.outputs[0]: _EmptySequence(self.attributes.get("dtype", onnx.TensorProto.FLOAT))}
         feeds = {name: values[name] for name in self.reads if name not in self._constants}
         if self._runtime is None:
             weights = {name: self._constants[name] for name in self.reads if name not in feeds}
@@ -102,20 +139,35 @@ class OnnxNode:
         return helper.make_model(graph, opset_imports=self._opsets, ir_version=10)
 
 
+class _EmptySequence(list[Array]):
+    """An empty sequence, with the type that its reader must declare."""
+
+    def __init__(self, element_type: int) -> None:
+        self.element_type = element_type
+
+
+def _with_separate_weights(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, onnxruntime.OrtValue]]:
+    skeleton, separate = without_weights(model), {}
+    skeleton.graph.sparse_initializer.extend(model.graph.sparse_initializer)
+    for tensor in model.graph.initializer:
+        values = numpy_helper.to_array(tensor)
+        if values.nbytes < _MIN_SEPARATE_BYTES or values.dtype.kind not in "biuf":
+            skeleton.graph.initializer.append(tensor)
+            continue
+        separate[tensor.name] = onnxruntime.OrtValue.ortvalue_from_numpy(values)
+        stub = skeleton.graph.initializer.add(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+        stub.data_location = onnx.TensorProto.EXTERNAL
+        stub.external_data.add(key="location", value="memory")
+    return skeleton, separate
+
+
 def _declare(name: str, value: Any) -> onnx.ValueInfoProto:
+    if isinstance(value, _EmptySequence):
+        return helper.make_tensor_sequence_value_info(name, value.element_type, None)
     if isinstance(value, list):
         dtype = value[0].dtype if value else np.dtype(np.float32)
         return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
-
-
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    yield from filter(None, node.input)
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-        own.update(name for inner in graph.node for name in inner.output)
-        wanted = [name for inner in graph.node for name in _reads(inner)]
-        yield from (name for name in wanted + [output.name for output in graph.output] if name not in own)
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:

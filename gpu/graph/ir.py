@@ -1,14 +1,15 @@
 """The graph: a few operators over tensors of one concrete shape each.
 
-A node knows its tensors by role. Convolutions and pools take [N, C, H, W] stored as NHWC; every other
-operator takes any strides.
+A node knows its tensors by role. Convolutions and pools take [N, C, H, W] stored as NHWC. The `Indexed`
+operators take dense tensors, and every other operator takes any strides.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, NamedTuple
 
+from gpu.graph.constants import FoldedGraph
 from gpu.graph.formula import COPY, Formula, parse
 from gpu.graph.host import OnnxNode
 from gpu.graph.tensors import Array, Buffer, Dims, Tensor
@@ -17,6 +18,8 @@ Activation = Literal["none", "relu", "silu"] | Formula
 Reduction = Literal["sum", "mean", "max", "min", "argmax"]
 # The shape of each of a model's inputs, in their order.
 InputShapes = tuple[Dims, ...]
+# The reason of a `Host` node that has a kernel, and lacks only a shape.
+DEPENDS_ON_DATA = "its input's shape depends on the data"
 
 
 class Shape(NamedTuple):
@@ -82,13 +85,14 @@ class Conv:
     """A convolution. `weight` is [out channels, in channels of a group, height, width].
 
     It may also read a "residual", and a "gate", [N, C], that multiplies x. It may also write "mean_y",
-    the mean of y over each image.
+    the mean of y over each image. If it `has_computed_weight`, it reads "w", and `weight` is only a shape.
     """
 
     weight: Array
     window: Window
     epilogue: Epilogue
     groups: int = 1
+    has_computed_weight: bool = False
 
     @property
     def is_depthwise(self) -> bool:
@@ -129,8 +133,59 @@ class MatMul:
 
 
 @dataclass(frozen=True)
+class Sort:
+    """One round of a stable sort of rows of `length` integers, into "y" and "y_indices": [rows, runs, kept].
+
+    The first round sorts each run of FIRST_SPAN "keys". A later one merges each WAYS runs of "keys" and
+    "indices", which came from a `span` of the row each. A run keeps only as many as y has room for.
+    """
+
+    FIRST_SPAN: ClassVar[int] = 128
+    WAYS: ClassVar[int] = 8
+
+    length: int
+    span: int = 0
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """The rows of "x", with row `indices[i]` of "updates" applied to row `keys[i]`. The keys are sorted."""
+
+    reduction: str
+
+
+@dataclass(frozen=True)
+class CumSum:
+    """The running sum along the middle one of three axes."""
+
+    exclusive: bool
+    reverse: bool
+
+
+@dataclass(frozen=True)
+class NonMaxSuppression:
+    """Those of each class's "candidates" whose "boxes" overlap no earlier one's. Lists end in -1."""
+
+    iou_threshold: float
+
+
+@dataclass(frozen=True)
+class RoiAlign:
+    """The mean or maximum of `samples` squared points in each of the "bins" of some "images" of "x"."""
+
+    samples: int
+    is_max: bool
+
+
+@dataclass(frozen=True)
 class Transfer:
-    """A copy between a row-major tensor on the device and a value on the host, in either direction."""
+    """A copy between a row-major tensor on the device and a value on the host, in either direction.
+
+    If it `compacts`, the host gets a row for each element that is not negative: the element's place along
+    all axes but the last, and its value.
+    """
+
+    compacts: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,17 +197,33 @@ class Host:
     reason: str
 
 
-Op = Conv | Pool | Pack | Map | Softmax | MatMul | Transfer | Host
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    """Nodes that run on the device, and are planned when the shapes of their `varying` inputs are known.
+
+    Roles are the names in `body`. It reads from the host and from the device, and writes to the host.
+    The `shape_inputs` are computed from shapes alone, and are constants in each plan.
+    """
+
+    body: FoldedGraph
+    varying: frozenset[str]
+    shape_inputs: frozenset[str]
+
+
+Indexed = Sort | Scatter | CumSum | NonMaxSuppression | RoiAlign
+Op = Conv | Pool | Pack | Map | Softmax | MatMul | Indexed | Transfer | Host | Subgraph
 
 
 class Node(NamedTuple):
-    """An operator and its tensors by role. `name` is unique, and `op_type` is that of its main ONNX node."""
+    """An operator and its tensors by role. `name` is unique. `op_type` is that of its main ONNX node, and
+    `origin` is that node's first output."""
 
     name: str
     op_type: str
     op: Op
     reads: Mapping[str, Tensor]
     writes: Mapping[str, Tensor]
+    origin: str = ""
 
     @property
     def is_copy(self) -> bool:
@@ -170,6 +241,14 @@ class Node(NamedTuple):
 _GLOBAL_MEAN = Map(COPY, "mean", (2, 3))
 
 
+class IndexInput(NamedTuple):
+    """A model input whose values a node uses as indices into an axis of this length."""
+
+    name: str
+    length: int
+    node: str
+
+
 @dataclass(frozen=True)
 class Graph:
     """Nodes in order. The inputs and outputs are row-major in the model's own types, or on the host.
@@ -180,9 +259,10 @@ class Graph:
     inputs: Mapping[str, Tensor]
     nodes: tuple[Node, ...]
     outputs: Mapping[str, Tensor]
+    index_inputs: tuple[IndexInput, ...] = ()
 
     def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
-        return Graph(self.inputs, tuple(nodes), self.outputs)
+        return replace(self, nodes=tuple(nodes))
 
     def readers(self) -> dict[Buffer, list[Node]]:
         """The nodes that read each buffer, each listed once however many of its roles do."""

@@ -1,16 +1,17 @@
 """A model as one optimised graph for each shape that is planned at load, and the means to make more."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import onnx
 
 from gpu.errors import InputError, ModelError, UnsupportedModelError
 from gpu.graph.constants import FoldedGraph, fold_constants
 from gpu.graph.importer import Importer
-from gpu.graph.ir import Conv, Graph, Host, InputShapes, Transfer, format_shapes
+from gpu.graph.ir import Conv, Graph, Host, InputShapes, Subgraph, Transfer, format_shapes
 from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec, signature, structure_digest
 from gpu.graph.passes import optimise
+from gpu.graph.passes.subgraphs import gather_subgraphs
 from gpu.graph.probe import Probe
 
 
@@ -20,6 +21,8 @@ class Network:
 
     `buckets` are the batch sizes that merged rows run at, in rising order. A model whose rows cannot be
     merged has none, and runs at each request's own shape. `structure` identifies it in the plan store.
+    `on_host` has the reason for each node, by origin, whose kernel failed. `other_probes` are of the
+    shapes that were named beside the probe's.
     """
 
     folded: FoldedGraph
@@ -28,10 +31,20 @@ class Network:
     buckets: tuple[int, ...]
     graphs: Mapping[InputShapes, Graph]
     structure: str = ""
+    on_host: Mapping[str, str] = field(default_factory=dict)
+    other_probes: tuple[Probe, ...] = ()
 
     def graph(self, shapes: InputShapes) -> Graph:
         """The optimised graph at these shapes. Raises InputError if the model cannot take them."""
-        return self.graphs.get(shapes) or optimise(Importer(self.folded).run(self.signature.inputs, shapes))
+        if shapes in self.graphs:
+            return self.graphs[shapes]
+        imported = Importer(self.folded, self.on_host).run(self.signature.inputs, shapes)
+        return optimise(gather_subgraphs(imported, self.folded))
+
+    def with_on_host(self, reasons: Mapping[str, str]) -> "Network":
+        """The network with more nodes, given by origin, on the host."""
+        network = replace(self, on_host={**self.on_host, **reasons}, graphs={})
+        return replace(network, graphs={shapes: _graph(network, shapes) for shapes in self.graphs})
 
     def padded(self, shapes: InputShapes) -> InputShapes:
         """The shapes that these run at: theirs, with spare rows up to the next bucket."""
@@ -93,7 +106,10 @@ def _require_gpu_work(graph: Graph) -> None:
     hosted = [node for node in graph.nodes if isinstance(node.op, Host)]
     heavy = [node for node in hosted if "Conv" in node.op_type]
     if heavy:
-        is_useful = any(isinstance(node.op, Conv) and "Conv" in node.op_type for node in graph.nodes)
+        is_useful = any(
+            isinstance(node.op, Subgraph) or (isinstance(node.op, Conv) and "Conv" in node.op_type)
+            for node in graph.nodes
+        )
     else:
         is_useful = any(not isinstance(node.op, Host | Transfer) and not node.is_copy for node in graph.nodes)
     for node in () if is_useful else heavy or hosted:

@@ -3,6 +3,7 @@ and whether its rows are independent."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,6 +58,15 @@ def probe_model(
             raise ModelError(f"it cannot take {shapes}: {error}") from error
         return Probe(inputs, outputs, sample is not None, _rows_are_independent(model, specs, inputs))
     return None
+
+
+def probe_shapes(model: HostModel, signature: Signature, named: Sequence[InputShapes]) -> list[Probe]:
+    """A probe on noise for each of these shapes at which the model takes noise."""
+    probes = []
+    for inputs in (_noise(signature.inputs, shapes, 0) for shapes in named):
+        with suppress(InputError):
+            probes.append(Probe(inputs, model.run(inputs), is_users=False, mergeable=False))
+    return probes
 
 
 def distance(actual: Array, expected: Array, least_size: float = 0) -> float:

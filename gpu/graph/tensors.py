@@ -157,3 +157,21 @@ def _order(strides: Dims) -> Dims:
         else:
             order.insert(order.index(axis - 1) + 1 if axis - 1 in order else len(order), axis)
     return (0, *order) if strides and not strides[0] else tuple(order)
+
+
+def without_repeats(values: Array, periods: bool) -> Array:
+    """An array cut to a length of 1 along each axis on which its bits do not vary. With `periods`, its first
+    axis is cut to one period."""
+    bits = values.view(f"u{values.itemsize}")
+    for axis, length in enumerate(bits.shape):
+        lengths = range(1, length // 2 + 1) if periods and not axis else range(1, min(2, length))
+        rows = np.moveaxis(bits, axis, 0)
+        for period in (n for n in lengths if length % n == 0):
+            # Most constants differ in their first elements, which are quick to compare.
+            if (
+                np.array_equal(rows[:1].flat[:64], rows[period:].flat[:64])
+                and (rows[period:] == rows[:-period]).all()
+            ):
+                bits = np.moveaxis(rows[:period], 0, axis)
+                break
+    return values if bits.shape == values.shape else bits.view(values.dtype).copy()

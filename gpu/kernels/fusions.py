@@ -23,6 +23,13 @@ class Scale(Fusion):
 
 
 @dataclass(frozen=True)
+class ComputedWeights(Fusion):
+    """Filters that an earlier step writes. A kernel may load them only after `await_inputs`."""
+
+    key = "computed_weights"
+
+
+@dataclass(frozen=True)
 class Gate(Fusion):
     """A product of x with one value for each image and channel, as in squeeze-excite."""
 

@@ -10,7 +10,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple, TypeVar
 
-from gpu.graph.ir import Activation, Conv, Map, MatMul, Pool, Shape, Softmax, Window
+from gpu.graph.ir import Activation, Conv, Indexed, Map, MatMul, Pool, Shape, Softmax, Window
 from gpu.graph.tensors import Dims
 from gpu.kernels.precision import DTYPES, Math
 
@@ -204,7 +204,7 @@ class ConvProblem:
 
 def kernel_groups(conv: Conv, channels: int) -> int:
     """The groups that a node's kernel runs. Narrow ones are merged, with zeros between their filters."""
-    if conv.is_depthwise:
+    if conv.is_depthwise or conv.has_computed_weight:
         return conv.groups
     limit = min(conv.groups, channels // _MIN_GROUP_CHANNELS)
     return next((count for count in range(limit, 1, -1) if conv.groups % count == 0), 1)
@@ -248,9 +248,9 @@ class View(NamedTuple):
 
 @dataclass(frozen=True)
 class StridedProblem:
-    """An operator that takes any strides. `views` has its operands by role, with "y" last."""
+    """An operator other than a convolution or a pool. `views` has its operands by role, the outputs last."""
 
-    op: Map | Softmax | MatMul
+    op: Map | Softmax | MatMul | Indexed
     views: tuple[tuple[str, View], ...]
     math: Math = Math.FP32
 
@@ -266,10 +266,14 @@ class StridedProblem:
 
 @dataclass(frozen=True)
 class HostProblem:
-    """A copy between the device and the host, or a node that ONNX Runtime runs, and why it does."""
+    """Work that no captured graph can hold, and why: a copy between the device and the host, a node that
+    ONNX Runtime runs, or a subgraph that is planned once its input shapes are known.
 
-    algorithm: Literal["to_host", "to_device", "onnxruntime"]
+    A copy moves `nbytes`."""
+
+    algorithm: Literal["to_host", "to_device", "onnxruntime", "subgraph"]
     reason: str | None = None
+    nbytes: int = 0
 
     def operands(self) -> dict[str, Operand]:
         return {}

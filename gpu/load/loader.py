@@ -1,16 +1,18 @@
 """The model loader: plan, load, check, and again if need be, until precision and kernels both hold."""
 
+import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from gpu.errors import DeviceError, ModelError
-from gpu.kernels.precision import Precision
+from gpu.errors import DeviceError, ModelError, OutOfMemoryError, RejectedModelError
 from gpu.kernels.problems import ConvProblem, Problem
-from gpu.load.accuracy import check_model, judge, must_widen
+from gpu.load.accuracy import WIDER, check_model, describe_failure, judge
+from gpu.load.kernel_failures import Failed, FailedStepsError, plan_around, uncompiled, unlaunchable
 from gpu.load.memory_limit import Planner, fit_memory_limit
 from gpu.load.options import Options
 from gpu.plan.budget import MemoryRequirement, footprint, mebibytes
@@ -23,16 +25,20 @@ from gpu.plan.store.keys import kernels_key, program_key
 from gpu.plan.store.records import REPLAYS, PlanStore
 from gpu.plan.weights import TooLargeError
 from gpu.progress import Progress
-from gpu.providers.interface import Ranking
+from gpu.providers.interface import Ranking, Target
 from gpu.providers.limits import Limits
 from gpu.runtime.context import ExecutionContext
 from gpu.runtime.finite import kernels_of
 from gpu.runtime.loaded_program import load_program
-from gpu.runtime.model import LoadedModel, ModelInstance, upload_weights
+from gpu.runtime.model import LoadedModel, ModelInstance
+from gpu.runtime.subgraphs import SubgraphCache
+from gpu.runtime.weights import upload_weights
 from gpu.tuning.profile import profile
 from gpu.tuning.stability import first_unstable_step, is_stable
 from gpu.tuning.tuned_planner import TunedPlanner
 from gpu.tuning.tuner import Tuner
+
+log = logging.getLogger(__name__)
 
 
 class _WeightOverflowError(Exception):
@@ -51,9 +57,13 @@ class ModelLoader:
     store: PlanStore | None
     others: Sequence[MemoryRequirement]
     progress: Progress
+    _failed: Failed = field(default_factory=dict)
 
     def load(self, requests: Sequence[ModelRequest]) -> list[ModelInstance]:
-        """Loads all the models or none. The caller closes the instances."""
+        """Loads all the models or none. The caller closes the instances.
+
+        Raises RejectedModelError for a model that no kernels or precision can serve.
+        """
         tuner = self._tuner()
         wanted = {request.name: request for request in requests}
         failed: dict[str, tuple[AccuracyCheck, ...]] = dict.fromkeys(wanted, ())
@@ -63,15 +73,18 @@ class ModelLoader:
                     plans = self._plan(list(wanted.values()), tuner)
                     self._require_room(plans)
                     instances = [undo.enter_context(closing(self._instantiate(plan))) for plan in plans]
-                    checks = {each.request.name: self._check(each) for each in instances}
+                    checks = {each.request.name: self._check(each, failed) for each in instances}
                 except _WeightOverflowError as error:
                     instances, checks = [], {error.name: (error.check,)}
-                if widened := [name for name in checks if must_widen(wanted[name], checks[name])]:
-                    for name in widened:
-                        wanted[name], failed[name] = (
-                            replace(wanted[name], precision=Precision.TF32),
-                            checks[name],
-                        )
+                except FailedStepsError as error:
+                    self._failed.update(error.failed)
+                    request = plan_around(error, self._target(error.planned.limits))
+                    network = wanted[request.name].network.with_on_host(request.network.on_host)
+                    wanted[request.name] = replace(request, network=network)
+                    continue
+                if wrong := {name: own[0] for name, own in checks.items() if own and not own[0].passed}:
+                    for name, check in wrong.items():
+                        wanted[name], failed[name] = _widened(wanted[name], check), (*failed[name], check)
                     continue
                 if tuner and not self._are_stable(instances, tuner):
                     continue
@@ -81,11 +94,21 @@ class ModelLoader:
                 undo.pop_all()
                 return instances
 
+    def _target(self, limits: Limits) -> Target:
+        return replace(self.context.device.target(limits), failed=self._failed)
+
     def _tuner(self) -> Tuner | None:
         if (options := self.options).planner != "tuned":
             return None
         deadline = time.monotonic() + options.tune_seconds
-        return Tuner(self.context.device, self.store, options.limits, deadline, options.stall_seconds)
+        return Tuner(
+            self.context.device,
+            self.store,
+            options.limits,
+            deadline,
+            options.stall_seconds,
+            failed=self._failed,
+        )
 
     def _plan(self, requests: Sequence[ModelRequest], tuner: Tuner | None) -> list[PlannedModel]:
         options, facts = self.options, self.context.device.l2
@@ -104,7 +127,7 @@ class ModelLoader:
 
     def _plan_by_rule(self, request: ModelRequest, limits: Limits) -> PlannedModel:
         """Plans by the heuristic. Times that the store has are shown, but decide nothing."""
-        target, store = self.context.device.target(limits), self.store
+        target, store = self._target(limits), self.store
 
         def rank(problem: Problem) -> Ranking:
             ranking = heuristic_ranking(problem, target)
@@ -120,7 +143,11 @@ class ModelLoader:
         selectors = dict.fromkeys(request.network.graphs, by_rule(target, rank))
         planned = plan_model(request, target, selectors, keep_inputs=self.options.keep_inputs)
         self.progress("Planning", 1, 1)
-        return planned
+        steps = (step for program in planned.programs for step in program.steps)
+        own = {(step.problem, each.algorithm) for step in steps for each in step.ranking}
+        return replace(
+            planned, failed_kernels=Counter(self._failed[key][0] for key in own & self._failed.keys())
+        )
 
     def _require_room(self, plans: Sequence[PlannedModel]) -> None:
         """Refuses plans that fit the limit only once the models that they replace are gone."""
@@ -135,17 +162,32 @@ class ModelLoader:
         """Reserves a plan's memory, uploads its weights, compiles its kernels and captures its graphs."""
         context, programs = self.context, {}
         with ExitStack() as stack:
-            stack.enter_context(context.reserve(planned.memory))
+            context = stack.enter_context(context.reserve(planned.memory))
+            subgraphs = stack.enter_context(closing(SubgraphCache(context, planned.request, planned.limits)))
             with _catching_overflow(planned.request):
                 weights = stack.enter_context(upload_weights(context.device, planned.arena))
-            context.device.require(set().union(*map(kernels_of, planned.programs)), self.progress)
-            for program in planned.programs:
-                programs[program.shapes] = stack.enter_context(load_program(context, program, weights))
-                self.progress("Capturing graphs", len(programs), len(planned.programs))
-            return ModelInstance(LoadedModel(planned, weights), context, programs, stack.pop_all())
+            if failures := context.device.prepare(
+                set().union(*map(kernels_of, planned.programs)), self.progress
+            ):
+                failed = uncompiled(context.device, planned.programs, failures, self._target(planned.limits))
+                raise FailedStepsError(planned, failed, next(iter(failures.values()))[1])
+            try:
+                for program in planned.programs:
+                    loaded = stack.enter_context(load_program(context, program, weights, 0, subgraphs.run))
+                    programs[program.shapes] = loaded
+                    self.progress("Capturing graphs", len(programs), len(planned.programs))
+            except OutOfMemoryError:
+                raise
+            except DeviceError as error:
+                raise FailedStepsError(
+                    planned, unlaunchable(context, planned.programs, weights), error
+                ) from error
+            return ModelInstance(LoadedModel(planned, weights), context, programs, stack.pop_all(), subgraphs)
 
-    def _check(self, instance: ModelInstance) -> tuple[AccuracyCheck, ...]:
-        return (check_model(instance),) if self.options.check else ()
+    def _check(
+        self, instance: ModelInstance, failed: Mapping[str, Sequence[AccuracyCheck]]
+    ) -> tuple[AccuracyCheck, ...]:
+        return (check_model(instance, bool(failed[instance.request.name])),) if self.options.check else ()
 
     def _are_stable(self, instances: Sequence[ModelInstance], tuner: Tuner) -> bool:
         """Whether each program repeats its bits. If not, its first unstable kernel is quarantined."""
@@ -176,6 +218,15 @@ class ModelLoader:
             each.program.shape: profile(each, instance.request.precision, self.store) for each in programs
         }
         return {shape: steps for shape, steps in times.items() if steps}
+
+
+def _widened(request: ModelRequest, failed: AccuracyCheck) -> ModelRequest:
+    if request.precision not in WIDER:
+        raise RejectedModelError(request.name, "failed_check", describe_failure(failed))
+    log.warning(
+        "%s runs in %s instead, since %s.", request.name, WIDER[request.precision], describe_failure(failed)
+    )
+    return replace(request, precision=WIDER[request.precision])
 
 
 @contextmanager

@@ -58,8 +58,8 @@ class Session:
         options = self._options
         staying = {name: instance for name, instance in self.instances.items() if instance not in replacing}
         others = [instance.model.planned.memory for instance in staying.values()]
-        with self.l2.paused(), ExitStack() as undo:
-            with self._store.tuning(options.tune_seconds) if self._store else nullcontext() as store:
+        with self.l2.paused() as resumed, ExitStack() as undo:
+            with self._store.tuning(options.tune_seconds, resumed) if self._store else nullcontext() as store:
                 added = ModelLoader(self.context, options, store, others, progress).load(requests)
             for instance in added:
                 undo.callback(instance.close)

@@ -60,6 +60,7 @@ def place_program(
         activation_bytes,
         layout,
         graph if hosted else None,
+        graph.index_inputs,
     )
 
 

@@ -126,9 +126,10 @@ def lower(request: ModelRequest, shapes: InputShapes) -> tuple[TypedGraph, list[
 
     The result is kept for the network's own shapes, which the tuner plans many times.
     """
-    network, key = request.network, (shapes, request.precision, tuple(request.layer_precisions.items()))
+    network = request.network
+    key = (shapes, request.precision, tuple(request.layer_precisions.items()), *network.on_host)
     memo, is_own = network.folded.memo, shapes in network.graphs
-    lowered: tuple[TypedGraph, list[list[Task]]] | None = memo.get(key)
+    lowered: tuple[TypedGraph, list[list[Task]]] | None = memo.get(key) if is_own else None
     if not lowered:
         typed = assign_types(network.graph(shapes), request.precision, request.layer_precisions)
         try:

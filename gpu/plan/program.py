@@ -1,12 +1,13 @@
 """Programs and plans as data, which the runtime, the metrics and `convserve plan` all read."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from gpu.graph.ir import Graph, InputShapes, format_shapes
-from gpu.kernels.problems import Problem
+from gpu.graph.ir import Graph, IndexInput, InputShapes, format_shapes
+from gpu.kernels.problems import HostProblem, Problem
 from gpu.plan.budget import Concessions, Footprint
 from gpu.plan.l2.policy import L2Policy, L2Window
 from gpu.plan.memory import Lifetime, peak_bytes
@@ -44,6 +45,11 @@ class Step:
     convolutions: tuple[str, ...]
 
     @property
+    def is_captured(self) -> bool:
+        """Whether it is a kernel in the program's CUDA graph, and not work that the host does or launches."""
+        return not isinstance(self.problem, HostProblem)
+
+    @property
     def runs_on_host(self) -> bool:
         """Whether ONNX Runtime computes it. That is false of a copy to or from the host."""
         return self.choice.algorithm == "onnxruntime"
@@ -78,6 +84,7 @@ class Program:
     activation_bytes: int
     layout: tuple[tuple[int, Lifetime], ...]
     graph: Graph | None = None
+    index_inputs: tuple[IndexInput, ...] = ()
 
     @property
     def shapes(self) -> InputShapes:
@@ -95,6 +102,17 @@ class Program:
     def description(self) -> "Program":
         """The program without its graph, so that it can be sent to another process."""
         return replace(self, graph=None)
+
+    @cached_property
+    def host_trips(self) -> int:
+        """How many times a run waits for the device, so that the host can work on its results."""
+        runs = itertools.groupby(self.steps, lambda step: step.is_captured)
+        return sum(not is_captured for is_captured, _ in runs)
+
+    @cached_property
+    def host_trip_bytes(self) -> int:
+        """The bytes that those trips move either way, apart from tensors whose size depends on the data."""
+        return sum(step.problem.nbytes for step in self.steps if isinstance(step.problem, HostProblem))
 
     @property
     def peak_live_bytes(self) -> int:

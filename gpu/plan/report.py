@@ -100,6 +100,8 @@ def _program(program: Program, at_load: bool) -> dict[str, Any]:
         "activation_bytes": program.activation_bytes,
         "peak_live_bytes": program.peak_live_bytes,
         "workspace_bytes": program.workspace_bytes,
+        "host_trips": program.host_trips,
+        "host_trip_bytes": program.host_trip_bytes,
         "layout": [
             {"offset": offset, "bytes": nbytes, "first_step": first, "last_step": last}
             for offset, (nbytes, first, last) in program.layout

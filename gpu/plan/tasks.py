@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, assert_never
+from typing import Any, Literal, assert_never
 
 from gpu.errors import InputError
 from gpu.graph import ir
 from gpu.graph.ir import Node, Shape
 from gpu.graph.tensors import VECTOR, Tensor
 from gpu.kernels import problems
-from gpu.kernels.fusions import Gate, OutputMean, Scale
+from gpu.kernels.fusions import ComputedWeights, Gate, OutputMean, Scale
 from gpu.kernels.precision import DTYPES, Math
 from gpu.kernels.problems import ConvProblem, ConvTypes, Pitches, Problem, kernel_groups
 from gpu.plan.types import TypedGraph
@@ -55,11 +55,24 @@ def _task(node: Node, typed: TypedGraph, memo: dict[object, Any]) -> Task:
         case ir.Pack():
             x, y = tensors["x"], tensors["y"]
             problem = problems.PackProblem(Shape(*x.shape), dtypes[x.buffer], dtypes[y.buffer])
-        case ir.Map() | ir.Softmax() | ir.MatMul():
+        case (
+            ir.Map()
+            | ir.Softmax()
+            | ir.MatMul()
+            | ir.Sort()
+            | ir.Scatter()
+            | ir.CumSum()
+            | ir.NonMaxSuppression()
+            | ir.RoiAlign()
+        ):
             views = tuple((role, _view(x, dtypes[x.buffer])) for role, x in tensors.items())
             problem = problems.StridedProblem(op, views, typed.math.get(node.name, Math.FP32))
         case ir.Transfer():
-            problem = problems.HostProblem("to_host" if tensors["y"].buffer.host else "to_device")
+            x = tensors["x"] if tensors["y"].buffer.host else tensors["y"]
+            algorithm: Literal["to_host", "to_device"] = "to_host" if x is tensors["x"] else "to_device"
+            problem = problems.HostProblem(algorithm, nbytes=x.size * x.dtype.itemsize)
+        case ir.Subgraph():
+            problem = problems.HostProblem("subgraph", ir.DEPENDS_ON_DATA)
         case ir.Host():
             problem = problems.HostProblem("onnxruntime", op.reason)
         case _:
@@ -88,8 +101,12 @@ def _convolution(node: Node, op: ir.Conv, typed: TypedGraph, memo: dict[object, 
         kernel_groups(op, c),
         None if pitches == (c, k, k) else pitches,
     )
-    scale = unfolded_scale(node.name, op, memo) if problem.types.w == "float16" else None
+    if op.has_computed_weight:
+        scale = None if (op.epilogue.scale == 1).all() else op.epilogue.scale
+    else:
+        scale = unfolded_scale(node.name, op, memo) if problem.types.w == "float16" else None
     fusions = {Scale(): scale is not None, Gate(): "gate" in tensors, OutputMean(): "mean_y" in tensors}
+    fusions[ComputedWeights()] = op.has_computed_weight
     if present := [fusion for fusion, is_present in fusions.items() if is_present]:
         problem = problem.fusing(*present)
     return Task(

@@ -55,10 +55,12 @@ def unfolded_scale(layer: str, conv: Conv, memo: dict[object, Any]) -> Array | N
 def conv_weights(layer: str, conv: Conv, problem: ConvProblem, scale: Array | None) -> dict[str, Weight]:
     """A convolution's constant operands by role. `scale` is the one that is kept out of the filters."""
     epilogue, math = conv.epilogue, problem.math
-    folded = epilogue.scale if scale is None else epilogue.scale / scale
-    key = (layer, _identity(conv.weight), _content(folded), problem.x.c, math)
-    nbytes = problem.out_channels * problem.depth * math.itemsize
-    weights = {"w": Weight(key, nbytes, partial(_filters, layer, conv, folded, problem))}
+    weights = {}
+    if not conv.has_computed_weight:
+        folded = epilogue.scale if scale is None else epilogue.scale / scale
+        key = (layer, _identity(conv.weight), _content(folded), problem.x.c, math)
+        nbytes = problem.out_channels * problem.depth * math.itemsize
+        weights["w"] = Weight(key, nbytes, partial(_filters, layer, conv, folded, problem))
     if scale is not None:
         weights["scale"] = _vector(layer, "scale", scale, Math.FP32)
     # A bias is never multiplied, so it has no need of TF32's rounding.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpu.graph.tensors import VECTOR
-from gpu.kernels.fusions import OutputMean, Scale
+from gpu.kernels.fusions import ComputedWeights, OutputMean, Scale
 from gpu.kernels.launch import (
     MAX_COUNTERS,
     Chip,
@@ -117,4 +117,6 @@ def _cost(problem: ConvProblem, tiling: DepthwiseTiling, chip: Chip) -> float:
     return programs * tiling.tiles * tiling.lanes * tiling.c * each / 1.5e5 + 0.7 * tiling.tiles + joining
 
 
-PROVIDER = TritonConvProvider(launches, {Trait.DEPTHWISE, Trait.PITCHED, Trait.FORMULA, Scale, OutputMean})
+PROVIDER = TritonConvProvider(
+    launches, {Trait.DEPTHWISE, Trait.PITCHED, Trait.FORMULA, Scale, OutputMean, ComputedWeights}
+)

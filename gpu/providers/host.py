@@ -1,6 +1,13 @@
-"""The provider of steps that the host runs."""
+"""The provider of the steps that the host runs or launches."""
 
 from gpu.kernels.problems import HostProblem
-from gpu.providers.interface import Candidate, SingleKernelProvider
+from gpu.providers.interface import Candidate, SingleKernelProvider, Target
 
-PROVIDER = SingleKernelProvider(HostProblem, lambda problem, target: Candidate("host", problem.algorithm))
+
+def _candidate(problem: HostProblem, target: Target) -> Candidate:
+    if problem.algorithm == "subgraph":
+        return Candidate("subgraph", "planned_by_shape")
+    return Candidate("host", problem.algorithm)
+
+
+PROVIDER = SingleKernelProvider(HostProblem, _candidate)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpu.graph.tensors import VECTOR
-from gpu.kernels.fusions import Gate, InputMean, OutputCast, Scale, Shortcut
+from gpu.kernels.fusions import ComputedWeights, Gate, InputMean, OutputCast, Scale, Shortcut
 from gpu.kernels.launch import (
     MAX_COUNTERS,
     Chip,
@@ -118,6 +118,8 @@ def launch(problem: ConvProblem, tiling: GemmTiling) -> Launch:
     }
     constants |= {"FLAT": (c, window.size[1]) if tiling.flat else None, "MAX_SPLITS": MAX_SPLITS}
     constants |= {"BLOCK_M": tiling.m, "BLOCK_N": tiling.n, "BLOCK_K": tiling.k} | arithmetic(problem.math)
+    if problem.has(ComputedWeights):
+        constants["COMPUTED_W"] = True
     name = f"{'implicit_gemm' if gather else 'gemm'}_{tiling.m}x{tiling.n}x{tiling.k}" + "_flat" * tiling.flat
     name += f"_w{tiling.warps}_s{tiling.stages}" + f"_split{tiling.splits}" * (tiling.splits > 1)
     function, grid = ".implicit_gemm.implicit_gemm", (tiles, tiling.splits)
@@ -184,5 +186,8 @@ def _tiles(problem: ConvProblem, tiling: GemmTiling) -> int:
 
 PROVIDER = TritonConvProvider(
     launches,
-    {Trait.GROUPED, Trait.PITCHED, Trait.FORMULA, Trait.TF32X3, Scale, Gate, InputMean, Shortcut, OutputCast},
-)
+    {
+        Trait.GROUPED, Trait.PITCHED, Trait.FORMULA, Trait.TF32X3,
+        ComputedWeights, Gate, InputMean, OutputCast, Scale, Shortcut,
+    },
+)  # fmt: skip

@@ -9,7 +9,7 @@ from gpu.kernels.precision import Math
 from gpu.kernels.problems import ConvProblem, Feature, Problem
 from gpu.providers.limits import Limits
 
-Backend = Literal["cudnn", "triton", "host"]
+Backend = Literal["cudnn", "triton", "host", "subgraph"]
 # The reason for which a kernel cannot be used, and the detail.
 Failure = tuple[str, str | None]
 

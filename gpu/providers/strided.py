@@ -1,7 +1,7 @@
 """The provider of the kernels that take any strides. `jit/strided.py` says what a layout is."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpu.graph.ir import Map, MatMul, Softmax
@@ -18,8 +18,8 @@ from gpu.kernels.launch import (
     numbers,
 )
 from gpu.kernels.precision import Math
-from gpu.kernels.problems import Operand, StridedProblem, View
-from gpu.providers.interface import Candidate, SingleKernelProvider
+from gpu.kernels.problems import Operand, Problem, StridedProblem, View
+from gpu.providers.interface import Candidate, Provider, Target
 
 _TILE = 1024
 _MAX_SPLITS = 64
@@ -33,15 +33,23 @@ class _Axis(NamedTuple):
     strides: Dims
 
 
-def launch(problem: StridedProblem, chip: Chip, workspace_bytes: int) -> Launch:
-    """The launch for a problem, within that much workspace."""
+class StridedProvider(Provider):
+    def candidates(self, problem: Problem, target: Target) -> Iterable[Candidate]:
+        if isinstance(problem, StridedProblem) and (launch := _launch(problem, target)):
+            yield Candidate.of(launch, problem.math)
+
+
+def _launch(problem: StridedProblem, target: Target) -> Launch | None:
     match problem.op:
         case Softmax() as op:
             return _softmax(problem, op)
         case MatMul():
             return _matmul(problem)
-        case op:
-            return _reduce(problem, op, chip, workspace_bytes) if op.reduction else _elementwise(problem, op)
+        case Map(reduction=None) as op:
+            return _elementwise(problem, op)
+        case Map() as op:
+            return _reduce(problem, op, target.chip, target.limits.workspace_bytes)
+    return None
 
 
 def _elementwise(problem: StridedProblem, op: Map) -> Launch:
@@ -91,14 +99,14 @@ def _reduce(problem: StridedProblem, op: Map, chip: Chip, workspace_bytes: int) 
     scratch = {"workspace": Operand((tiles, block_r, _MAX_SPLITS), "float32")}
     scratch["arrivals"] = Operand((tiles,), "int32")
     splits = 1
-    if op.reduction != "argmax" and iterations >= 8 and scratch["workspace"].nbytes <= workspace_bytes:
+    if "float" in views[-1].dtype and iterations >= 8 and scratch["workspace"].nbytes <= workspace_bytes:
         splits = min(_MAX_SPLITS, iterations // 2, 4 * chip.multiprocessors // tiles)
     sizes, constants = _tile(kept, rows, columns, block_r, block_c)
     sizes |= listed("reduced_lengths", [axis.length for axis in reduced])
     sizes |= {"iterations": iterations, "count": _count([*reduced, columns])}
     _add_formula(op, views, [*kept, *reduced, rows, columns], sizes, constants)
     row_kind, *_ = _layout("y_strides", views, -1, [*kept, rows, columns], sizes, dense=True, unit=1)
-    constants |= {"Y_LAYOUT": (row_kind, 0, 1, False), "KIND": op.reduction, "MAX_SPLITS": _MAX_SPLITS}
+    constants |= {"Y_LAYOUT": (row_kind, 0, 1, 0), "KIND": op.reduction, "MAX_SPLITS": _MAX_SPLITS}
     name, grid = f"reduce_{op.reduction}" + f"_split{splits}" * (splits > 1), (tiles, max(1, splits))
     return _describe(
         problem, name, ".elementwise.reduce", grid, sizes, constants, scratch if splits > 1 else {}
@@ -181,20 +189,19 @@ def _add_formula(
 def _layout(
     name: str, views: Sequence[View], index: int, axes: Sequence[_Axis], sizes: dict[str, int],
     indices: int = 0, dense: bool = False, unit: int = 0,
-) -> tuple[int, int, int, bool]:  # fmt: skip
+) -> tuple[int, int, int, int]:  # fmt: skip
     """Adds the operand's strides to `sizes`. A `dense` operand fills its tile even where it does not vary."""
     view, strides = views[index], [axis.strides[index] for axis in axes]
     row, column = (
         stride if stride == 1 or (stride == 0 and not dense) else _ANY_STRIDE for stride in strides[-2:]
     )
-    if indices:
-        strides += (*view.strides[-indices:], 0)[:2]
+    strides += view.strides[len(view.shape) - indices :]
     if not unit:
         others = [s for i, s in enumerate(strides) if s != 1 or i not in (len(axes) - 2, len(axes) - 1)]
         lengths = [axis.length for axis, kind in zip(axes[-2:], (row, column), strict=True) if kind == 1]
         unit = _unit(*others, *lengths) if view.aligned and lengths else 1
-    sizes |= listed(name, [stride // unit for stride in strides])
-    return row, column, unit, bool(indices)
+    sizes |= listed(name, [*(stride // unit for stride in strides), *view.shape[len(view.shape) - indices :]])
+    return row, column, unit, indices
 
 
 def _unit(*multiples: int) -> int:
@@ -221,9 +228,4 @@ def _describe(
     return describe(name, function, grid, operands, sizes, constants, rereads=rereads, unaligned=unaligned)
 
 
-PROVIDER = SingleKernelProvider(
-    StridedProblem,
-    lambda problem, target: Candidate.of(
-        launch(problem, target.chip, target.limits.workspace_bytes), problem.math
-    ),
-)
+PROVIDER = StridedProvider()

@@ -9,6 +9,7 @@ from gpu.providers import (
     expansion,
     host,
     implicit_gemm,
+    indexed,
     matvec,
     pack,
     planar,
@@ -30,6 +31,7 @@ PROVIDERS: tuple[Provider, ...] = (
     pack.PROVIDER,
     pool.PROVIDER,
     strided.PROVIDER,
+    indexed.PROVIDER,
     host.PROVIDER,
 )
 

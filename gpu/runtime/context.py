@@ -1,8 +1,8 @@
 """The execution context: the streams, and all the device memory that a run writes."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 
 from gpu.device.interface import Device, GrowableArena
 from gpu.device.streams import Stream
@@ -20,6 +20,8 @@ class ExecutionContext:
     Kernels and graphs run on `stream`. The other two streams copy to and from the staging buffers. The
     `activation_arena` starts with the split-K counters, which are zero between steps; they cannot lie in the
     workspace, which any step may overwrite. Each arena is as large as the largest of the `reservations`.
+    A program is bound to the addresses that its reservation has `held`, of the activations and the workspace.
+    A subgraph's activations start at an `activation_offset`, above those of the program that runs it.
     """
 
     device: Device
@@ -32,39 +34,59 @@ class ExecutionContext:
     output_staging: GrowableArena
     limit_bytes: int | None
     reservations: list[MemoryRequirement] = field(default_factory=list)
+    held: tuple[int, int] | None = None
+    activation_offset: int = 0
 
     @property
     def counters(self) -> int:
         """The address of the split-K counters."""
-        return self.activation_arena.address
+        return self.held[0] if self.held else self.activation_arena.address
 
     @property
     def activations(self) -> int:
         """The address of the activations."""
-        return self.activation_arena.address + COUNTER_BYTES
+        return self.counters + COUNTER_BYTES + self.activation_offset
+
+    @property
+    def workspace_address(self) -> int:
+        return self.held[1] if self.held else self.workspace.address
 
     def footprint(self) -> Footprint:
-        return footprint(tuple(self.reservations), self.limit_bytes)
+        memory = footprint(tuple(self.reservations), self.limit_bytes)
+        retained = self.activation_arena.retained_bytes + self.workspace.retained_bytes
+        return replace(memory, total_bytes=memory.total_bytes + retained)
 
     @contextmanager
-    def reserve(self, required: MemoryRequirement) -> Iterator[None]:
-        """Grows the arenas to meet a requirement until exit. Raises OutOfMemoryError beyond the limit."""
+    def reserve(self, required: MemoryRequirement, mid_run: bool = False) -> Iterator["ExecutionContext"]:
+        """Grows the arenas to meet a requirement until exit, and gives the context to bind its programs to.
+
+        Raises OutOfMemoryError beyond the limit. If it may end `mid_run`, the arenas keep their contents then.
+        """
+        holds = ExitStack()
         try:
             with self.device.lock:
                 self.reservations.append(required)
-                if not (memory := self.footprint()).fits:
-                    raise OutOfMemoryError(f"it takes {mebibytes(memory.total_bytes)}, over --memory-limit")
-                for arena, nbytes in self._sizes(memory):
+                for arena, nbytes in self._sizes(self._within_limit()):
                     arena.grow(nbytes)
-            yield
+                self._within_limit()
+                counters = holds.enter_context(self.activation_arena.hold())
+                bound = replace(self, held=(counters, holds.enter_context(self.workspace.hold())))
+                bound.clear_counters()
+            yield bound
         finally:
             with self.device.lock:
+                holds.close()
                 self.reservations.remove(required)
                 for arena, nbytes in self._sizes(self.footprint()):
-                    arena.shrink(nbytes)
+                    (arena.trim if mid_run else arena.shrink)(nbytes)
                 # After a fault this fails too, and must not hide the first error.
                 with suppress(DeviceError):
-                    self.clear_counters()
+                    self.stream.fill(self.activation_arena.address, 0, COUNTER_BYTES)
+
+    def _within_limit(self) -> Footprint:
+        if not (memory := self.footprint()).fits:
+            raise OutOfMemoryError(f"it takes {mebibytes(memory.total_bytes)}, over --memory-limit")
+        return memory
 
     def clear_counters(self) -> None:
         self.stream.fill(self.counters, 0, COUNTER_BYTES)

@@ -70,7 +70,7 @@ class Executor:
         flag, rows = None, sum(item.rows or 0 for item in batch) or None
         if scan_outputs(loaded, rows):
             flag = next(self._flags)
-            stream.copy([(flag.ctypes.data, self._context.workspace.address, flag.nbytes)])
+            stream.copy([(flag.ctypes.data, loaded.context.workspace_address, flag.nbytes)])
         if staging_bytes(program.outputs):
             return PendingBatch(self._download_staged(downloads), flag)
         stream.copy(to_host(downloads))

@@ -21,7 +21,7 @@ def kernels_of(program: Program) -> set[Kernel]:
 def scan_outputs(loaded: LoadedProgram, rows: int | None) -> bool:
     """Queues a scan of the first `rows`, or of all, whose result is the workspace's first int32. Returns
     False instead where the host should look for itself."""
-    context, workspace = loaded.context, loaded.context.workspace.address
+    context, workspace = loaded.context, loaded.context.workspace_address
     if scans := _scans(loaded.program, rows):
         context.stream.fill(workspace, 0, 4)
     for offset, launch in scans:

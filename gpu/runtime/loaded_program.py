@@ -12,12 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu.device.streams import Call, CapturedGraph, Copy
+from gpu.errors import InputError
 from gpu.graph.probe import Tensors
 from gpu.graph.tensors import Array
 from gpu.kernels.resample import JpegImage
-from gpu.plan.program import Placement, Program
+from gpu.plan.program import Placement, Program, Step
 from gpu.runtime.context import ExecutionContext
-from gpu.runtime.piecewise import PiecewiseGraph, placeholder
+from gpu.runtime.piecewise import PiecewiseGraph, SubgraphRunner, placeholder
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,13 @@ class LoadedProgram:
         return {name: array for name, array in batch[0].outputs.items() if array is not None}
 
     def uploads(self, batch: Sequence[BatchItem]) -> list[BatchCopy]:
+        """The copies of a batch's inputs. Raises InputError for an index that is out of bounds."""
+        for name, length, node in self.program.index_inputs:
+            for indices in (item.tensors[name] for item in batch):
+                if indices.min() < -length or indices.max() >= length:
+                    raise InputError(
+                        f"at the node {node!r}, an index in {name!r} is outside a length of {length}"
+                    )
         copies = []
         for name, port in self.program.inputs.items():
             if port.place:
@@ -117,6 +125,13 @@ class LoadedProgram:
                 self.context.stream.copy([(first + spare * row_bytes, first, row_bytes)])
         self.graph.run(on_host)
         return on_host
+
+    def run_steps(self, on_host: dict[str, Array]) -> None:
+        """Queues the steps on inputs that are in place. `on_host` has the others, and gains such outputs."""
+        if isinstance(self.graph, PiecewiseGraph):
+            self.graph.run(on_host)
+        else:
+            self.graph.replay()
 
     def downloads(self, batch: Sequence[BatchItem], on_host: Mapping[str, Array]) -> list[BatchCopy]:
         """The copies of the outputs that each caller asked for. Those on the host are handed over at once."""
@@ -166,31 +181,40 @@ class LoadedProgram:
 
 @contextmanager
 def load_program(
-    context: ExecutionContext, program: Program, weights: int, constants: int = 0
+    context: ExecutionContext,
+    program: Program,
+    weights: int,
+    constants: int = 0,
+    run_subgraph: SubgraphRunner | None = None,
 ) -> Iterator[LoadedProgram]:
-    """Binds a program's steps to a context and to the addresses of its weights, and captures them."""
-    stream, workspace = context.stream, {"workspace": context.workspace.address}
+    """Binds a program's steps to a context and to the addresses of its weights, and captures them.
+
+    Without `run_subgraph`, a program that has a subgraph can only be replayed, for timing.
+    """
+    stream, calls = context.stream, [bind_step(context, step, weights, constants) for step in program.steps]
+    capture = partial(stream.capture, warm_up=any(step.choice.provider == "cudnn" for step in program.steps))
+    graph = (
+        PiecewiseGraph(context, program, program.graph, calls, capture, run_subgraph)
+        if program.graph
+        else capture(calls)
+    )
+    with closing(graph):
+        yield LoadedProgram(context, program, calls, graph)
+
+
+def bind_step(context: ExecutionContext, step: Step, weights: int, constants: int = 0) -> Call:
+    if not step.is_captured:
+        return placeholder(context, step)
     bases = {
         "activations": context.activations,
         "counters": context.counters,
         "weights": weights,
         "constants": constants,
     }
-    calls = []
-    for step in program.steps:
-        if step.choice.provider == "host":
-            calls.append(placeholder(context, step))
-            continue
-        addresses = {role: bases[arena] + offset for role, (arena, offset, _) in step.buffers.items()}
-        calls.append(stream.bind(step.problem, step.choice, addresses | workspace))
-    capture = partial(stream.capture, warm_up=any(step.choice.provider == "cudnn" for step in program.steps))
-    graph = (
-        PiecewiseGraph(context, program.graph, program.steps, calls, capture)
-        if program.graph
-        else capture(calls)
+    addresses = {role: bases[arena] + offset for role, (arena, offset, _) in step.buffers.items()}
+    return context.stream.bind(
+        step.problem, step.choice, addresses | {"workspace": context.workspace_address}
     )
-    with closing(graph):
-        yield LoadedProgram(context, program, calls, graph)
 
 
 def with_starts(batch: Sequence[BatchItem]) -> Iterator[tuple[int, BatchItem]]:

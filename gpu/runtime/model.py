@@ -1,26 +1,24 @@
 """A model on a device: the weights that never change, and its graphs in an execution context."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 
-from gpu.device.interface import Device
 from gpu.graph.ir import InputShapes
+from gpu.graph.network import Network
 from gpu.plan.kernel_selection.heuristic import by_rule_quickly
+from gpu.plan.kernel_selection.selector import KernelSelector
 from gpu.plan.l2.policy import L2Window
 from gpu.plan.planner import ModelRequest, PlannedModel, plan_model
 from gpu.plan.program import AccuracyCheck
-from gpu.plan.weight_arena import WeightArena
 from gpu.progress import silent
 from gpu.providers.interface import Target
 from gpu.runtime.context import ExecutionContext
 from gpu.runtime.finite import kernels_of
 from gpu.runtime.loaded_program import LoadedProgram, load_program
-
-_PACKING_THREADS = 4
-_MIN_PARALLEL_BYTES = 1 << 20
+from gpu.runtime.subgraphs import SubgraphCache
+from gpu.runtime.weights import upload_weights
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,7 @@ class ModelInstance:
     context: ExecutionContext
     programs: Mapping[InputShapes, LoadedProgram]
     resources: ExitStack
+    subgraphs: SubgraphCache
     _later: OrderedDict[InputShapes, LaterProgram] = field(default_factory=OrderedDict)
 
     @property
@@ -91,18 +90,25 @@ class ModelInstance:
 
         Raises InputError if the model cannot take it, and OutOfMemoryError if the device cannot.
         """
+        target = Target(self.context.device.chip, self.model.planned.limits)
+        return self.plan_variant(self.request.network, shapes, by_rule_quickly(target))
+
+    def plan_variant(self, network: Network, shapes: InputShapes, selector: KernelSelector) -> LaterProgram:
+        """Plans and captures one shape of a network that shares this model's weights."""
         context, device, loaded = self.context, self.context.device, self.model.planned
-        target = Target(device.chip, loaded.limits)
-        planned = plan_model(self.request, target, {shapes: by_rule_quickly(target)}, loaded.arena)
+        request, target = replace(self.request, network=network), Target(device.chip, loaded.limits)
+        planned = plan_model(request, target, {shapes: selector}, loaded.arena)
         [program] = planned.programs
         device.make_current()
         device.require(kernels_of(program), silent)
         with ExitStack() as stack:
-            stack.enter_context(context.reserve(planned.memory))
+            context = stack.enter_context(context.reserve(planned.memory))
             constants = (
                 stack.enter_context(upload_weights(device, planned.arena)) if planned.arena.weights else 0
             )
-            captured = stack.enter_context(load_program(context, program, self.model.weights, constants))
+            captured = stack.enter_context(
+                load_program(context, program, self.model.weights, constants, self.subgraphs.run)
+            )
             return LaterProgram(captured, stack.pop_all())
 
     def keep(self, later: LaterProgram) -> InputShapes | None:
@@ -119,16 +125,3 @@ class ModelInstance:
         while self._later:
             self._later.popitem()[1].resources.close()
         self.resources.close()
-
-
-@contextmanager
-def upload_weights(device: Device, arena: WeightArena) -> Iterator[int]:
-    """Packs an arena's weights into device memory that lasts until exit, and gives its address."""
-    with device.memory(arena.nbytes) as address:
-        with device.stream() as stream, ThreadPoolExecutor(_PACKING_THREADS) as pool:
-            apply = pool.map if arena.nbytes > _MIN_PARALLEL_BYTES else map
-            packed = apply(lambda weight: weight.values(), arena.weights)
-            for weight, values in zip(arena.weights, packed, strict=True):
-                stream.write(address + arena.places[weight.key].offset, values)
-            stream.synchronize()
-        yield address

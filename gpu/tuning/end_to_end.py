@@ -61,7 +61,7 @@ class EndToEndTuner:
         with ExitStack() as stack:
             context = stack.enter_context(open_context(self.device))
             workspace_bytes = max(candidate.workspace_bytes for candidate in every)
-            stack.enter_context(
+            context = stack.enter_context(
                 context.reserve(MemoryRequirement(0, program.activation_bytes, workspace_bytes))
             )
             with load_program(context, program, self.weights) as first:

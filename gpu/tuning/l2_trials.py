@@ -35,7 +35,7 @@ def primer(context: ExecutionContext, weights: int, window: L2Window) -> Iterato
     window, but lines that persist already stay so."""
     launch = read_only_scan(window.nbytes)
     context.device.require([launch.kernel], silent)
-    call = context.stream.bind_launch(launch, {"values": weights, "found": context.workspace.address})
+    call = context.stream.bind_launch(launch, {"values": weights, "found": context.workspace_address})
     with closing(context.stream.capture([call])) as graph:
         graph.set_window(weights, window)
         graph.use_window(True)
@@ -98,7 +98,7 @@ class L2Timer:
         def send_and_fill() -> None:
             # With a warm cache that handover only adds noise, of more than the loss that is looked for.
             send_inputs()
-            self._stream.fill(self._context.workspace.address, 0, 4)
+            self._stream.fill(self._context.workspace_address, 0, 4)
 
         swept = self._stream.time(replay, repeats, sweep_and_send, warm_ups=1)
         # These keep the GPU busy while the host queues replays that are shorter than their own launch.

@@ -22,7 +22,7 @@ def profile(loaded: LoadedProgram, precision: Precision, store: PlanStore | None
     with loaded.context.device.lock:
         loaded.write_random_inputs()
         for step, call in zip(loaded.program.steps, loaded.calls, strict=True):
-            if step.choice.provider == "host":
+            if not step.is_captured:
                 call()
                 times.append(0.0)
                 continue

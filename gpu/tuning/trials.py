@@ -1,5 +1,6 @@
 """Checking and timing candidates in a child process, which a bad kernel may take down with it."""
 
+import logging
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -9,13 +10,15 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
-from gpu.device.interface import DeviceOpener
+from gpu.device.interface import Device, DeviceOpener
 from gpu.errors import UserError
 from gpu.kernels.problems import ConvProblem
 from gpu.processes import spawn
 from gpu.progress import silent
 from gpu.providers.interface import Candidate
 from gpu.tuning.harness import KernelHarness, ReferenceData, comparison, tolerance
+
+log = logging.getLogger(__name__)
 
 # For opening the device, and for a problem's reference, which no candidate is to blame for.
 _SET_UP_SECONDS = 300
@@ -32,10 +35,16 @@ class TrialJob:
 
 
 def run_trials(
-    opener: DeviceOpener, jobs: Sequence[TrialJob], deadline_seconds: float
+    device: Device, jobs: Sequence[TrialJob], deadline_seconds: float
 ) -> Iterator[tuple[TrialJob, list[Candidate]]]:
     """Runs the jobs, and yields each with its results. A candidate that faults, or takes longer than the
-    deadline, is rejected, and a new process goes on from the one after it."""
+    deadline, is rejected, and a new process goes on from the one after it.
+
+    In EXCLUSIVE_PROCESS mode they run in this process, which such a candidate then stops.
+    """
+    if not (opener := device.opener()):
+        yield from _run_here(device, jobs)
+        return
     child: _TrialProcess | None = None
     try:
         for index, job in enumerate(jobs):
@@ -56,6 +65,18 @@ def run_trials(
     finally:
         if child:
             child.close()
+
+
+def _run_here(device: Device, jobs: Sequence[TrialJob]) -> Iterator[tuple[TrialJob, list[Candidate]]]:
+    if jobs:
+        log.warning(
+            "The GPU is in EXCLUSIVE_PROCESS mode, so kernels are tried in this process, not in a child."
+        )
+    for job, reference in zip(jobs, _references(jobs), strict=True):
+        with device.lock, ExitStack() as stack:
+            harness = KernelHarness(device, reference, stack)
+            results = [_try(harness, job, candidate) for candidate in job.candidates]
+        yield job, results
 
 
 class _TrialProcess:

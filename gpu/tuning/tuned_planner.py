@@ -23,7 +23,7 @@ from gpu.plan.store.records import MissingRecordError, RecordKey
 from gpu.plan.weight_arena import WeightArena
 from gpu.progress import Progress
 from gpu.providers.limits import Limits
-from gpu.runtime.model import upload_weights
+from gpu.runtime.weights import upload_weights
 from gpu.tuning.end_to_end import EndToEndTuner, Winners, winners_of
 from gpu.tuning.outdated import outdated_selectors
 from gpu.tuning.tuner import Tuner

@@ -76,7 +76,7 @@ class Tuner:
                 ]
                 ready.append(replace(job, candidates=tuple(c for c in job.candidates if c not in failed)))
         progress("Checking and timing kernels", 0, len(ready))
-        for done, (job, results) in enumerate(run_trials(self.device.opener(), ready, self.stall_seconds), 1):
+        for done, (job, results) in enumerate(run_trials(self.device, ready, self.stall_seconds), 1):
             for candidate in results:
                 _warn_of_failure(job.problem, candidate)
             progress("Checking and timing kernels", done, len(ready))

@@ -77,6 +77,9 @@ def plan(
     for_h100: Annotated[
         bool, typer.Option("--for-h100", help="Plan for an H100, without using a GPU.")
     ] = False,
+    compiles: Annotated[
+        bool, typer.Option("--compile", help="With --for-h100, also compile every kernel for it.")
+    ] = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the status page there.")
     ] = None,
@@ -85,7 +88,7 @@ def plan(
     """Show the kernels, the memory and the L2 decision that serving these models together would use."""
     from service.cli.plan import run_plan
 
-    run_plan(settings, models, diff, against, for_h100, html, as_json)
+    run_plan(settings, models, diff, against, for_h100, compiles, html, as_json)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """`convserve plan`: shows the models' plans, or how one differs from another."""
 
+import importlib.util
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from gpu.device.compiler import compile_for
 from gpu.errors import UserError
 from gpu.graph.network import buckets
 from gpu.kernels.launch import H100
@@ -17,9 +19,11 @@ from gpu.plan.budget import footprint
 from gpu.plan.diff import Change, changes
 from gpu.plan.l2.policy import L2Policy
 from gpu.plan.planner import ModelRequest, PlannedModel, plan_model
+from gpu.plan.program import ModelPlan
 from gpu.plan.report import SCHEMA_VERSION, plan_document
 from gpu.providers.interface import Target
 from gpu.providers.limits import Limits
+from gpu.runtime.finite import kernels_of
 from service.cli.output import report
 from service.cli.summary import describe, describe_memory, steps_table
 from service.config.logs import progress_bars
@@ -55,10 +59,13 @@ def run_plan(
     diff: bool,
     against: Path | None,
     for_h100: bool,
+    compiles: bool,
     html: Path | None,
     as_json: bool,
 ) -> None:
     """Prints the models' plans, or one model's difference from another plan."""
+    if compiles and not for_h100:
+        raise UserError("--compile goes with --for-h100; on a GPU, a plan's kernels are always compiled")
     if diff or against:
         if models[1:] or for_h100 or html:
             raise UserError("--diff takes one model, and neither --for-h100 nor --html")
@@ -66,6 +73,8 @@ def run_plan(
         report(as_json, found, diff_table(found))
         return
     planned = (plan_for_h100 if for_h100 else plan_models)(resolve_models(models, settings), settings)
+    if compiles:
+        compile_for_h100([info.plan for _, info in planned.models], settings.cache_dir)
     if html:
         write_report(html, planned.models, planned.gpu)
     documents = [
@@ -102,6 +111,27 @@ def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> Planned
         for source, model in zip(sources, fitted, strict=True)
     ]
     return PlannedModels(models, "an H100, with convserve's own kernels alone")
+
+
+def compile_for_h100(plans: Sequence[ModelPlan], cache_dir: Path) -> None:
+    """Compiles the plans' kernels into the cache. Raises UserError, naming the steps, if any cannot be used."""
+    if not importlib.util.find_spec("triton"):
+        raise UserError(
+            '--compile needs Triton; install the gpu extra: pip install -c constraints.txt ".[gpu]"'
+        )
+    programs = [(plan.name, program) for plan in plans for program in plan.programs]
+    with progress_bars() as progress:
+        _, failures = compile_for(
+            H100, set().union(*(kernels_of(p) for _, p in programs)), cache_dir, progress
+        )
+    lines = {
+        f"{name} at {step.name!r}: {failures[step.choice.launch.kernel][1]}": None
+        for name, program in programs
+        for step in program.steps
+        if step.choice.launch and step.choice.launch.kernel in failures
+    }
+    if failures:
+        raise UserError("\n".join([f"{len(failures)} kernels do not compile for an H100:", *lines]))
 
 
 def diff_plan(source: ModelSource, settings: Settings, saved: Path | None) -> list[Change]:

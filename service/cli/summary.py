@@ -135,7 +135,11 @@ def _shapes(info: ModelInfo) -> list[str]:
 def _host_nodes(plan: ModelPlan) -> list[str]:
     nodes = {s.name: s.op_type for p in plan.programs for s in p.steps if s.runs_on_host}
     counts = ", ".join(f"{count} {op_type}" for op_type, count in Counter(nodes.values()).most_common())
-    return [f"  host     ONNX Runtime runs {counts}"] if nodes else []
+    lines = [f"  host     ONNX Runtime runs {counts}"] if nodes else []
+    if program := next((program for program in plan.programs if program.host_trips), None):
+        trips = f"{program.host_trips} to the host in a run at {program.shape}"
+        lines.append(f"  trips    {trips}, copying {format_size(program.host_trip_bytes)} of fixed size")
+    return lines
 
 
 def _check(check: AccuracyCheck) -> str:

@@ -1,14 +1,21 @@
 """Decides which device each model runs on, and loads it there."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from gpu.device.discovery import open_gpu
-from gpu.errors import DeviceError, ModelError, NoDeviceError, UnsupportedModelError, UserError
+from gpu.errors import (
+    DeviceError,
+    ModelError,
+    NoDeviceError,
+    RejectedModelError,
+    UnsupportedModelError,
+    UserError,
+)
 from gpu.graph.network import buckets, with_probed_outputs
 from gpu.graph.onnx_file import ends_in_probabilities, file_precision, signature
 from gpu.graph.tensors import Array
@@ -109,19 +116,18 @@ class EngineLoader:
                 if not skip_broken:
                     raise
                 log.error("Going on without %s: %s", source.title, error)
-        requests = [each.request for each in placed.values() if isinstance(each, _GpuPlacement)]
-        preprocessings = [
-            each.preprocessing
-            for each in placed.values()
-            if isinstance(each, _GpuPlacement) and each.preprocessing
-        ]
         old = [self._instances[key] for key in replacing if key in self._instances]
-        if self.gpu and self._session and (requests or old or not self._instances):
-            self.gpu.require(
-                {resample.launch(preprocessing, 1, (1, 1)).kernel for preprocessing in preprocessings},
-                progress,
-            )
-            self._session.add(requests, progress, old, may_refuse=self._is_first and not skip_broken)
+        while rejected := self._add_to_gpu(
+            placed.values(), old, progress, self._is_first and not skip_broken
+        ):
+            key = next(key for key in placed if sources[key].title == rejected.model)
+            if self._settings.device == "auto":
+                placed[key] = self._on_cpu(open_model(sources[key]), rejected)
+            elif skip_broken:
+                log.error("Going on without %s: %s", rejected.model, rejected.detail)
+                del placed[key]
+            else:
+                raise ModelError(f"{rejected}; --device auto would serve it on the CPU") from rejected
         if self._settings.jpeg_decoder == "gpu" and not self.gpu:
             raise UserError("--jpeg-decoder is gpu, but no GPU is in use; set it to auto")
         self._is_first = False
@@ -142,6 +148,26 @@ class EngineLoader:
             self._session.device.make_current()
             self._session.instances = self._session.instances | {each.request.name: each for each in back}
             self._session.l2.divide(self._session.instances, progress)
+
+    def _add_to_gpu(
+        self,
+        placed: Iterable[EngineModel | _GpuPlacement],
+        old: Collection[ModelInstance],
+        progress: Progress,
+        may_refuse: bool,
+    ) -> RejectedModelError | None:
+        """Loads those of the models that are for the GPU. If one is rejected, it loads none, and returns that."""
+        wanted = [each for each in placed if isinstance(each, _GpuPlacement)]
+        if self.gpu and self._session and (wanted or old or not self._instances):
+            resizers = {
+                resample.launch(each.preprocessing, 1, (1, 1)).kernel for each in wanted if each.preprocessing
+            }
+            self.gpu.require(resizers, progress)
+            try:
+                self._session.add([each.request for each in wanted], progress, old, may_refuse)
+            except RejectedModelError as error:
+                return error
+        return None
 
     def _open_gpu(self) -> "CudaDevice":
         gpu, options = self._stack.enter_context(open_device(self._settings)), session_options(self._settings)
@@ -214,10 +240,11 @@ class EngineLoader:
         )
 
     def _on_cpu(
-        self, opened: OpenedModel, cause: NoDeviceError | UnsupportedModelError | None
+        self, opened: OpenedModel, cause: NoDeviceError | UnsupportedModelError | RejectedModelError | None
     ) -> EngineModel:
         reason: DeviceReason = cause.reason if cause else "requested"
         source, model, detail = opened.source, opened.model, str(cause or "--device is cpu")
+        detail = cause.detail if isinstance(cause, RejectedModelError) else detail
         check_labels(source, declared := with_probed_outputs(signature(model), opened.probe))
         plan = ModelPlan(
             source.title,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -13,7 +13,7 @@ from gpu.graph.host import HostModel
 from gpu.graph.ir import InputShapes
 from gpu.graph.network import build_network
 from gpu.graph.onnx_file import DYNAMIC, Signature, file_precision, signature
-from gpu.graph.probe import Probe, Tensors, probe_model
+from gpu.graph.probe import Probe, Tensors, probe_model, probe_shapes
 from gpu.kernels.precision import Precision
 from gpu.plan.planner import ModelRequest
 from service.models import samples
@@ -40,6 +40,8 @@ class OpenedModel:
             precision = "fp16" if file_precision(self.model) == "fp16" else "tf32"
         with _naming(self.source):
             network = build_network(self.model, self.probe, batch_sizes, self.shapes)
+        others = [shapes for shapes in self.shapes if shapes != network.probe.shapes]
+        network = replace(network, other_probes=tuple(probe_shapes(self.on_host, network.signature, others)))
         return ModelRequest(
             self.source.title,
             network,

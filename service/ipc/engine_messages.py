@@ -17,7 +17,14 @@ from service.ipc.view import ModelKey
 from service.models.source import ModelSource
 
 DeviceReason = Literal[
-    "gpu", "requested", "no_gpu", "missing_libraries", "unsupported_operator", "dynamic_shape"
+    "gpu",
+    "requested",
+    "no_gpu",
+    "missing_libraries",
+    "unsupported_operator",
+    "dynamic_shape",
+    "failed_check",
+    "failed_kernel",
 ]
 
 

@@ -63,6 +63,8 @@ def _of_pinning(labels: tuple[str, ...], info: ModelInfo) -> Iterator[Sample]:
 
 def _of_layers(model: tuple[str, str], info: ModelInfo) -> Iterator[Sample]:
     for program in info.plan.programs:
+        yield ("host_trips", *model, program.shape), program.host_trips
+        yield ("host_trip_bytes", *model, program.shape), program.host_trip_bytes
         for step in program.steps:
             if step.runs_on_host:
                 yield ("host_node_info", *model, step.name, step.op_type), 1

@@ -38,11 +38,15 @@ PLANS = {
     ),
     "conv_workspace_bytes": Series("The workspace that a convolution's kernel needs", _LAYER),
     "host_node_info": Series("A node that ONNX Runtime runs, in a model on the GPU", (*MODEL, "node", "op")),
+    "host_trips": Series("The trips to the host in one run, at a shape of the load", (*MODEL, "shape")),
+    "host_trip_bytes": Series(
+        "The bytes that those trips copy, without tensors whose size depends on the data", (*MODEL, "shape")
+    ),
     "precision_error": Series(
         "The error against ONNX Runtime at load, also of a precision that failed the check",
         (*MODEL, "precision"),
     ),
-    "precision_fallback": Series("1 if it runs in tf32 because the precision asked for failed", MODEL),
+    "precision_fallback": Series("1 if it runs in a wider precision because the one asked for failed", MODEL),
     "tuning_outdated": Series(
         "1 if the frozen plans were tuned with other kernels or libraries; tune again", _PLACED
     ),

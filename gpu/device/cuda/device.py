@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Self
 
-from gpu.device.compiler import compile_kernels
+from gpu.device.architectures import SHARED_BYTES, usable_arch
+from gpu.device.compiler import compile_for
 from gpu.device.cuda.cudnn_engines import Cudnn
 from gpu.device.cuda.driver import check, cu, release
 from gpu.device.cuda.kernel import LoadedKernel
@@ -15,6 +16,7 @@ from gpu.device.cuda.memory import VirtualArena, check_allocation
 from gpu.device.cuda.nvjpeg import NvJpeg
 from gpu.device.cuda.stream import CudaStream
 from gpu.device.interface import Device, DeviceOpener, GrowableArena
+from gpu.device.plain_arena import PlainArena
 from gpu.device.streams import Stream
 from gpu.errors import DeviceError
 from gpu.graph.tensors import Array
@@ -37,11 +39,12 @@ class CudaDevice(Device):
         self._handle = check(cu.cuDeviceGet(index))
         self.description = check(cu.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()
         self.uuid = str(uuid.UUID(bytes=bytes(check(cu.cuDeviceGetUuid(self._handle)).bytes)))
-        major, minor = self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR")
-        if major < 8:
-            raise DeviceError(f"{self.description} has compute capability {major}.{minor}; 8.0 is the oldest")
+        major, minor = divmod(arch := usable_arch(self.description, self._own_arch), 10)
         shared_bytes = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.chip = Chip(10 * major + minor, self.attribute("MULTIPROCESSOR_COUNT"), shared_bytes)
+        if arch != self._own_arch:
+            self.description += f" as sm_{arch}"
+            shared_bytes = min(shared_bytes, SHARED_BYTES[arch])
+        self.chip = Chip(arch, self.attribute("MULTIPROCESSOR_COUNT"), shared_bytes)
         self._context = check(cu.cuDevicePrimaryCtxRetain(self._handle))
         self.make_current()
         self.l2: L2Facts = L2Facts(
@@ -52,6 +55,7 @@ class CudaDevice(Device):
             max_window_bytes=self.attribute("MAX_ACCESS_POLICY_WINDOW_SIZE"),
             mig=" MIG " in self.description,
             mps=bool(self.attribute("MPS_ENABLED")),
+            has_virtual_memory=bool(self.attribute("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED")),
         )
         self._kernels: dict[Kernel, LoadedKernel] = {}
         self._cudnn = Cudnn(self)
@@ -81,6 +85,10 @@ class CudaDevice(Device):
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(check(cu.cuDeviceGetAttribute(attribute, self._handle)))
 
+    @property
+    def _own_arch(self) -> int:
+        return 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR")
+
     def jpeg_decoder(self, stream: Stream) -> closing[NvJpeg]:
         assert isinstance(stream, CudaStream)
         return closing(NvJpeg(int(stream.handle)))
@@ -100,7 +108,7 @@ class CudaDevice(Device):
                 release(cu.cuMemHostUnregister(host.ctypes.data))
 
     def _reserve(self) -> AbstractContextManager[GrowableArena]:
-        return closing(VirtualArena(self._index))
+        return closing(VirtualArena(self._index)) if self.l2.has_virtual_memory else closing(PlainArena(self))
 
     def _allocate(self, nbytes: int) -> int:
         return int(check_allocation(cu.cuMemAlloc(nbytes), nbytes))
@@ -117,12 +125,15 @@ class CudaDevice(Device):
         self, kernels: Collection[Kernel], progress: Progress, deadline: float = math.inf
     ) -> dict[Kernel, Failure]:
         missing = [kernel for kernel in kernels if kernel not in self._kernels]
-        binaries, failures = compile_kernels(missing, self.chip.arch, self._cache_dir, progress, deadline)
+        binaries, failures = compile_for(
+            self.chip, missing, self._cache_dir, progress, deadline, self._own_arch
+        )
         for kernel, binary in binaries.items():
-            if binary.shared_bytes > self.chip.shared_bytes:
-                failures[kernel] = "unsupported", f"needs {binary.shared_bytes} bytes of shared memory"
-            else:
+            try:
                 self._kernels[kernel] = LoadedKernel(kernel, binary)
+            except DeviceError as error:
+                self.synchronize()
+                failures[kernel] = "unsupported", str(error)
         return failures
 
     def _read_set_aside(self) -> int:
@@ -137,7 +148,12 @@ class CudaDevice(Device):
         check(cu.cuCtxSetLimit(_SET_ASIDE, nbytes))
         return self._read_set_aside()
 
-    def opener(self) -> DeviceOpener:
+    def opener(self) -> DeviceOpener | None:
+        if (
+            self.attribute("COMPUTE_MODE") == cu.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS
+            and not self.l2.mps
+        ):
+            return None
         return self._opener
 
     def library_versions(self) -> dict[str, str]:

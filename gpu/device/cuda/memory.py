@@ -46,15 +46,22 @@ class VirtualArena(GrowableArena):
 
     def shrink(self, nbytes: int) -> None:
         while self.nbytes > self._whole_pages(nbytes):
-            release(cu.cuCtxSynchronize())
-            start, removed = self._pieces.pop()
-            release(cu.cuMemUnmap(start, removed))
-            self.nbytes -= removed
+            self._unmap_last()
         self.grow(nbytes)  # a mapping goes whole, with the part that is still needed
+
+    def trim(self, nbytes: int) -> None:
+        while self._pieces and self._pieces[-1][0] >= self.address + nbytes:
+            self._unmap_last()
 
     def close(self) -> None:
         self.shrink(0)
         release(cu.cuMemAddressFree(self.address, self._reserved_bytes))
+
+    def _unmap_last(self) -> None:
+        release(cu.cuCtxSynchronize())
+        start, removed = self._pieces.pop()
+        release(cu.cuMemUnmap(start, removed))
+        self.nbytes -= removed
 
     def _whole_pages(self, nbytes: int) -> int:
         return align(nbytes, self._page_bytes)

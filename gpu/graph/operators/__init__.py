@@ -9,8 +9,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpu.graph.builder import BOOL
-from gpu.graph.operators import convolution, elementwise, movement, reduction, resize
-from gpu.graph.operators.elementwise import binary, unary, variadic
+from gpu.graph.operators import (
+    convolution,
+    elementwise,
+    fused,
+    indexing,
+    movement,
+    pooling,
+    products,
+    reduction,
+    resize,
+    sampling,
+    selection,
+)
+from gpu.graph.operators.elementwise import binary, numeric, unary, variadic
 
 
 @dataclass(frozen=True)
@@ -23,54 +35,65 @@ class OperatorGroup:
 
 FAMILIES = (
     OperatorGroup(
-        "with three spatial axes, or computed weights",
-        {"Conv": convolution.conv, "ConvTranspose": convolution.conv_transpose},
+        "on integers",
+        {
+            "Col2Im": sampling.col2im,
+            "Conv": convolution.conv,
+            "ConvTranspose": convolution.conv_transpose,
+            "Einsum": products.einsum,
+            "Gemm": products.gemm,
+            "MatMul": products.matmul,
+        },
     ),
-    OperatorGroup("on integers", {"Gemm": convolution.gemm, "MatMul": convolution.matmul}),
     OperatorGroup(
-        "with three spatial axes, on integers, for the indices, or with a window larger than its input",
-        {"AveragePool": convolution.average_pool, "MaxPool": convolution.max_pool},
+        "on integers, for the indices, or with a window larger than its input",
+        {"AveragePool": pooling.average_pool, "MaxPool": pooling.max_pool},
+    ),
+    OperatorGroup(
+        "with three spatial axes, for DeformConv and for a cubic GridSample",
+        {
+            "DeformConv": sampling.deform_conv,
+            "GridSample": sampling.grid_sample,
+            "RoiAlign": sampling.roi_align,
+        },
     ),
     OperatorGroup(
         "on integers",
         {
-            "Abs": unary("abs(x)"),
+            **elementwise.ACTIVATIONS,
             "Ceil": unary("ceil(x)"),
-            "Clip": elementwise.clip,
             "Cos": unary("cos(x)"),
-            "Div": elementwise.div,
-            "Elu": unary("elu(x, alpha)", alpha=1.0),
             "Erf": unary("erf(x)"),
             "Exp": unary("exp(x)"),
             "Floor": unary("floor(x)"),
             "Gelu": elementwise.gelu,
-            "HardSigmoid": unary("minimum(relu(alpha * x + beta), 1)", alpha=0.2, beta=0.5),
-            "HardSwish": unary("x * minimum(relu(x * 0.16666666666666666 + 0.5), 1)"),
-            "LeakyRelu": unary("leaky(x, alpha)", alpha=0.01),
+            "IsInf": elementwise.is_inf,
+            "IsNaN": elementwise.is_nan,
             "Log": unary("log(x)"),
-            "Max": variadic("maximum(a, b)"),
             "Mean": elementwise.mean,
-            "Min": variadic("minimum(a, b)"),
             "Mish": unary("x * tanh(softplus(x))"),
-            "Neg": unary("-x"),
             "Pow": elementwise.power,
             "PRelu": elementwise.prelu,
-            "Reciprocal": unary("1 / x"),
-            "Relu": unary("relu(x)"),
+            "Reciprocal": elementwise.reciprocal,
             "Round": unary("round(x)"),
-            "Selu": unary("gamma * elu(x, alpha)", alpha=1.6732631921768188, gamma=1.0507010221481323),
-            "Sigmoid": unary("sigmoid(x)"),
             "Sin": unary("sin(x)"),
-            "Softplus": unary("softplus(x)"),
             "Sqrt": unary("sqrt(x)"),
-            "Sum": variadic("a + b"),
             "Swish": elementwise.swish,
-            "Tanh": unary("tanh(x)"),
         },
     ),
     OperatorGroup(
         "",
         {
+            "Abs": numeric("abs(x)"),
+            "Clip": elementwise.clip,
+            "Div": elementwise.div,
+            "Max": variadic("maximum(a, b)"),
+            "Min": variadic("minimum(a, b)"),
+            "Mod": elementwise.mod,
+            "Neg": numeric("-x"),
+            "Sign": numeric("where(x == x, {type}(0 < x) - {type}(x < 0), x)"),
+            "Sum": variadic("a + b"),
+            "Xor": binary("a & ~b | ~a & b"),
             "Add": binary("a + b"),
             "And": binary("a & b"),
             "Cast": elementwise.cast,
@@ -92,7 +115,7 @@ FAMILIES = (
         {"BatchNormalization": elementwise.batch_normalization, "Dropout": elementwise.dropout},
     ),
     OperatorGroup(
-        "on integers, or with `select_last_index`",
+        "on integers (but for sums, maxima and minima), with `select_last_index`, or for an LRN over 16",
         {
             "ArgMax": reduction.arg_extreme("x"),
             "ArgMin": reduction.arg_extreme("-x"),
@@ -103,6 +126,7 @@ FAMILIES = (
             "LayerNormalization": reduction.layer_normalization,
             "LogSoftmax": reduction.softmax(log=True),
             "LpNormalization": reduction.lp_normalization,
+            "LRN": reduction.lrn,
             "ReduceL1": reduction.reduction("sum", "abs(x)"),
             "ReduceL2": reduction.reduction("sum", "x * x", "sqrt(x)"),
             "ReduceMax": reduction.reduction("max"),
@@ -110,17 +134,27 @@ FAMILIES = (
             "ReduceMin": reduction.reduction("min"),
             "ReduceSum": reduction.reduction("sum"),
             "ReduceSumSquare": reduction.reduction("sum", "x * x"),
+            "RMSNormalization": reduction.rms_normalization,
             "Softmax": reduction.softmax(log=False),
         },
     ),
     OperatorGroup(
-        "where a shape, an index or a bound depends on an input's values",
+        "where a shape, an axis, a count or a bound depends on an input's values",
         {
             "Concat": movement.concat,
             "DepthToSpace": movement.depth_to_space,
             "Expand": movement.expand,
             "Flatten": movement.flatten,
-            "Gather": movement.gather,
+            "CumSum": indexing.cumsum,
+            "Gather": indexing.gather,
+            "GatherElements": indexing.gather_elements,
+            "GatherND": indexing.gather_nd,
+            "NonMaxSuppression": selection.non_max_suppression,
+            "Scatter": indexing.scatter_elements,
+            "ScatterElements": indexing.scatter_elements,
+            "ScatterND": indexing.scatter_nd,
+            "TopK": selection.top_k,
+            "Trilu": elementwise.trilu,
             "Identity": elementwise.identity,
             "Pad": movement.pad,
             "Reshape": movement.reshape,
@@ -139,3 +173,34 @@ FAMILIES = (
     ),
 )
 OPERATORS = {name: operator for family in FAMILIES for name, operator in family.operators.items()}
+# These are imported as the function bodies that ONNX defines them with, as is any other that has one.
+EXPANDED = (
+    "AffineGrid",
+    "Attention",
+    "Celu",
+    "MeanVarianceNormalization",
+    "ReduceLogSum",
+    "RotaryEmbedding",
+    "Shrink",
+)
+
+# ONNX Runtime's own operators, by domain and name.
+CONTRIB_OPERATORS: Mapping[tuple[str, str], Callable[..., Any]] = {
+    ("", "SimplifiedLayerNormalization"): reduction.rms_normalization,
+    ("com.microsoft", "Attention"): fused.attention,
+    ("com.microsoft", "BiasGelu"): fused.bias_gelu,
+    ("com.microsoft", "FastGelu"): fused.fast_gelu,
+    ("com.microsoft", "FusedConv"): fused.fused_conv,
+    ("com.microsoft", "FusedGemm"): fused.fused_gemm,
+    ("com.microsoft", "FusedMatMul"): fused.fused_matmul,
+    ("com.microsoft", "Gelu"): elementwise.gelu,
+    ("com.microsoft", "GridSample"): sampling.grid_sample,
+    ("com.microsoft", "MultiHeadAttention"): fused.multi_head_attention,
+    ("com.microsoft", "QuickGelu"): fused.quick_gelu,
+    ("com.microsoft", "SkipLayerNormalization"): fused.skip_layer_normalization,
+    ("com.microsoft", "SkipSimplifiedLayerNormalization"): fused.skip_simplified_layer_normalization,
+}
+
+
+def find_operator(domain: str, op_type: str) -> Callable[..., Any] | None:
+    return (None if domain else OPERATORS.get(op_type)) or CONTRIB_OPERATORS.get((domain, op_type))

@@ -5,7 +5,18 @@ import math
 
 import numpy as np
 
-from gpu.graph.builder import Argument, Builder, Ints, axis_of, broadcast, constant, fits, integers, require
+from gpu.graph.builder import (
+    Argument,
+    Builder,
+    Ints,
+    along,
+    axis_of,
+    broadcast,
+    constant,
+    fits,
+    integers,
+    require,
+)
 from gpu.graph.tensors import Array, Tensor
 
 
@@ -48,14 +59,7 @@ def tile(g: Builder, x: Argument, repeats: Argument) -> Tensor:
     counts = integers(repeats)
     fits(len(counts) == x.ndim, "it needs one count for each axis")
     require(0 not in counts, "its output is empty")
-    source = g.tensor(x)
-    pairs = list(zip(counts, x.shape, strict=True))
-    repeated = source.viewed(
-        [n for pair in pairs for n in pair], [s for step in source.strides for s in (0, step)]
-    )
-    y = g.new(tuple(map(math.prod, pairs)), x.dtype, source.order)
-    g.copy(repeated, g.reshape(y, repeated.shape))
-    return y
+    return g.tiled(g.tensor(x), counts)
 
 
 def slice_(
@@ -64,9 +68,11 @@ def slice_(
     starts: Ints = (), ends: Ints = (), axes: Ints = (),
 ) -> Argument:  # fmt: skip
     y, firsts, lasts = g.tensor(x), integers(starts_input, starts), integers(ends_input, ends)
-    along, strides = integers(axes_input, axes) or range(len(firsts)), integers(steps, [1] * len(firsts))
-    fits(len(firsts) == len(lasts) == len(along) == len(strides) and all(strides), "its bounds are not valid")
-    for axis, first, last, step in zip(along, firsts, lasts, strides, strict=True):
+    sliced, strides = integers(axes_input, axes) or range(len(firsts)), integers(steps, [1] * len(firsts))
+    fits(
+        len(firsts) == len(lasts) == len(sliced) == len(strides) and all(strides), "its bounds are not valid"
+    )
+    for axis, first, last, step in zip(sliced, firsts, lasts, strides, strict=True):
         length = x.shape[axis_of(x, axis)]
         y = y.sliced(axis_of(x, axis), range(length)[max(first, -length) : last : step])
     return _unless_empty(y)
@@ -77,9 +83,11 @@ def split(
     num_outputs: int = 0,
 ) -> list[Argument]:  # fmt: skip
     axis = axis_of(x, axis)
-    length, each = x.shape[axis], -(-x.shape[axis] // g.outputs)
-    sizes = integers(split_input, split) or [each] * (g.outputs - 1) + [length - each * (g.outputs - 1)]
-    even = split_input is not None or split or num_outputs or length % g.outputs == 0
+    length, each = x.shape[axis], -(-x.shape[axis] // g.source.outputs)
+    sizes = integers(split_input, split) or [each] * (g.source.outputs - 1) + [
+        length - each * (g.source.outputs - 1)
+    ]
+    even = split_input is not None or split or num_outputs or length % g.source.outputs == 0
     fits(even and sum(sizes) == length and min(sizes) >= 0, f"a length of {length} cannot be split so")
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [_unless_empty(g.tensor(x).sliced(axis, range(*bound))) for bound in bounds]
@@ -103,20 +111,6 @@ def concat(g: Builder, *operands: Argument, axis: int) -> Tensor:
     for x in parts:
         g.copy(x, y.sliced(axis, range(start, start := start + x.shape[axis])))
     return y
-
-
-def gather(g: Builder, x: Argument, indices: Argument, *, axis: int = 0) -> Tensor:
-    axis, source, wanted = axis_of(x, axis), g.tensor(x), constant(indices)
-    length = x.shape[axis]
-    require(wanted.size, "its output is empty")
-    fits(-length <= wanted.min() and wanted.max() < length, f"an index is outside a length of {length}")
-    flat = (wanted.ravel() % length).astype(np.int32)
-    step = int(flat[1] - flat[0]) if len(flat) > 1 else 1
-    if step and (np.diff(flat) == step).all():
-        y = source.sliced(axis, range(int(flat[0]), int(flat[-1]) + step, step))
-    else:
-        y = g.fetch(source, [axis], "fetch(x, i)", i=along(source, axis, flat))
-    return g.reshape(y, x.shape[:axis] + wanted.shape + x.shape[axis + 1 :])
 
 
 def pad(
@@ -157,7 +151,7 @@ def depth_to_space(g: Builder, x: Argument, *, blocksize: int, mode: str = "DCR"
         parts = g.reshape(x, (n, b, b, c // b**2, h, w)).transposed((0, 3, 4, 1, 5, 2))
     else:
         parts = g.reshape(x, (n, c // b**2, b, b, h, w)).transposed((0, 1, 4, 2, 5, 3))
-    return _regrouped(g, parts, (n, c // b**2, h * b, w * b), g.tensor(x))
+    return g.regrouped(parts, (n, c // b**2, h * b, w * b), g.tensor(x).order)
 
 
 def space_to_depth(g: Builder, x: Argument, *, blocksize: int, mode: str = "DCR") -> Tensor:
@@ -165,12 +159,7 @@ def space_to_depth(g: Builder, x: Argument, *, blocksize: int, mode: str = "DCR"
     (n, c, h, w), b = x.shape, blocksize
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     parts = g.reshape(x, (n, c, h // b, b, w // b, b)).transposed(order)
-    return _regrouped(g, parts, (n, c * b**2, h // b, w // b), g.tensor(x))
-
-
-def along(x: Tensor, axis: int, table: Array) -> Array:
-    """A vector, shaped to broadcast along one axis of x."""
-    return table.reshape(-1, *[1] * (x.ndim - 1 - axis))
+    return g.regrouped(parts, (n, c * b**2, h // b, w // b), g.tensor(x).order)
 
 
 def _pad_axes(g: Builder, x: Tensor, tables: dict[int, Array], filler: Array | None) -> Tensor:
@@ -182,12 +171,6 @@ def _pad_axes(g: Builder, x: Tensor, tables: dict[int, Array], filler: Array | N
     inside = {f"has_{name}": table >= 0 for name, table in zip("ij", tables.values(), strict=False)}
     text = f"where({' & '.join(inside)}, {text}, filler)"
     return g.fetch(x, list(tables), text, **indices, **inside, filler=filler)
-
-
-def _regrouped(g: Builder, parts: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
-    y = g.new(shape, like.dtype, like.order)
-    g.copy(parts, g.reshape(y, parts.shape))
-    return y
 
 
 def _rejoined(a: Tensor, b: Tensor, axis: int) -> Tensor | None:

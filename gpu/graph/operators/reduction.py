@@ -3,9 +3,24 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from gpu.graph import ir
-from gpu.graph.builder import Argument, Builder, Ints, axis_of, fits, integers, require
+from gpu.graph.builder import (
+    BOOL,
+    Argument,
+    Builder,
+    Ints,
+    along,
+    axis_of,
+    fits,
+    integers,
+    positions,
+    require,
+)
 from gpu.graph.tensors import Tensor
+
+_MAX_LRN_SIZE = 16
 
 
 def reduction(kind: ir.Reduction, before: str = "", after: str = "") -> Callable[..., Tensor]:
@@ -17,7 +32,10 @@ def reduction(kind: ir.Reduction, before: str = "", after: str = "") -> Callable
     ) -> Tensor:  # fmt: skip
         named = integers(axes_input, axes) or ([] if noop_with_empty_axes else range(x.ndim))
         reduced = [axis_of(x, axis) for axis in named]
-        y = g.reduce(kind, g.map(before, x=g.floats(x)) if before else g.floats(x), reduced)
+        if x.dtype.kind in "biu" and x.dtype != np.uint64 and kind != "mean" and not after:
+            y = _reduce_integers(g, kind, g.map(before, x=x) if before else g.tensor(x), reduced)
+        else:
+            y = g.reduce(kind, g.map(before, x=g.floats(x)) if before else g.floats(x), reduced)
         return _dropping(g, g.map(after, x=y) if after else y, [] if keepdims else reduced)
 
     return operator
@@ -46,15 +64,18 @@ def arg_extreme(key: str) -> Callable[..., Tensor]:
 def softmax(log: bool) -> Callable[..., Tensor]:
     def operator(g: Builder, x: Argument, *, axis: int | None = None) -> Tensor:
         """Softmax. Before opset 13 it runs over all the axes from `axis` on."""
-        along = axis_of(x, (1 if g.opset < 13 else -1) if axis is None else axis)
-        rows = g.reshape(
-            g.floats(x), (*x.shape[:along], math.prod(x.shape[along:])) if g.opset < 13 else x.shape
-        )
-        y = g.new(rows.shape, x.dtype, rows.order)
-        g.emit(ir.Softmax(along, log), {"x": rows}, {"y": y})
-        return g.reshape(y, x.shape)
+        is_old = g.source.opset < 13
+        first = axis_of(x, (1 if is_old else -1) if axis is None else axis)
+        rows = g.reshape(g.floats(x), (*x.shape[:first], math.prod(x.shape[first:])) if is_old else x.shape)
+        return g.reshape(softmax_along(g, rows, first, log), x.shape)
 
     return operator
+
+
+def softmax_along(g: Builder, x: Tensor, axis: int, log: bool = False) -> Tensor:
+    y = g.new(x.shape, x.dtype, x.order)
+    g.emit(ir.Softmax(axis, log), {"x": x}, {"y": y})
+    return y
 
 
 def layer_normalization(
@@ -64,6 +85,25 @@ def layer_normalization(
     y, mean, variance = _standardise(g, g.floats(x), range(axis_of(x, axis), x.ndim), epsilon)
     y = g.map("y * scale + b", y=y, scale=scale, b=0 if b is None else b)
     return [y, mean, g.map("1 / sqrt(v + epsilon)", v=variance, epsilon=epsilon)]
+
+
+def rms_normalization(
+    g: Builder, x: Argument, scale: Argument, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Tensor]:
+    mean = g.reduce("mean", g.map("x * x", x=g.floats(x)), range(axis_of(x, axis), x.ndim))
+    inverse = g.map("1 / sqrt(mean + epsilon)", mean=mean, epsilon=epsilon)
+    return [g.map("x * inverse * scale", x=x, inverse=inverse, scale=scale), inverse]
+
+
+def lrn(
+    g: Builder, x: Argument, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    require(size <= _MAX_LRN_SIZE, f"it sums over more than {_MAX_LRN_SIZE} channels")
+    taps = (f"fetch(x, c + {tap})" for tap in range(size))
+    total = " + ".join(f"{tap} * {tap}" for tap in taps)
+    text = f"fetch(x, c + {(size - 1) // 2}) * power(bias + share * ({total}), exponent)"
+    first = along(x, 1, positions(x.shape[1]) - (size - 1) // 2)
+    return g.fetch(g.floats(x), [1], text, c=first, bias=bias, share=alpha / size, exponent=-beta)
 
 
 def instance_normalization(
@@ -86,6 +126,14 @@ def group_normalization(
 def lp_normalization(g: Builder, x: Argument, *, axis: int = -1, p: int = 2) -> Tensor:
     total = g.reduce("sum", g.map("x * x" if p == 2 else "abs(x)", x=g.floats(x)), [axis_of(x, axis)])
     return g.map(f"where(total == 0, 0, x / {'sqrt(total)' if p == 2 else 'total'})", x=x, total=total)
+
+
+def _reduce_integers(g: Builder, kind: ir.Reduction, x: Tensor, axes: Ints) -> Tensor:
+    """The kernel finds a minimum by negating, which would overflow; the complement does not."""
+    if kind != "min":
+        return g.reduce(kind, x, axes)
+    text = "~x" if x.dtype == BOOL else "complement(x)"
+    return g.map(text, x=g.reduce("max", g.map(text, x=x), axes))
 
 
 def _standardise(g: Builder, x: Tensor, axes: Ints, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpu.graph.builder import Argument, Builder, Ints, axis_of, constant, fits, integers, require
-from gpu.graph.operators.movement import along
+from gpu.graph.builder import Argument, Builder, Ints, along, axis_of, constant, fits, integers, require
 from gpu.graph.tensors import Array, Tensor
 
 _MAX_TAPS = 16
@@ -77,7 +76,7 @@ def resize(
     exclude_outside: int = 0, extrapolation_value: float = 0.0, keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest", nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:  # fmt: skip
-    if g.opset < 11:
+    if g.source.opset < 11:
         return upsample(g, x, roi, mode=mode)
     require(coordinate_transformation_mode in _COORDINATES, f"it uses {coordinate_transformation_mode}")
     resized = [axis_of(x, axis) for axis in axes or range(x.ndim)]

@@ -88,8 +88,8 @@ class _Chain:
 
         answer = composer.apply(self._op.formula, [value(x) for x in self._last.reads.values()])
         formula, inputs = composer.finish(answer)
-        name, op_type = self._named_after[:2]
-        return Node(name, op_type, replace(self._op, formula=formula), numbered(inputs), self._last.writes)
+        op = replace(self._op, formula=formula)
+        return self._named_after._replace(op=op, reads=numbered(inputs), writes=self._last.writes)
 
     def _read(self, formula: Formula, inputs: list[Tensor]) -> None:
         for x in inputs:

@@ -99,7 +99,7 @@ def _fold(conv: Node, op: Conv, formula: Formula, inputs: list[Tensor], y: Tenso
     if scale is None or not np.isfinite(scale + bias).all():
         return None
     epilogue = op.epilogue._replace(scale=scale, bias=np.asarray(bias))
-    return conv._replace(op=Conv(op.weight, op.window, epilogue, op.groups), writes={"y": y})
+    return conv._replace(op=replace(op, epilogue=epilogue), writes={"y": y})
 
 
 def _fuse(conv: Node, op: Conv, formula: Formula, inputs: list[Tensor], y: Tensor) -> Node | None:

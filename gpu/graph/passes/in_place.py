@@ -39,5 +39,5 @@ def _moved(node: Node, old: Tensor, new: Tensor) -> Node | None:
 
 def _can_use(node: Node, role: str, tensor: Tensor) -> bool:
     if isinstance(node.op, Conv | Pool):
-        return tensor.pitch == tensor.shape[1] if role in ("gate", "mean_y") else bool(tensor.pitch)
+        return tensor.pitch == tensor.shape[1] if role in ("gate", "mean_y", "w") else bool(tensor.pitch)
     return isinstance(node.op, Map | Softmax | MatMul)

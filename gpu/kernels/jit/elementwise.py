@@ -1,4 +1,4 @@
-"""A formula at each element, and its reduction. Sums accumulate in float32."""
+"""A formula at each element, and its reduction. Sums accumulate in float32, or in int64."""
 
 import triton.language as tl
 
@@ -48,16 +48,19 @@ def reduce(
     kept = unravel(tl.program_id(0) // down, lengths)
     lane = tl.arange(0, BLOCK_R)[:, None]
     row = tl.program_id(0) % down * BLOCK_R + lane
-    NEUTRAL: tl.constexpr = 0.0 if KIND == "sum" or KIND == "mean" else float("-inf")
-    SIGN: tl.constexpr = -1.0 if KIND == "min" else 1.0
-    total, found = tl.full((BLOCK_R, BLOCK_C), NEUTRAL, tl.float32), tl.zeros((BLOCK_R, BLOCK_C), tl.int32)
+    INTEGER: tl.constexpr = KIND != "argmax" and y.dtype.element_ty.is_int()
+    NEUTRAL: tl.constexpr = 0 if KIND == "sum" or KIND == "mean" else -(1 << 63) if INTEGER else float("-inf")
+    SIGN: tl.constexpr = -1 if KIND == "min" else 1
+    total = tl.full((BLOCK_R, BLOCK_C), NEUTRAL, tl.int64 if INTEGER else tl.float32)
+    found = tl.zeros((BLOCK_R, BLOCK_C), tl.int32)
     split, splits = tl.program_id(1), tl.num_programs(1)
     await_inputs(DEPENDENT)
     for iteration in range(split * iterations // splits, (split + 1) * iterations // splits):
         column = iteration % across * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
         outer = kept + unravel(iteration // across, reduced_lengths)
         values = load_all(x, strides, outer, row, column, rows, columns, LAYOUTS)
-        value = tl.where(column < columns, SIGN * evaluate(values, numbers, STEPS, False), NEUTRAL)
+        value = SIGN * evaluate(values, numbers, STEPS, False).to(total.dtype)
+        value = tl.where(column < columns, value, NEUTRAL)
         if KIND == "argmax":
             found, total = tl.where(value > total, column, found), tl.where(value > total, value, total)
         else:
@@ -75,8 +78,10 @@ def reduce(
         )
     if KIND == "argmax":
         answer = tl.min(tl.where(total == answer, found, columns), 1, keep_dims=True)
+    elif KIND == "mean":
+        answer = tl.div_rn(answer, tl.full(answer.shape, count, tl.float32))
     else:
-        answer *= 1.0 / count if KIND == "mean" else SIGN
+        answer *= SIGN
     targets, mask = address(y, y_strides, kept, row, row, rows, rows, Y_LAYOUT)
     tl.store(targets, answer.to(y.dtype.element_ty), mask & finished)
 
@@ -85,6 +90,8 @@ def reduce(
 def _across(values: tl.tensor, NEUTRAL: tl.constexpr) -> tl.tensor:
     if NEUTRAL == 0.0:
         answer = tl.sum(values, 1, keep_dims=True)
+    elif values.dtype.is_int():
+        answer = tl.max(values, 1, keep_dims=True)
     else:
         answer = tl.max(values, 1, keep_dims=True) + tl.sum(
             tl.where(values == values, 0.0, values), 1, keep_dims=True

@@ -31,7 +31,8 @@ def implicit_gemm(
     shortcut_stride: tl.tensor, early: tl.tensor,
     C_UNIT: tl.constexpr, K_UNIT: tl.constexpr, GATHER: tl.constexpr, FLAT: tl.constexpr, MEAN: tl.constexpr,
     STEPS: tl.constexpr, VECTORS: tl.constexpr, MATH: tl.constexpr, MAX_SPLITS: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, COMPUTED_W: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """y[pixels, K] = patches[pixels, taps × C] · w[K, taps × C]ᵀ for each group, over NHWC tensors.
 
@@ -130,6 +131,8 @@ def implicit_gemm(
         b = tl.load(filters + start + (filter_at + along[:, None]), wanted & deep[:, None], 0.0)
         if gate is not None:
             a *= tl.load(gate + own_image * C + start + along[None, :], deep[None, :], 0.0)
+        if COMPUTED_W:  # constant weights were rounded when they were packed
+            b = operand(b, MATH)
         total = tl.dot(operand(a, MATH), b, total, input_precision=MATH)
     start_next(DEPENDENT)
 

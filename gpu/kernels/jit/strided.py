@@ -1,9 +1,10 @@
 """Tiles of tensors with any strides.
 
 A tile has rows and columns, and a program's other axes are outer ones. An operand's `strides` are those of
-the outer axes, the rows and the columns, in multiples of its unit; an operand that is fetched has two more.
-Its LAYOUT is the kind of its row and column strides (0, 1, or 2 for any other), its unit, and whether it is
-fetched. From these the compiler knows which way a load runs, and how wide it may be.
+the outer axes, the rows and the columns, in multiples of its unit. An operand that is fetched also has the
+strides, and then the lengths, of the axes that it is indexed along. Its LAYOUT is the kind of its row and
+column strides (0, 1, or 2 for any other), its unit, and how many indices it takes. From these the compiler
+knows which way a load runs, and how wide it may be.
 """
 
 import triton.language as tl
@@ -48,7 +49,7 @@ def load_all(
     x: tl.tensor, strides: tl.tensor, outer: tl.tensor, row: tl.tensor, column: tl.tensor,
     rows: tl.tensor, columns: tl.tensor, LAYOUTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A formula's inputs. One that it fetches is left as its pointers, a mask, and two strides."""
+    """A formula's inputs. One that it fetches is left as its pointers, a mask, strides and lengths."""
     values = ()
     for i in tl.static_range(len(x)):
         values += (_load(x[i], strides[i], outer, row, column, rows, columns, LAYOUTS[i]),)
@@ -63,8 +64,11 @@ def _load(
     pointers, mask = address(pointer, strides, outer, row, column, rows, columns, LAYOUT)
     if LAYOUT[3]:
         inside = (row < rows) & (column < columns)
-        steps = strides[len(outer) + 2] * LAYOUT[2], strides[len(outer) + 3] * LAYOUT[2]
-        value = (pointers + tl.zeros(inside.shape, tl.int32), inside, steps[0], steps[1])
+        steps, lengths = (), ()
+        for i in tl.static_range(LAYOUT[3]):
+            steps += (strides[len(outer) + 2 + i] * LAYOUT[2],)
+            lengths += (strides[len(outer) + 2 + LAYOUT[3] + i],)
+        value = (pointers + tl.zeros(inside.shape, tl.int32), inside, steps, lengths)
     else:
         value = widen(tl.load(pointers, mask, 0))
     return value

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from weakref import WeakSet
 
@@ -52,12 +52,24 @@ class L2Manager:
             self._install(sizes, instances)
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Unpins everything until `divide` is called. After an exception, the old policy is back."""
+    def paused(self) -> Iterator[Callable[[], AbstractContextManager[None]]]:
+        """Unpins everything until `divide` is called. After an exception, the old policy is back.
+
+        It gives a context manager that brings the old policy back for a while, as during a wait.
+        """
         policy, instances = self._policy, self._instances
+
+        @contextmanager
+        def resumed() -> Iterator[None]:
+            self._install(policy, instances)
+            try:
+                yield
+            finally:
+                self._unpin_all()
+
         self._unpin_all()
         try:
-            yield
+            yield resumed
         except BaseException:
             with suppress(DeviceError):
                 self._install(policy, instances)

@@ -24,6 +24,7 @@ class L2Facts:
     max_window_bytes: int
     mig: bool = False
     mps: bool = False
+    has_virtual_memory: bool = True
 
 
 class WeightRange(NamedTuple):
@@ -146,6 +147,8 @@ def obstacle(mode: L2Mode, facts: L2Facts | None) -> tuple[L2Reason, str] | None
         return "mig", "MIG disables the set-aside"
     if facts.mps:
         return "mps", "under MPS only the daemon can size the set-aside"
+    if not facts.has_virtual_memory:
+        return "not_granted", "without virtual memory calls, the activations have no fixed address"
     return None
 
 

@@ -10,7 +10,7 @@ so they hold a lock.
 import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cache, cached_property, partial
@@ -83,11 +83,13 @@ class PlanStore:
     _before_measuring: Callable[[], None] | None = None
 
     @contextmanager
-    def tuning(self, timeout_seconds: float) -> Iterator["PlanStore"]:
+    def tuning(
+        self, timeout_seconds: float, waiting: Callable[[], AbstractContextManager[object]] = nullcontext
+    ) -> Iterator["PlanStore"]:
         """The same store, whose first miss takes the folder's lock until exit. So servers that start
-        together measure once, and one that lacks nothing never waits."""
+        together measure once, and one that lacks nothing never waits. Any wait is inside `waiting()`."""
         lock = FileLock(self.folder / f".lock-{digest([self.gpu, dict(self.toolchain)])[:8]}")
-        take = cache(partial(_acquire, lock, timeout_seconds))
+        take = cache(partial(_acquire, lock, timeout_seconds, waiting))
         try:
             yield self if self.frozen else replace(self, _before_measuring=take)
         finally:
@@ -201,11 +203,14 @@ def _read(path: Path, kind: RecordKind[_Value], header: Mapping[str, object]) ->
     return kind.adapter.validate_python(record["value"])
 
 
-def _acquire(lock: BaseFileLock, timeout_seconds: float) -> None:
+def _acquire(
+    lock: BaseFileLock, timeout_seconds: float, waiting: Callable[[], AbstractContextManager[object]]
+) -> None:
     """Takes the lock, or goes on without it after the timeout or if the folder allows none."""
     with suppress(OSError):
         try:
             lock.acquire(0)
         except Timeout:
             log.info("Waiting for another process that is tuning into %s.", Path(lock.lock_file).parent)
-            lock.acquire(timeout_seconds if math.isfinite(timeout_seconds) else -1)
+            with waiting():
+                lock.acquire(timeout_seconds if math.isfinite(timeout_seconds) else -1)

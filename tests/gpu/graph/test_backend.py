@@ -19,18 +19,19 @@ from gpu.graph.constants import fold_constants
 from gpu.graph.ir import Host
 from gpu.graph.network import Network
 from gpu.graph.onnx_file import signature
-from gpu.graph.operators import OPERATORS
+from gpu.graph.operators import EXPANDED, OPERATORS
 from gpu.graph.probe import Probe
 from tests.devices import compile_ahead, session_of
 
 # What the manual's table leaves to the host, by the words that ONNX has in those tests' names.
 ON_THE_HOST = {
-    "_3d", "with_argmax", "select_last_index", "training", "tf_crop_and_resize", "empty", "zero_size",
+    "triu_zero", "tril_zero", "with_argmax", "select_last_index", "training", "tf_crop_and_resize", "empty", "zero_size",
     "allowzero", "int8", "int16", "int32", "int64", "float64", "to_double", "bool_inputs", "string",
 }  # fmt: skip
 # Where scale × length is not whole, ONNX's reference aligns the last corner with a pixel that does not exist.
 # ONNX Runtime and PyTorch use the output's own last pixel, and `test_operators` holds convserve to that.
 AGAINST_ONNX_RUNTIME = {f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")}
+TESTED = sorted([*OPERATORS, *EXPANDED, "If", "Loop", "Scan"])
 
 
 @cache
@@ -40,7 +41,8 @@ def cases_by_operator():
     found = defaultdict(list)
     for case in every:
         if len(case.model.graph.node) == 1 and "expanded" not in case.name and has_servable_ports(case.model):
-            found[case.model.graph.node[0].op_type].append(case)
+            operator = case.model.graph.node[0].op_type
+            found[operator].append(in_float32(case) if operator in ("CumSum", "Einsum") else case)
     return found
 
 
@@ -50,6 +52,18 @@ def has_servable_ports(model):
     except ModelError:
         return False
     return True
+
+
+def in_float32(case):
+    """The case with float32 for float64, which is the only type of some operators' tests."""
+    for port in (*case.model.graph.input, *case.model.graph.output):
+        if port.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE:
+            port.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    case.data_sets = [
+        [[x.astype(np.float32) if x.dtype == np.float64 else x for x in map(as_array, side)] for side in data]
+        for data in case.data_sets
+    ]
+    return case
 
 
 def as_array(value):
@@ -84,11 +98,11 @@ def networks_of(operator):
 @pytest.fixture(scope="module")
 def prepared(device):
     """All the kernels are compiled in one go, since each start of the compiler takes seconds."""
-    networks = (network for operator in OPERATORS for _, network in networks_of(operator).values() if network)
+    networks = (network for operator in TESTED for _, network in networks_of(operator).values() if network)
     return compile_ahead(device, networks)
 
 
-@pytest.mark.parametrize("operator", sorted(OPERATORS))
+@pytest.mark.parametrize("operator", TESTED)
 def test_an_operator_passes_onnxs_node_tests(prepared, operator):
     networks = networks_of(operator)
     hosted = [name for name, (_, network) in networks.items() if network is None]

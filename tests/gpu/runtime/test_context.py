@@ -8,7 +8,7 @@ from gpu.runtime.context import open_context
 from gpu.runtime.executor import open_executor
 from gpu.runtime.finite import kernels_of
 from gpu.runtime.loaded_program import BatchItem, load_program
-from gpu.runtime.model import upload_weights
+from gpu.runtime.weights import upload_weights
 from tests.devices import network_of
 from tests.onnx_models import Builder, random_inputs, reference, relative_error
 
