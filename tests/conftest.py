@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 from hypothesis import Phase, settings
 
+from gpu.device.compiler import compile_kernels
 from gpu.device.discovery import count_gpus, load_libraries, open_gpu
 from gpu.errors import NoDeviceError
+from gpu.progress import silent
 
 # Kernels that this process imports are interpreted. Those for a GPU are compiled in other processes.
 os.environ["TRITON_INTERPRET"] = "1"
@@ -27,6 +29,10 @@ def why_no_gpu():
     except NoDeviceError as error:
         return str(error)
     return None
+
+
+def pytest_addoption(parser):
+    parser.addoption("--compile-sm90", action="store_true", help="compile each kernel that was interpreted")
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -53,10 +59,14 @@ def cuda(cache_dir):
 
 
 @pytest.fixture(scope="session")
-def interpreter():
+def interpreter(pytestconfig, cache_dir):
+    """The interpreter runs much that does not compile, which --compile-sm90 finds after the last test."""
     from gpu.device.interpreter import InterpreterDevice
 
-    return InterpreterDevice()
+    yield (device := InterpreterDevice())
+    if pytestconfig.getoption("--compile-sm90"):
+        own = [kernel for kernel in device.prepared if kernel.function.startswith(".")]
+        assert compile_kernels(own, 90, cache_dir, silent)[1] == {}
 
 
 @pytest.fixture(scope="session", params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])

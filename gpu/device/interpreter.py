@@ -35,6 +35,7 @@ class InterpreterDevice(Device):
     def __init__(self) -> None:
         super().__init__()
         self._blocks: dict[int, Array] = {}
+        self.prepared: set[Kernel] = set()
 
     def _allocate(self, nbytes: int) -> int:
         """Allocates NaN, so that reading what nothing wrote shows in the result."""
@@ -58,6 +59,7 @@ class InterpreterDevice(Device):
     def prepare(
         self, kernels: Collection[Kernel], progress: Progress, deadline: float = math.inf
     ) -> dict[Kernel, Failure]:
+        self.prepared.update(kernels)
         return {}
 
     def opener(self) -> DeviceOpener:

@@ -13,6 +13,7 @@ from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec, signature, struc
 from gpu.graph.passes import optimise
 from gpu.graph.passes.subgraphs import gather_subgraphs
 from gpu.graph.probe import Probe
+from gpu.graph.tensors import MAX_ELEMENTS
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,10 @@ def with_rows(shapes: InputShapes, rows: int) -> InputShapes:
 def build_network(
     model: onnx.ModelProto, probe: Probe | None, batch_sizes: Sequence[int], named: Sequence[InputShapes] = ()
 ) -> Network:
-    """Imports a model at each shape and bucket. Raises UnsupportedModelError if the CPU suits it better."""
+    """Imports a model at each shape and bucket, but for buckets with a tensor of over MAX_ELEMENTS.
+
+    Raises UnsupportedModelError if the CPU suits it better.
+    """
     if probe is None:
         raise UnsupportedModelError(
             "it takes none of the probe shapes; name one with --shape", "dynamic_shape"
@@ -82,7 +86,10 @@ def build_network(
         network = replace(network, buckets=tuple(sorted(set(batch_sizes))))
         wanted = [with_rows(shapes, rows) for shapes in wanted for rows in network.buckets]
     graphs = {s: first if s == probe.shapes else _graph(network, s) for s in dict.fromkeys(wanted)}
-    return replace(network, graphs=graphs, signature=_inferred_signature(network, first))
+    network = replace(network, graphs=graphs, signature=_inferred_signature(network, first))
+    while len(network.buckets) > 1 and any(map(_is_too_large, network.graphs.values())):
+        network = network.without_largest_bucket()
+    return network
 
 
 def with_probed_outputs(declared: Signature, probe: Probe | None) -> Signature:
@@ -100,6 +107,10 @@ def _graph(network: Network, shapes: InputShapes) -> Graph:
         return network.graph(shapes)
     except InputError as error:
         raise ModelError(f"it cannot take {format_shapes(shapes)}: {error}") from error
+
+
+def _is_too_large(graph: Graph) -> bool:
+    return any(y.buffer.size > MAX_ELEMENTS for node in graph.nodes for y in node.writes.values())
 
 
 def _require_gpu_work(graph: Graph) -> None:

@@ -15,6 +15,8 @@ Dims = tuple[int, ...]
 CHANNELS_LAST = (0, 2, 3, 1)
 # Elements in the widest load of 16-bit numbers.
 VECTOR = 8
+# The kernels index with 32 bits, and a tile may reach a little past the end of its tensor.
+MAX_ELEMENTS = 2**31 - 2**24
 
 
 @dataclass(eq=False, slots=True)

@@ -46,8 +46,8 @@ def check_model(instance: ModelInstance, is_fallback: bool = False) -> AccuracyC
 
 
 def judge(request: ModelRequest, error: float, detail: str, is_fallback: bool = False) -> AccuracyCheck:
-    """The check for an error. A file with float16 inputs or outputs is held to fp16's tolerance at best, and a
-    fallback to tf32's."""
+    """The check for an error. A file with float16 inputs or outputs is held to fp16's tolerance at best,
+    and a fallback to tf32's."""
     probe, precision = request.network.probe, request.precision
     halves = any(array.dtype == "float16" for array in (*probe.inputs.values(), *probe.outputs.values()))
     least = max(TOLERANCE[Precision.FP16] * halves, TOLERANCE[Precision.TF32] * is_fallback)
@@ -58,7 +58,8 @@ def judge(request: ModelRequest, error: float, detail: str, is_fallback: bool = 
 
 def describe_failure(check: AccuracyCheck) -> str:
     advice = "" if check.on_sample else "; give --sample-input to check on real data in place of noise"
-    return f"it fails its check in {check.precision}: {check.detail}, and the tolerance is {check.tolerance:g}{advice}"
+    limit = f"the tolerance is {check.tolerance:g}"
+    return f"it fails its check in {check.precision}: {check.detail}, and {limit}{advice}"
 
 
 def _errors(instance: ModelInstance) -> Iterator[tuple[float, str]]:
@@ -78,7 +79,7 @@ def _errors(instance: ModelInstance) -> Iterator[tuple[float, str]]:
 def _runs(
     loaded: LoadedProgram, probe: Probe, buckets: tuple[int, ...]
 ) -> Iterator[tuple[str, Tensors, Tensors]]:
-    """The outputs and their references: for the probe's rows, and in the largest bucket for its first as the last."""
+    """The outputs and their references, for the probe's rows and for the largest bucket's last row."""
     if not buckets:
         yield "at", loaded.infer(probe.inputs), probe.outputs
         return

@@ -33,8 +33,8 @@ def output_errors(folded: FoldedGraph, actual: Tensors, expected: Tensors) -> di
 class Diagnosis:
     """Compares values inside a model on its first probe.
 
-    Which boxes a detector picks from noise, or which of two equal scores is first, turns on rounding. So every
-    variant takes such decisions from ONNX Runtime, and the values that they were made from are compared.
+    Which boxes a detector picks from noise, or which of two equal scores is first, turns on rounding. So
+    every variant takes such decisions from ONNX Runtime, and the values behind them are compared.
     """
 
     instance: ModelInstance
@@ -45,9 +45,8 @@ class Diagnosis:
             return None
         errors = self._errors(self._compared)
         name = max(errors, key=errors.__getitem__, default="")
-        return errors.get(
-            name, 0.0
-        ), f"with ONNX Runtime's selections, {name!r} is off by {errors.get(name, 0):.2g}"
+        error = errors.get(name, 0.0)
+        return error, f"with ONNX Runtime's selections, {name!r} is off by {error:.2g}"
 
     def rounding_error(self) -> float:
         """How far ONNX Runtime's own results move when each input changes in its last bit."""
@@ -113,7 +112,7 @@ class Diagnosis:
         return [name for name in dict.fromkeys(names) if name not in known]
 
     def _errors(self, names: Collection[str]) -> dict[str, float]:
-        """The errors of those of the values that are floats, with the model's own kernels where they apply."""
+        """The errors of those values that are floats, with the model's own kernels where they apply."""
         instance, planned = self.instance, self.instance.model.planned
         if not (expected := floats(trace(variant(self._folded, self._fixed, names), self._inputs, names))):
             return {}

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 from gpu.device.interface import Device
 from gpu.errors import DeviceError, RejectedModelError
@@ -10,7 +9,7 @@ from gpu.kernels.launch import Kernel
 from gpu.kernels.problems import Problem
 from gpu.plan.kernel_selection.heuristic import heuristic_ranking
 from gpu.plan.kernel_selection.selector import usable
-from gpu.plan.planner import ModelRequest, PlannedModel
+from gpu.plan.planner import PlannedModel
 from gpu.plan.program import Program
 from gpu.progress import silent
 from gpu.providers.interface import Failure, Target
@@ -34,7 +33,7 @@ class FailedStepsError(Exception):
 def uncompiled(
     device: Device, programs: Iterable[Program], failures: Mapping[Kernel, Failure], target: Target
 ) -> Failed:
-    """The steps with these kernels. Their other candidates are compiled too, so that one more plan is enough."""
+    """The steps with these kernels. Their other candidates are compiled too, so one more plan is enough."""
     problems = {
         step.problem
         for program in programs
@@ -49,7 +48,7 @@ def uncompiled(
 
 
 def unlaunchable(context: ExecutionContext, programs: Iterable[Program], weights: int) -> Failed:
-    """The steps that cannot be built or launched, tried one by one. Raises DeviceError if the device has faulted."""
+    """The steps that cannot be built or launched. Raises DeviceError if the device has faulted."""
     failed: Failed = {}
     with context.device.lock:
         for step in (step for program in programs for step in program.steps):
@@ -61,12 +60,11 @@ def unlaunchable(context: ExecutionContext, programs: Iterable[Program], weights
     return failed
 
 
-def plan_around(error: FailedStepsError, target: Target) -> ModelRequest:
-    """The request with each step that has no candidate left on the host. `target` knows of the failures."""
+def plan_around(error: FailedStepsError, target: Target) -> dict[str, str]:
+    """Reasons by origin for the nodes that must go to the host, having no candidate left. `target` knows of
+    the failures."""
     request, on_host, reported = error.planned.request, {}, set()
     network = request.network
-    if not error.failed:
-        raise RejectedModelError(request.name, "failed_kernel", str(error.cause))
     for program in error.planned.programs:
         origins = {node.name: node.origin for node in network.graphs[program.shapes].nodes}
         for step in program.steps:
@@ -84,4 +82,4 @@ def plan_around(error: FailedStepsError, target: Target) -> ModelRequest:
             if step.name not in reported:
                 log.warning("In %s at %r, %s. %s.", request.name, step.name, reason, outcome)
             reported.add(step.name)
-    return replace(request, network=network.with_on_host(on_host)) if on_host else request
+    return on_host

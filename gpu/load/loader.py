@@ -77,10 +77,8 @@ class ModelLoader:
                 except _WeightOverflowError as error:
                     instances, checks = [], {error.name: (error.check,)}
                 except FailedStepsError as error:
-                    self._failed.update(error.failed)
-                    request = plan_around(error, self._target(error.planned.limits))
-                    network = wanted[request.name].network.with_on_host(request.network.on_host)
-                    wanted[request.name] = replace(request, network=network)
+                    name = error.planned.request.name
+                    wanted[name] = self._avoiding(wanted[name], error)
                     continue
                 if wrong := {name: own[0] for name, own in checks.items() if own and not own[0].passed}:
                     for name, check in wrong.items():
@@ -93,6 +91,14 @@ class ModelLoader:
                     instance.model = replace(instance.model, checks=every, profiles=self._profile(instance))
                 undo.pop_all()
                 return instances
+
+    def _avoiding(self, request: ModelRequest, error: FailedStepsError) -> ModelRequest:
+        """The request to plan after some of its kernels have failed."""
+        if error.failed.keys() <= self._failed.keys():
+            raise RejectedModelError(request.name, "failed_kernel", str(error.cause))
+        self._failed.update(error.failed)
+        on_host = plan_around(error, self._target(error.planned.limits))
+        return replace(request, network=request.network.with_on_host(on_host)) if on_host else request
 
     def _target(self, limits: Limits) -> Target:
         return replace(self.context.device.target(limits), failed=self._failed)

@@ -10,8 +10,8 @@ The largest buffer is placed first, each at the lowest offset that is free for i
 leaves the arena well above the peak of live bytes, the buffer that ended up on top goes first instead.
 """
 
-import bisect
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -21,6 +21,7 @@ _Key = TypeVar("_Key")
 ALIGNMENT_BYTES = 256
 _GOOD_ENOUGH = 1.02
 _MAX_RETRIES = 16
+_BLOCK_STEPS = 32
 
 
 class Lifetime(NamedTuple):
@@ -60,14 +61,17 @@ def lay_out(buffers: Mapping[_Key, Lifetime]) -> tuple[dict[_Key, int], int]:
 
 def _first_fit(buffers: Mapping[_Key, Lifetime], order: Sequence[_Key]) -> tuple[dict[_Key, int], int]:
     offsets: dict[_Key, int] = {}
-    placed: list[tuple[int, int, int, int]] = []  # start, end, first step and last step, the lowest first
+    # For each block of steps: the start, end, first step and last step of the buffers that are alive in it.
+    placed: dict[int, list[tuple[int, int, int, int]]] = defaultdict(list)
     for key in order:
         (nbytes, first, last), offset = buffers[key], 0
-        for start, end, its_first, its_last in placed:
-            if its_first <= last and first <= its_last:
-                if offset + nbytes <= start:
-                    break
-                offset = max(offset, end)
+        blocks = [placed[index] for index in range(first // _BLOCK_STEPS, last // _BLOCK_STEPS + 1)]
+        alive = {each for block in blocks for each in block if each[2] <= last and first <= each[3]}
+        for start, end, _, _ in sorted(alive):
+            if offset + nbytes <= start:
+                break
+            offset = max(offset, end)
         offsets[key] = offset
-        bisect.insort(placed, (offset, offset + align(nbytes), first, last))
-    return offsets, max((end for _, end, _, _ in placed), default=0)
+        for block in blocks:
+            block.append((offset, offset + align(nbytes), first, last))
+    return offsets, max((offsets[key] + align(buffers[key].nbytes) for key in order), default=0)

@@ -7,16 +7,13 @@ from typing import Any, Literal, assert_never
 from gpu.errors import InputError
 from gpu.graph import ir
 from gpu.graph.ir import Node, Shape
-from gpu.graph.tensors import VECTOR, Tensor
+from gpu.graph.tensors import MAX_ELEMENTS, VECTOR, Tensor
 from gpu.kernels import problems
 from gpu.kernels.fusions import ComputedWeights, Gate, OutputMean, Scale
 from gpu.kernels.precision import DTYPES, Math
 from gpu.kernels.problems import ConvProblem, ConvTypes, Pitches, Problem, kernel_groups
 from gpu.plan.types import TypedGraph
 from gpu.plan.weights import Weight, constant_weight, conv_weights, unfolded_scale
-
-# The kernels index with 32 bits, and a tile may reach a little past the end of its tensor.
-MAX_ELEMENTS = 2**31 - 2**24
 
 
 @dataclass(frozen=True)

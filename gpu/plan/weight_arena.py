@@ -6,6 +6,7 @@ worth the steps that read it, for each of its bytes, and the best bytes to pin a
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -30,10 +31,13 @@ def lay_out_weights(selections: Sequence[Selection]) -> WeightArena:
     """Lays out one copy of the weights for all shapes. The first, which gains most from pinning, sets
     the order."""
     used = list({weight.key: weight for weight in _weights(selections[0])}.values())
-    readers = [{weight.key for weight in task.weights.values()} for task in selections[0].tasks]
+    readers = defaultdict(set)
+    for step, task in enumerate(selections[0].tasks):
+        for weight in task.weights.values():
+            readers[weight.key].add(step)
     runs: list[tuple[Sequence[Weight], float]] = []
     for index, run in enumerate(_unbroken_runs(used, selections)):
-        steps = sum(not keys.isdisjoint(weight.key for weight in run) for keys in readers)
+        steps = len({step for weight in run for step in readers[weight.key]})
         # No step comes before the first, to prefetch for it.
         runs.append((run, steps / max(1, sum(weight.nbytes for weight in run)) if index else math.inf))
     runs.sort(key=lambda pair: -pair[1])

@@ -13,7 +13,8 @@ from gpu.kernels.precision import DTYPES, Math
 from gpu.kernels.problems import ConvProblem
 
 _FLOAT16_PEAKS = (2.0**-10, 65504.0)
-_MAX_HASHED_BYTES = 1 << 18
+# A constant that is computed from a shape is a new array at each one, and is recognised by its content.
+_MAX_HASHED_BYTES = 1 << 25
 
 
 class TooLargeError(ModelError):

@@ -60,7 +60,7 @@ class ExecutionContext:
     def reserve(self, required: MemoryRequirement, mid_run: bool = False) -> Iterator["ExecutionContext"]:
         """Grows the arenas to meet a requirement until exit, and gives the context to bind its programs to.
 
-        Raises OutOfMemoryError beyond the limit. If it may end `mid_run`, the arenas keep their contents then.
+        Raises OutOfMemoryError beyond the limit. If it may end `mid_run`, the arenas keep their contents.
         """
         holds = ExitStack()
         try:

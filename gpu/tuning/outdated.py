@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 from gpu.graph.ir import InputShapes
+from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem, Problem
 from gpu.plan.fusion import cheapest_cover, convolution_problems
 from gpu.plan.kernel_selection import tuned
@@ -80,7 +81,31 @@ def _old_steps(
         if names is not None:
             return found[-1]
     # No winners are of these steps. If the model was tuned all the same, this release plans it differently.
-    return found[0] if store.outdated(tuned_model_key(request, shapes, target)) is not None else None
+    is_noted = store.outdated(tuned_model_key(request, shapes, target)) is not None
+    return found[0] if is_noted or _was_served_by_format_1(request, shapes, store, target) else None
+
+
+def _was_served_by_format_1(
+    request: ModelRequest, shapes: InputShapes, store: PlanStore, target: Target
+) -> bool:
+    """Whether release 0.1.0 may have served a model from this store with other steps, in tf32 after a failed
+    check, or on the CPU. Its format has no note of the models that were tuned."""
+    if not store.has_format(1):
+        return False
+    folded = request.network.folded
+    filters = (folded.constants.get(node.inputs[1]) for node in folded.nodes if node.op_type == "Conv")
+    if not any(weight is not None and weight.ndim <= 4 for weight in filters):
+        return True
+    precisions = {
+        request.precision,
+        Precision.TF32 if request.precision is Precision.FP32 else request.precision,
+    }
+    return any(
+        store.outdated(kernels_key(starts[0].problem, target), (1,))
+        for precision in precisions
+        for starts in lower(replace(request, precision=precision), shapes)[1]
+        if isinstance(starts[0].problem, ConvProblem)
+    )
 
 
 def _verified(

@@ -9,10 +9,10 @@ from rich.table import Table
 
 from gpu.errors import UserError
 from gpu.graph.ir import Activation, Shape, Window
+from gpu.graph.tensors import MAX_ELEMENTS
 from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem, ConvTypes
 from gpu.plan.report import candidate_document
-from gpu.plan.tasks import MAX_ELEMENTS
 from gpu.progress import Progress
 from gpu.tuning.tuner import Tuner
 from service.config.settings import Settings

@@ -114,7 +114,7 @@ def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> Planned
 
 
 def compile_for_h100(plans: Sequence[ModelPlan], cache_dir: Path) -> None:
-    """Compiles the plans' kernels into the cache. Raises UserError, naming the steps, if any cannot be used."""
+    """Compiles the plans' kernels into the cache. Raises UserError, naming the steps, if any fail."""
     if not importlib.util.find_spec("triton"):
         raise UserError(
             '--compile needs Triton; install the gpu extra: pip install -c constraints.txt ".[gpu]"'

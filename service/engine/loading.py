@@ -156,7 +156,7 @@ class EngineLoader:
         progress: Progress,
         may_refuse: bool,
     ) -> RejectedModelError | None:
-        """Loads those of the models that are for the GPU. If one is rejected, it loads none, and returns that."""
+        """Loads the models that are for the GPU. If one is rejected, it loads none, and returns why."""
         wanted = [each for each in placed if isinstance(each, _GpuPlacement)]
         if self.gpu and self._session and (wanted or old or not self._instances):
             resizers = {

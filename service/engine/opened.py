@@ -1,5 +1,6 @@
 """Reads a model's file and runs it once on the host, which is the first step of a load on any device."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -14,12 +15,15 @@ from gpu.graph.ir import InputShapes
 from gpu.graph.network import build_network
 from gpu.graph.onnx_file import DYNAMIC, Signature, file_precision, signature
 from gpu.graph.probe import Probe, Tensors, probe_model, probe_shapes
+from gpu.graph.tensors import MAX_ELEMENTS
 from gpu.kernels.precision import Precision
 from gpu.plan.planner import ModelRequest
 from service.models import samples
 from service.models.source import ModelSource
 from service.protocol.errors import RequestError
 from service.tasks import preprocess
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,11 @@ class OpenedModel:
             precision = "fp16" if file_precision(self.model) == "fp16" else "tf32"
         with _naming(self.source):
             network = build_network(self.model, self.probe, batch_sizes, self.shapes)
+        if network.buckets and network.buckets[-1] < max(batch_sizes):
+            message = "%s takes batches of up to %d, since a tensor would have over %s elements at %d."
+            log.warning(
+                message, self.source.title, network.buckets[-1], f"{MAX_ELEMENTS:,}", max(batch_sizes)
+            )
         others = [shapes for shapes in self.shapes if shapes != network.probe.shapes]
         network = replace(network, other_probes=tuple(probe_shapes(self.on_host, network.signature, others)))
         return ModelRequest(

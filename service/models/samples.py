@@ -10,8 +10,7 @@ import numpy as np
 from gpu.errors import ModelError
 from gpu.graph.ir import InputShapes, format_shapes
 from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec
-from gpu.graph.tensors import Array, Dims
-from gpu.plan.tasks import MAX_ELEMENTS
+from gpu.graph.tensors import MAX_ELEMENTS, Array, Dims
 
 
 def fit_shapes(shapes: InputShapes, signature: Signature) -> InputShapes:

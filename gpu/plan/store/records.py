@@ -145,6 +145,15 @@ class PlanStore:
                 if (record := orjson.loads(path.read_bytes()))["gpu"] == self.gpu:
                     yield record["subject"]
 
+    def has_format(self, version: int) -> bool:
+        """Whether any record for this GPU is of that format."""
+        for path in self.folder.glob("*.json"):
+            with suppress(*_DAMAGE):
+                record = orjson.loads(path.read_bytes())
+                if (record["format"], record["gpu"]) == (version, self.gpu):
+                    return True
+        return False
+
     def save(self, key: RecordKey[_Value], value: _Value) -> None:
         if self.frozen:
             return

@@ -1,7 +1,7 @@
 """ONNX's own node tests, for every operator in the table.
 
 They give weights, shapes and axes as inputs, where a model has constants. So each runs with its inputs as
-they are, and if that needs the host, again with all but the first as constants.
+they are, and if that needs the host, again with more and more of them as constants.
 """
 
 import warnings
@@ -25,8 +25,9 @@ from tests.devices import compile_ahead, session_of
 
 # What the manual's table leaves to the host, by the words that ONNX has in those tests' names.
 ON_THE_HOST = {
-    "triu_zero", "tril_zero", "with_argmax", "select_last_index", "training", "tf_crop_and_resize", "empty", "zero_size",
-    "allowzero", "int8", "int16", "int32", "int64", "float64", "to_double", "bool_inputs", "string",
+    "triu_zero", "tril_zero", "with_argmax", "select_last_index", "training", "tf_crop_and_resize", "empty",
+    "zero_size", "allowzero", "int8", "int16", "int32", "int64", "float64", "to_double", "bool_inputs",
+    "string", "test_scan_sum",
 }  # fmt: skip
 # Where scale × length is not whole, ONNX's reference aligns the last corner with a pixel that does not exist.
 # ONNX Runtime and PyTorch use the output's own last pixel, and `test_operators` holds convserve to that.
@@ -75,8 +76,8 @@ def network_on_device(case):
     values = dict(
         zip((x.name for x in case.model.graph.input), map(as_array, case.data_sets[0][0]), strict=True)
     )
-    for variables in (len(values), 1):
-        model, inputs = onnx.ModelProto(), dict(list(values.items())[:variables])
+    for variables in (slice(None), slice(3), slice(1), slice(-1, None)):
+        model, inputs = onnx.ModelProto(), dict(list(values.items())[variables])
         model.CopyFrom(case.model)
         model.graph.initializer.extend(
             numpy_helper.from_array(values[n], n) for n in values if n not in inputs

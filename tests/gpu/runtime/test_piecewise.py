@@ -54,7 +54,7 @@ def detector():
 @pytest.mark.parametrize("shift", [0, -9], ids=["some boxes", "none"])
 def test_what_follows_non_max_suppression_has_a_shape_that_depends_on_the_data(device, shift):
     inputs = {"x": random_inputs(detector())["x"] + np.float32(shift)}
-    assert assert_same(device, detector(), inputs) == ["NonMaxSuppression", "Gather", "Gather", "Relu"]
+    assert assert_same(device, detector(), inputs) == []
 
 
 def branching(condition):
@@ -94,7 +94,7 @@ def test_strings_sequences_constants_and_empty_inputs_pass_through(device):
         "tag": np.array(["a", "ü"], object),
         "none": np.ones(0, "float32"),
     }
-    assert "SplitToSequence" in assert_same(device, model, inputs)
+    assert assert_same(device, model, inputs) == ["Relu"]
 
 
 def lookup():
@@ -102,9 +102,9 @@ def lookup():
     return b.model(b.Relu(b.Gather(b.normal(5, 3), b.input("N", 4, dtype="int64"), name="lookup"), name="y"))
 
 
-def test_a_host_node_refuses_bad_values_but_never_what_was_left_in_a_spare_row(device):
+def test_a_bad_index_is_refused_but_never_one_that_was_left_in_a_spare_row(device):
     with loaded(device, lookup(), [4]) as (model, _):
-        with pytest.raises(InputError, match=r"'lookup'.*out of data bounds"):
+        with pytest.raises(InputError, match="'lookup'"):
             model.program_for(4).infer({"x": np.full((4, 4), 99)})
         inputs = {"x": np.array([[0, 4, 1, -1]])}
         np.testing.assert_array_equal(
@@ -113,5 +113,66 @@ def test_a_host_node_refuses_bad_values_but_never_what_was_left_in_a_spare_row(d
 
 
 def test_a_program_with_host_steps_can_be_tuned(device):
-    with loaded(device, lookup(), [1], planner="tuned", replays=3) as (_, plan):
-        assert (plan.planner, hosted(plan.programs[0].steps)) == ("tuned", ["Gather"])
+    b = Builder()
+    model = b.model(b.Relu(b.Atan(b.Abs(b.input("N", 4)))))
+    with loaded(device, model, [1], planner="tuned", replays=3) as (_, plan):
+        [program] = plan.programs
+    assert (plan.planner, hosted(program.steps)) == ("tuned", ["Atan"])
+    assert (program.host_trips, program.host_trip_bytes) == (1, 32)
+    assert [step.op_type for step in program.steps[1:4]] == ["MemcpyToHost", "Atan", "MemcpyFromHost"]
+
+
+def head(select):
+    """A detector's second stage: RoiAlign and a convolution on the boxes that `select` gives."""
+    b = Builder()
+    x = b.input(1, 3, 4, 4)
+    features = b.conv(x, 3, 8)
+    corners = b.Mul(b.Sigmoid(b.Transpose(b.Reshape(b.conv(x, 3, 4), np.array([4, 16])))), np.array(4.0))
+    kept = select(b, corners, b.Reshape(b.Conv(x, np.ones((1, 3, 1, 1))), np.array([16])))
+    regions = b.RoiAlign(
+        features, b.Gather(corners, kept), b.Mul(kept, np.array(0)), output_height=3, output_width=3
+    )
+    return b.model(b.Relu(b.conv(regions, 8, 8, name="head")))
+
+
+def by_threshold(b, corners, scores):
+    return b.Squeeze(b.NonZero(b.Greater(scores, np.array(0.5))), np.array([0]))
+
+
+def by_suppression(b, corners, scores):
+    boxes, scores = b.Unsqueeze(corners, np.array([0])), b.Unsqueeze(scores, np.array([0, 1]))
+    return b.Gather(
+        b.NonMaxSuppression(boxes, scores, np.array([9]), np.array([0.2]), np.array([0.5])),
+        np.array(2),
+        axis=1,
+    )
+
+
+@pytest.mark.parametrize("select", [by_threshold, by_suppression])
+def test_a_head_after_a_selection_runs_on_the_device_for_any_count(device, select):
+    model, counts = head(select), set()
+    with loaded(device, model, [1]) as (instance, plan):
+        for shift in (0, 0.5, -9, 9, 0):
+            inputs = {"x": random_inputs(model)["x"] + np.float32(shift)}
+            [actual], [expected] = (
+                instance.program_for(1).infer(inputs).values(),
+                reference(model, inputs).values(),
+            )
+            assert actual.shape == expected.shape
+            np.testing.assert_allclose(actual, expected, 1e-4, 1e-4)
+            counts.add(len(actual))
+    assert 0 in counts
+    assert len(counts) > 2
+    assert set(hosted(plan.programs[0].steps)) <= {"NonZero"}
+
+
+def test_a_loop_over_the_batch_is_unrolled(device):
+    b, body = Builder(), Builder()
+    x = b.input("N", 3, 4, 4)
+    image = body.Gather(x, body.input(name="i", dtype="int64"))
+    scaled = body.Div(image, body.ReduceMax(body.Abs(image), name="peak"), name="scaled")
+    goes_on = body.Identity(body.input(name="condition", dtype="bool"), name="goes_on")
+    loop = body.model(goes_on, scaled, dtype=["bool", "float32"]).graph
+    images = b.Loop(b.Gather(b.Shape(x), np.array(0), name="count"), np.array(True), body=loop)
+    model = b.model(b.Relu(b.conv(images, 3, 8)))
+    assert assert_same(device, model, random_inputs(model, 3)) == []
