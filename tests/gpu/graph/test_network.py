@@ -58,8 +58,13 @@ def test_a_model_that_takes_no_probe_shape_is_left_to_the_cpu_until_one_is_named
 
 def test_a_model_whose_convolutions_all_need_the_host_is_left_to_the_cpu():
     b = Builder()
-    model = b.model(b.Relu(b.Conv(b.input("N", 2, 3, 3, 3, 3), b.normal(2, 2, 1, 1, 1, 1), name="volume")))
-    with pytest.raises(UnsupportedModelError, match=r"'volume' needs the host: .* spatial axes") as refusal:
+    model = b.model(
+        b.Relu(
+            b.ConvInteger(b.input("N", 2, 3, 3, dtype="uint8"), np.ones((2, 2, 1, 1), "uint8"), name="whole")
+        ),
+        dtype="int32",
+    )
+    with pytest.raises(UnsupportedModelError, match="'whole' needs the host") as refusal:
         network_of(model)
     assert refusal.value.reason == "unsupported_operator"
 

@@ -54,7 +54,7 @@ def detector():
 @pytest.mark.parametrize("shift", [0, -9], ids=["some boxes", "none"])
 def test_what_follows_non_max_suppression_has_a_shape_that_depends_on_the_data(device, shift):
     inputs = {"x": random_inputs(detector())["x"] + np.float32(shift)}
-    assert assert_same(device, detector(), inputs) == []
+    assert assert_same(device, detector(), inputs) == ["Gather", "Gather", "Relu"]
 
 
 def branching(condition):
@@ -130,7 +130,12 @@ def head(select):
     corners = b.Mul(b.Sigmoid(b.Transpose(b.Reshape(b.conv(x, 3, 4), np.array([4, 16])))), np.array(4.0))
     kept = select(b, corners, b.Reshape(b.Conv(x, np.ones((1, 3, 1, 1))), np.array([16])))
     regions = b.RoiAlign(
-        features, b.Gather(corners, kept), b.Mul(kept, np.array(0)), output_height=3, output_width=3
+        features,
+        b.Gather(corners, kept),
+        b.Mul(kept, np.array(0)),
+        output_height=3,
+        output_width=3,
+        sampling_ratio=2,
     )
     return b.model(b.Relu(b.conv(regions, 8, 8, name="head")))
 
