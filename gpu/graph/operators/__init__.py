@@ -62,6 +62,7 @@ FAMILIES = (
         {
             **elementwise.ACTIVATIONS,
             "Ceil": unary("ceil(x)"),
+            "Celu": unary("alpha * elu(x / alpha, 1)", alpha=1.0),
             "Cos": unary("cos(x)"),
             "Erf": unary("erf(x)"),
             "Exp": unary("exp(x)"),
@@ -76,6 +77,9 @@ FAMILIES = (
             "PRelu": elementwise.prelu,
             "Reciprocal": elementwise.reciprocal,
             "Round": unary("round(x)"),
+            "Shrink": unary(
+                "where(x < -lambd, x + bias, where(lambd < x, x - bias, 0))", lambd=0.5, bias=0.0
+            ),
             "Sin": unary("sin(x)"),
             "Sqrt": unary("sqrt(x)"),
             "Swish": elementwise.swish,
@@ -177,11 +181,9 @@ OPERATORS = {name: operator for family in FAMILIES for name, operator in family.
 EXPANDED = (
     "AffineGrid",
     "Attention",
-    "Celu",
     "MeanVarianceNormalization",
     "ReduceLogSum",
     "RotaryEmbedding",
-    "Shrink",
 )
 
 # ONNX Runtime's own operators, by domain and name.

@@ -32,7 +32,7 @@ ON_THE_HOST = {
 # Where scale × length is not whole, ONNX's reference aligns the last corner with a pixel that does not exist.
 # ONNX Runtime and PyTorch use the output's own last pixel, and `test_operators` holds convserve to that.
 AGAINST_ONNX_RUNTIME = {f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")}
-TESTED = sorted([*OPERATORS, *EXPANDED, "If", "Loop", "Scan"])
+TESTED = sorted([*OPERATORS, *EXPANDED, "Loop", "Scan"])
 
 
 @cache

@@ -4,6 +4,7 @@ import pytest
 
 from gpu.errors import ModelError
 from gpu.graph.onnx_file import ends_in_probabilities, read_model, signature
+from tests.devices import network_of, plan_of
 from tests.onnx_models import random_inputs, reference, residual_network
 
 
@@ -62,3 +63,20 @@ def test_weights_that_are_listed_as_inputs_are_not_inputs():
 @pytest.mark.parametrize("softmax", [False, True])
 def test_a_final_softmax_is_noticed(softmax):
     assert ends_in_probabilities(residual_network(softmax=softmax)) == softmax
+
+
+@pytest.mark.slow
+def test_a_model_with_more_weights_than_a_protobuf_holds_is_planned(tmp_path):
+    b, side = Builder(), 11600
+    x = b.input(1, side)
+    for index in range(5):
+        x = b.MatMul(x, f"large{index}")
+        weight = onnx.TensorProto(name=f"large{index}", data_type=onnx.TensorProto.FLOAT, dims=[side, side])
+        weight.data_location = onnx.TensorProto.EXTERNAL
+        weight.external_data.add(key="location", value="weights")
+        b.weights.append(weight)
+    np.eye(side, dtype="float32").tofile(tmp_path / "weights")
+    (tmp_path / "model.onnx").write_bytes(b.model(x).SerializeToString())
+    network = network_of(read_model(tmp_path / "model.onnx"))
+    np.testing.assert_array_equal(network.probe.outputs[x], network.probe.inputs["x"])
+    assert plan_of(network, "tf32").arena.nbytes > 2.5 * 2**30

@@ -187,3 +187,13 @@ def test_with_no_time_to_tune_the_heuristic_serves_and_nothing_is_stored_as_tune
     assert step.choice == tune(device, planner="heuristic")[1].choice
     assert "--tune-budget ran out" in caplog.text
     assert not list(tmp_path.glob("kernels-*"))
+
+
+def test_where_no_second_process_may_open_the_gpu_kernels_are_tried_in_this_one(
+    device, offer, monkeypatch, caplog
+):
+    offer("one_element")
+    monkeypatch.setattr(device, "opener", lambda: None)
+    plan, step, _ = tune(device)
+    assert (plan.failed_kernels, step.choice.time_us > 0) == ({"wrong_result": 1}, True)
+    assert "EXCLUSIVE_PROCESS" in caplog.text
