@@ -52,7 +52,11 @@ def function_body(
         if given
     ]
     outputs = [helper.make_empty_tensor_value_info(name) for name in call.output if name]
-    model = helper.make_model(helper.make_graph([call], "call", inputs, outputs), opset_imports=opsets)
+    # The inliner asks for the type of an input that is left out, too.
+    omitted = [helper.make_tensor_value_info("", onnx.TensorProto.FLOAT, None)]
+    model = helper.make_model(
+        helper.make_graph([call], "call", inputs, outputs, value_info=omitted), opset_imports=opsets
+    )
     try:
         graph = onnx.inliner.inline_selected_functions(
             model, [("", node.op_type)], inline_schema_functions=True

@@ -5,7 +5,7 @@ import pytest
 from gpu.errors import ModelError
 from gpu.graph.onnx_file import ends_in_probabilities, read_model, signature
 from tests.devices import network_of, plan_of
-from tests.onnx_models import random_inputs, reference, residual_network
+from tests.onnx_models import Builder, random_inputs, reference, residual_network
 
 
 @pytest.fixture
