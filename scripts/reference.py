@@ -10,7 +10,7 @@ from typing import Literal, get_args, get_origin
 import numpy as np
 
 from gpu.device.nvml import READINGS
-from gpu.graph.operators import FAMILIES
+from gpu.graph.operators import CONTRIB_OPERATORS, EXPANDED, FAMILIES
 from service.config.settings import FLAGS, RunSettings, Settings
 from service.ipc.layout import COUNTER_ROW_BYTES
 from service.metrics import series, triton_metrics
@@ -47,6 +47,11 @@ def operators():
     yield "on the GPU", "except"
     for family in FAMILIES:
         yield ", ".join(f"`{name}`" for name in family.operators), family.limits
+    yield ", ".join(f"`{name}`" for name in EXPANDED), "where a node of the function's body is excepted"
+    yield (
+        "ONNX Runtime's " + ", ".join(f"`{name}`" for _, name in CONTRIB_OPERATORS),
+        "with a key-value cache, packed inputs or a causal mask",
+    )
 
 
 def settings(names):
