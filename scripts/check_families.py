@@ -37,7 +37,7 @@ from service.config.settings import Settings
 
 def examine(options, path):
     """The model's program at its largest batch, and what there is to say of its check."""
-    model, cache_dir = onnx.load(path), Settings().cache_dir
+    model, cache_dir = onnx.load(path), options.cache_dir
     network = build_network(model, probe_model(HostModel(model, 1), signature(model)), [options.batch])
     request = ModelRequest(path.stem, network, options.precision)
     if options.stage == "run":
@@ -76,6 +76,7 @@ def main():
     parser.add_argument("--precision", type=Precision, default=Precision.TF32)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--cache-dir", type=Path, default=Settings().cache_dir)
     options, count = parser.parse_args(), 0
     with ProcessPoolExecutor(
         options.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1

@@ -5,6 +5,7 @@ python -m tests.torch_models FOLDER [NAME ...]    # writes NAME.onnx and NAME-dy
 
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -95,19 +96,20 @@ class Detector(nn.Module):
         )
 
 
-def twice(channels_in, channels_out):
+def twice(channels_in, channels_out, activation=nn.ReLU):
     return nn.Sequential(
-        unit(channels_in, channels_out, 3, 1, nn.ReLU), unit(channels_out, channels_out, 3, 1, nn.ReLU)
+        unit(channels_in, channels_out, 3, 1, activation), unit(channels_out, channels_out, 3, 1, activation)
     )
 
 
 class UNet(nn.Module):
-    def __init__(self, widths=(32, 64, 128, 256, 512)):
+    def __init__(self, widths=(32, 64, 128, 256, 512), classes=2, activation=nn.ReLU):
         super().__init__()
-        self.down = nn.ModuleList(map(twice, (3, *widths[:-1]), widths))
+        block = partial(twice, activation=activation)
+        self.down = nn.ModuleList(map(block, (3, *widths[:-1]), widths))
         self.widen = nn.ModuleList(nn.ConvTranspose2d(2 * c, c, 2, 2) for c in widths[-2::-1])
-        self.up = nn.ModuleList(twice(2 * c, c) for c in widths[-2::-1])
-        self.head = nn.Conv2d(widths[0], 2, 1)
+        self.up = nn.ModuleList(block(2 * c, c) for c in widths[-2::-1])
+        self.head = nn.Conv2d(widths[0], classes, 1)
 
     def forward(self, x):
         skips = []
@@ -163,9 +165,9 @@ class SpeakerEmbedder(nn.Module):
 
 
 class Segmenter(nn.Module):
-    def __init__(self):
+    def __init__(self, architecture="deeplabv3_resnet50"):
         super().__init__()
-        self.model = torchvision.models.segmentation.deeplabv3_resnet50(weights_backbone=None)
+        self.model = torchvision.models.get_model(architecture, weights_backbone=None)
 
     def forward(self, x):
         return self.model(x)["out"]

@@ -65,12 +65,13 @@ def measure(session: Session, name: str, against_torch: bool, progress: Progress
             # As after a long run of such batches.
             for _ in range(REPIN_BATCHES):
                 session.l2.before(model, program)
-            results.append(_measure_one(program, inputs[shapes], peers.get(shapes)))
+            results.append(measure_program(program, inputs[shapes], peers.get(shapes)))
             progress("Timing", len(results), len(model.programs))
         return results
 
 
-def _measure_one(loaded: LoadedProgram, inputs: Mapping[str, Array], peer: Peer | None) -> Measurement:
+def measure_program(loaded: LoadedProgram, inputs: Mapping[str, Array], peer: Peer | None) -> Measurement:
+    """Times one program, and the peer if there is one, which must have compiled."""
     outputs = loaded.infer(inputs)
     difference = max(map(distance, outputs.values(), peer.capture())) if peer else None
     ours: list[float] = []

@@ -10,6 +10,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
 
 import numpy as np
 
@@ -114,8 +115,18 @@ class InterpreterStream(Stream):
 
         return call
 
-    def capture(self, calls: Sequence[Call], warm_up: bool = True) -> CapturedGraph:
-        return _CallList(tuple(calls))
+    def capture(
+        self, calls: Sequence[Call], warm_up: bool = True, after: Sequence[Sequence[int]] = ()
+    ) -> CapturedGraph:
+        """The calls run as far out of their order as `after` allows, so that a missing dependency shows."""
+        if not after:
+            return _CallList(tuple(calls))
+        sorter, ready, ordered = TopologicalSorter(dict(enumerate(after))), list[int](), []
+        sorter.prepare()
+        while ready := sorted([*ready, *sorter.get_ready()]):
+            sorter.done(index := ready.pop())
+            ordered.append(calls[index])
+        return _CallList(tuple(ordered))
 
     def time(self, call: Call, repeats: int, before: Call | None = None, warm_ups: int = 3) -> list[float]:
         times = []

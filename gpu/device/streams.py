@@ -88,8 +88,13 @@ class Stream(ABC):
     def _bind_cudnn(self, problem: ConvProblem, algorithm: str, addresses: Mapping[str, int]) -> Call: ...
 
     @abstractmethod
-    def capture(self, calls: Sequence[Call], warm_up: bool = True) -> CapturedGraph:
-        """Captures calls as a graph. To `warm_up` runs them once first, as cuDNN's kernels need."""
+    def capture(
+        self, calls: Sequence[Call], warm_up: bool = True, after: Sequence[Sequence[int]] = ()
+    ) -> CapturedGraph:
+        """Captures calls as a graph. To `warm_up` runs them once first, as cuDNN's kernels need.
+
+        Each call waits for the one before it, or else for those at the indices that `after` has for it.
+        """
 
     @abstractmethod
     def time(self, call: Call, repeats: int, before: Call | None = None, warm_ups: int = 3) -> list[float]:

@@ -128,10 +128,16 @@ class Builder:
         self.nodes: dict[str, ir.Node] = {}
         # What a Pad of zeros was made from, and its pads, so that a convolution can do the padding itself.
         self.zero_padded: dict[Tensor, tuple[Tensor, list[int]]] = {}
+        # The source of each image that a Resize made by repeating every pixel twice, both ways.
+        self.doubled: dict[Tensor, Tensor] = {}
+        # The latest Concat along an axis that starts with a tensor: its parts, and its result.
+        self.joined: dict[tuple[int, Tensor], tuple[list[Tensor], Tensor]] = {}
         # The model input that each buffer holds, perhaps as integers of another type.
         self.input_names: dict[Buffer, str] = {}
         self.index_inputs: list[ir.IndexInput] = []
         self._converted: dict[tuple[str, Tensor], Tensor] = {}
+        # The buffers that a convolution wrote, or that have their layout from one.
+        self._convolved: set[Buffer] = set()
         self._repeats: Counter[str] = Counter()
         self._host_names: set[str] = set()
 
@@ -142,6 +148,8 @@ class Builder:
         name = self._unique(f"{self.source.name}/{part}" if part else self.source.name, self.nodes)
         op_type = _COPIES.get(part, "Transpose") if part else self.source.op_type
         self.nodes[name] = ir.Node(name, op_type, op, reads, writes, self.source.origin)
+        if isinstance(op, ir.Conv):
+            self._convolved.add(writes["y"].buffer)
 
     def new(self, shape: Dims, dtype: DType, order: Ints = (), exact: bool = False) -> Tensor:
         """A tensor in a new buffer. Unless it is `exact`, the plan decides how wide its floats are."""
@@ -187,7 +195,9 @@ class Builder:
                 view, order, largest = operand.expanded(shape), operand.x.order, math.inf
             elif isinstance(operand, Tensor):
                 view = operand.expanded(shape)
-                order, largest = (view.order, operand.size) if operand.size > largest else (order, largest)
+                # Among equals, a convolution's layout wins, since the next one is likely to want it too.
+                weight = operand.size + 0.5 * (operand.buffer in self._convolved)
+                order, largest = (view.order, weight) if weight > largest else (order, largest)
             elif operand.size == 1 and (operand.dtype.kind == "f" or operand.dtype in FLOATS):
                 arguments.append(float(operand.item()).hex())
                 continue
@@ -195,6 +205,8 @@ class Builder:
                 view = self.tensor(operand, as_float32=operand.dtype.kind == "f").expanded(shape)
             arguments.append(inputs.setdefault(view, len(inputs)))
         y = self.new(shape, dtype or shaped[0].dtype, order)
+        if any(x.buffer in self._convolved and x.order == y.order for x in inputs):
+            self._convolved.add(y.buffer)
         self.emit(ir.Map(bind(text, tuple(operands), tuple(arguments))), ir.numbered(inputs), {"y": y})
         return y
 

@@ -95,8 +95,21 @@ def evaluate(node: OnnxNode, known: Mapping[str, Array]) -> dict[str, Array] | N
         return {node.outputs[0]: numpy_helper.to_array(node.attributes["value"])}
     if node.op_type == "Constant" and "sparse_value" in node.attributes:
         return {node.outputs[0]: _dense(node.attributes["sparse_value"])}
+    if (view := _as_view(node, known)) is not None:
+        return {node.outputs[0]: view}
     outputs = node.run(known)
     return outputs if all(isinstance(value, np.ndarray) for value in outputs.values()) else None
+
+
+def _as_view(node: OnnxNode, known: Mapping[str, Array]) -> Array | None:
+    """The result of an Expand or an Unsqueeze, which takes no memory however large it is."""
+    if node.op_type in ("Expand", "Unsqueeze") and len(node.inputs) == 2:
+        x, listed = known[node.inputs[0]], tuple(known[node.inputs[1]].ravel().tolist())
+        with suppress(ValueError):  # ONNX Runtime then words the error
+            if node.op_type == "Unsqueeze":
+                return np.expand_dims(x, listed)
+            return np.broadcast_to(x, np.broadcast_shapes(x.shape, listed))
+    return None
 
 
 def _fold(

@@ -105,6 +105,11 @@ class OnnxNode:
         if self.op_type == "SequenceEmpty":
             return {self.outputs[0]: _EmptySequence(self.attributes.get("dtype", onnx.TensorProto.FLOAT))}
         feeds = {name: values[name] for name in self.reads if name not in self._constants}
+        if self.op_type == "Resize":
+            # Shape inference refuses a constant image with sizes whose rank it does not know.
+            feeds[self.inputs[0]] = (
+                values[self.inputs[0]] if self.inputs[0] in values else self._constants[self.inputs[0]]
+            )
         if self._runtime is None:
             weights = {name: self._constants[name] for name in self.reads if name not in feeds}
             inputs = [_declare(name, value) for name, value in feeds.items()]

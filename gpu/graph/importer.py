@@ -4,6 +4,7 @@ import inspect
 import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -12,17 +13,19 @@ from onnx import helper
 
 from gpu.errors import InputError, ModelError, UnsupportedModelError
 from gpu.graph import ir
-from gpu.graph.builder import FLOATS, Argument, Builder, DType, Source, require
+from gpu.graph.builder import FLOATS, Argument, Builder, DType, Source, broadcast, require
 from gpu.graph.constants import FoldedGraph, evaluate
 from gpu.graph.control_flow import CONTROL_FLOW
 from gpu.graph.functions import has_function_body
 from gpu.graph.host import OnnxNode
 from gpu.graph.onnx_file import TensorSpec
 from gpu.graph.operators import find_operator
-from gpu.graph.tensors import Buffer, Dims, Tensor
-from gpu.graph.values import OnHost, TensorSequence, Value, shape_of
+from gpu.graph.operators.indexing import scatter_nd
+from gpu.graph.tensors import Array, Buffer, Dims, Tensor
+from gpu.graph.values import OnHost, StackedIndices, TensorSequence, Value, shape_of
 
 _STRINGS = np.dtype(object)
+_MIN_STACKED = 1 << 16
 
 
 class Importer:
@@ -33,6 +36,7 @@ class Importer:
         self.values: ChainMap[str, Value] = ChainMap({}, dict(folded.constants))
         # The copy of each tensor that is on both the device and the host, by its source.
         self._transferred: dict[Tensor, Tensor] = {}
+        self._stacked: dict[tuple[FoldedGraph, str], StackedIndices] = {}
         self._is_strict, self._caller = False, Source("", "")
 
     def run(self, inputs: Sequence[TensorSpec], shapes: ir.InputShapes) -> ir.Graph:
@@ -105,6 +109,8 @@ class Importer:
             self.values.update(results)
 
     def _add_node(self, node: OnnxNode) -> Mapping[str, Value]:
+        if (scattered := self._scatter_at_stacked(node)) is not None:
+            return {node.outputs[0]: scattered}
         values = {name: self._value(name) for name in node.reads}
         known = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
         if node.is_standard and node.op_type == "Identity":
@@ -112,7 +118,7 @@ class Importer:
         if node.op_type in ("Shape", "Size") and (dims := shape_of(values[node.inputs[0]])) is not None:
             part = dims[node.attributes.get("start") : node.attributes.get("end")]
             return {node.outputs[0]: np.array(math.prod(dims) if node.op_type == "Size" else part, np.int64)}
-        if len(known) == len(values) and (folded := evaluate(node, known)):
+        if len(known) == len(values) and (folded := self._fold(node, known)) is not None:
             return folded
         self.builder.source = source = self._source(node)
         try:
@@ -124,6 +130,26 @@ class Importer:
                 raise UnsupportedModelError(f"its {node.op_type} needs the host: {error}") from None
             return self._on_host(node, values, str(error))
         return dict(zip(node.outputs, results, strict=False))
+
+    def _fold(self, node: OnnxNode, known: Mapping[str, Array]) -> Mapping[str, Array] | None:
+        parts, name = [known[name] for name in node.inputs if name], node.outputs[0]
+        if node.op_type == "Add" and name not in self._folded.usage.read_by_value:
+            return {name: np.broadcast_to(np.zeros((), parts[0].dtype), broadcast(*(x.shape for x in parts)))}
+        is_stack = node.op_type == "Concat" and node.attributes["axis"] == -1 and parts[0].shape[-1:] == (1,)
+        if is_stack and parts[0].size >= _MIN_STACKED and len({x.shape for x in parts}) == 1:
+            self._stacked[self._folded, name] = StackedIndices(tuple(parts))
+            return {}
+        return evaluate(node, known) or None
+
+    def _scatter_at_stacked(self, node: OnnxNode) -> Tensor | None:
+        if node.op_type != "ScatterND" or not (indices := self._stacked.get((self._folded, node.inputs[1]))):
+            return None
+        self.builder.source = source = self._source(node)
+        with suppress(UnsupportedModelError):
+            require(source.origin not in self._forced, "")
+            x, updates = (self.operand(self._value(name)) for name in node.inputs[::2])
+            return scatter_nd(self.builder, x, indices, updates, **node.attributes)
+        return None
 
     def _source(self, node: OnnxNode) -> Source:
         usage, caller, origin = self._folded.usage, self._caller, next(filter(None, node.outputs), "")
@@ -170,10 +196,12 @@ class Importer:
         return {name: OnHost(y, name in inferred) for name, y in writes.items()}
 
     def _value(self, name: str) -> Value:
-        try:
+        with suppress(KeyError):
             return self.values[name]
-        except KeyError:
-            raise ModelError(f"nothing computes {name!r}") from None
+        for (_, own), stacked in reversed(self._stacked.items()):
+            if own == name:
+                return np.concatenate(stacked.parts, -1)
+        raise ModelError(f"nothing computes {name!r}")
 
     def _download(self, name: str, value: Tensor | OnHost | TensorSequence) -> Tensor:
         g = self.builder

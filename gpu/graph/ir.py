@@ -80,6 +80,23 @@ class Epilogue(NamedTuple):
     vectors: tuple[Array, ...] = ()
 
 
+class Prologue(NamedTuple):
+    """A formula of x and of per-channel `vectors`, which is convolved in x's place."""
+
+    formula: Formula
+    vectors: tuple[Array, ...]
+
+
+class Phases(NamedTuple):
+    """How a convolution's channels, [down, across, channels], become the pixels of a larger image.
+    Its first `top` rows and `left` columns are dropped."""
+
+    down: int = 1
+    across: int = 1
+    top: int = 0
+    left: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Conv:
     """A convolution. `weight` is [out channels, in channels of a group, height, width].
@@ -93,6 +110,8 @@ class Conv:
     epilogue: Epilogue
     groups: int = 1
     has_computed_weight: bool = False
+    prologue: Prologue | None = None
+    phases: Phases | None = None
 
     @property
     def is_depthwise(self) -> bool:
@@ -114,7 +133,10 @@ class Pack:
 
 @dataclass(frozen=True)
 class Map:
-    """A formula of "x.0", "x.1" and so on, which have one shape, perhaps reduced along `axes`."""
+    """A formula of "x.0", "x.1" and so on, which have one shape, perhaps reduced along `axes`.
+
+    With one axis and no `reduction`, the formula itself has reductions along it, such as `row_mean(x)`.
+    """
 
     formula: Formula = COPY
     reduction: Reduction | None = None
@@ -130,6 +152,15 @@ class Softmax:
 @dataclass(frozen=True)
 class MatMul:
     """The product of "a" and "b", whose leading axes are alike."""
+
+
+@dataclass(frozen=True)
+class Attention:
+    """softmax(formula("q" · "k", "x.0", …)) · "v", whose leading axes are alike. If it `zeroes_nan`, a row of
+    the softmax that is NaN counts as 0."""
+
+    formula: Formula
+    zeroes_nan: bool
 
 
 @dataclass(frozen=True)
@@ -211,7 +242,7 @@ class Subgraph:
 
 
 Indexed = Sort | Scatter | CumSum | NonMaxSuppression | RoiAlign
-Op = Conv | Pool | Pack | Map | Softmax | MatMul | Indexed | Transfer | Host | Subgraph
+Op = Conv | Pool | Pack | Map | Softmax | MatMul | Attention | Indexed | Transfer | Host | Subgraph
 
 
 class Node(NamedTuple):

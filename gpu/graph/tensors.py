@@ -164,7 +164,9 @@ def _order(strides: Dims) -> Dims:
 def without_repeats(values: Array, periods: bool) -> Array:
     """An array cut to a length of 1 along each axis on which its bits do not vary. With `periods`, its first
     axis is cut to one period."""
-    bits = values.view(f"u{values.itemsize}")
+    bits = values[(*(slice(None if stride else 1) for stride in values.strides), ...)].view(
+        f"u{values.itemsize}"
+    )
     for axis, length in enumerate(bits.shape):
         lengths = range(1, length // 2 + 1) if periods and not axis else range(1, min(2, length))
         rows = np.moveaxis(bits, axis, 0)

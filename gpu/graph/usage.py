@@ -21,10 +21,11 @@ _PRODUCTS = {"Conv", "ConvTranspose", "FusedConv", "Gemm", "MatMul"}
 
 class Usage(NamedTuple):
     """The values that are `exact`, because they are later rounded or compared, and those that anything
-    other than a convolution or a matrix product reads."""
+    other than a convolution or a matrix product reads. Of one not `read_by_value`, only the shape counts."""
 
     exact: set[str]
     read_otherwise: set[str]
+    read_by_value: set[str]
 
 
 def is_discrete(node: OnnxNode) -> bool:
@@ -32,10 +33,12 @@ def is_discrete(node: OnnxNode) -> bool:
 
 
 def find_usage(nodes: Sequence[OnnxNode], outputs: Collection[str]) -> Usage:
-    usage = Usage(set(), set(outputs))
+    usage = Usage(set(), set(outputs), set(outputs))
     for node in reversed(nodes):
         if is_discrete(node) or (node.op_type in _REPRODUCIBLE and not usage.exact.isdisjoint(node.outputs)):
             usage.exact.update(node.reads)
         if node.op_type not in _PRODUCTS:
             usage.read_otherwise.update(node.reads)
+        if node.op_type != "Shape" and (node.op_type != "Add" or node.outputs[0] in usage.read_by_value):
+            usage.read_by_value.update(node.reads)
     return usage

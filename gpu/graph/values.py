@@ -1,6 +1,7 @@
 """What an ONNX name can stand for while a graph is imported."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpu.graph.builder import DType
 from gpu.graph.tensors import Array, Dims, Tensor
@@ -20,6 +21,13 @@ class TensorSequence:
 
     items: tuple["Value", ...]
     dtype: DType | None = None
+
+
+class StackedIndices(NamedTuple):
+    """A large constant that is kept as the parts of a Concat along its last axis, each of which repeats a
+    short vector. PyTorch writes an assignment to a slice as a ScatterND at such indices."""
+
+    parts: tuple[Array, ...]
 
 
 Value = Tensor | Array | OnHost | TensorSequence

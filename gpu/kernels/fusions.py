@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpu.graph.ir import Activation, Pool, Shape, Window
+from gpu.graph.formula import Formula
+from gpu.graph.ir import Activation, Phases, Pool, Shape, Window
 from gpu.graph.tensors import Array
 from gpu.kernels.problems import ConvProblem, Fusion, Operand, nhwc
 
@@ -37,6 +38,37 @@ class Gate(Fusion):
 
     def operands(self, problem: ConvProblem) -> dict[str, Operand]:
         return {"gate": nhwc(problem.x._replace(h=1, w=1), problem.types.x)}
+
+
+@dataclass(frozen=True)
+class InputFormula(Fusion):
+    """A prologue: a formula of x and of per-channel constants, before a 1×1 convolution with no padding."""
+
+    key = "prologue"
+    formula: Formula
+
+    def serialised(self) -> object:
+        return serialised_activation(self.formula)
+
+    def operands(self, problem: ConvProblem) -> dict[str, Operand]:
+        count = self.formula.inputs - 1
+        return {"x_vectors": Operand((count, problem.x.c), "float32")} if count else {}
+
+
+@dataclass(frozen=True)
+class Interleave(Fusion):
+    """The phases of a transposed convolution, stored as the pixels of an image of this height and width."""
+
+    key = "interleave"
+    phases: Phases
+    height: int
+    width: int
+
+    def serialised(self) -> object:
+        return [*self.phases, self.height, self.width]
+
+    def output(self, y: Shape) -> Shape:
+        return Shape(y.n, y.c // (self.phases.down * self.phases.across), self.height, self.width)
 
 
 @dataclass(frozen=True)

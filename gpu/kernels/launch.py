@@ -17,6 +17,8 @@ Constant = int | bool | str | tuple[Any, ...] | None
 
 # No launch has more split-K counters than this.
 MAX_COUNTERS = 4096
+# No more steps than this run side by side.
+MAX_BRANCHES = 4
 # CUDA's limit on the second axis of a grid.
 MAX_GRID_ROWS = 65535
 

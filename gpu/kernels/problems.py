@@ -10,7 +10,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple, TypeVar
 
-from gpu.graph.ir import Activation, Conv, Indexed, Map, MatMul, Pool, Shape, Softmax, Window
+from gpu.graph.ir import Activation, Attention, Conv, Indexed, Map, MatMul, Pool, Shape, Softmax, Window
 from gpu.graph.tensors import Dims
 from gpu.kernels.precision import DTYPES, Math
 
@@ -158,7 +158,7 @@ class ConvProblem:
 
     @property
     def pitch(self) -> Pitches:
-        return self.pitches or Pitches(self.x.c, self.out_channels, self.out_channels)
+        return self.pitches or Pitches(self.x.c, self.y.c, self.y.c)
 
     @property
     def vectors(self) -> int:
@@ -166,8 +166,13 @@ class ConvProblem:
         return 0 if isinstance(self.activation, str) else self.activation.inputs - 1 - self.residual
 
     @cached_property
+    def sums(self) -> Shape:
+        """The shape of the convolution's own result, before any fusion."""
+        return self.window.output(self.x, self.out_channels)
+
+    @cached_property
     def y(self) -> Shape:
-        y = self.window.output(self.x, self.out_channels)
+        y = self.sums
         for fusion in self.fusions:
             y = fusion.output(y)
         return y
@@ -180,7 +185,7 @@ class ConvProblem:
     @property
     def operations(self) -> int:
         """The multiplications and additions that the model asks for."""
-        count = 2 * self.window.output(self.x, self.out_channels).size * self.depth
+        count = 2 * self.sums.size * self.depth
         for fusion in self.fusions:
             count = fusion.operations(self, count)
         return count
@@ -250,7 +255,7 @@ class View(NamedTuple):
 class StridedProblem:
     """An operator other than a convolution or a pool. `views` has its operands by role, the outputs last."""
 
-    op: Map | Softmax | MatMul | Indexed
+    op: Map | Softmax | MatMul | Attention | Indexed
     views: tuple[tuple[str, View], ...]
     math: Math = Math.FP32
 

@@ -8,7 +8,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from gpu.graph.ir import Activation, Window, as_formula
 from gpu.graph.tensors import Array
-from gpu.kernels.fusions import STEM_POOL, Chained, Gate, InputMean, OutputMean, PlanarInput, Shortcut, Stem
+from gpu.kernels.fusions import (
+    STEM_POOL,
+    Chained,
+    Gate,
+    InputFormula,
+    InputMean,
+    Interleave,
+    OutputMean,
+    PlanarInput,
+    Shortcut,
+    Stem,
+)
 from gpu.kernels.precision import DTYPES
 from gpu.kernels.problems import ConvProblem
 
@@ -57,6 +68,8 @@ def expected_outputs(problem: ConvProblem, operands: Mapping[str, Array]) -> dic
         x, w = x.transpose(0, 2, 3, 1), w[:, :, : stem.channels, 1:].transpose(1, 0, 3, 2)
     elif planar := problem.fusion(PlanarInput):
         x, w = x.transpose(0, 2, 3, 1), w[..., : planar.channels]
+    if prologue := problem.fusion(InputFormula):
+        x = _activate(x, prologue.formula, None, *given.get("x_vectors", ()))
     if problem.has(Gate):
         x = x * given["gate"]
     if problem.has(InputMean):
@@ -70,7 +83,10 @@ def expected_outputs(problem: ConvProblem, operands: Mapping[str, Array]) -> dic
     if shortcut := problem.fusion(Shortcut):
         window = Window(stride=(shortcut.stride,) * 2)
         y += _convolve(given["shortcut_x"], given["shortcut_w"], window) + given["shortcut_bias"]
-    y = _activate(y, problem.activation, given.get("residual"), *given.get("vectors", ()))
+    vectors = list(given.get("vectors", ()))
+    if interleave := problem.fusion(Interleave):
+        y, *vectors = (_interleaved(np.broadcast_to(each, y.shape), interleave) for each in (y, *vectors))
+    y = _activate(y, problem.activation, given.get("residual"), *vectors)
     if stem:
         y = np.max([patch for _, patch in _taps(y, STEM_POOL.window, -np.inf)], axis=0)
     if problem.has(OutputMean):
@@ -79,6 +95,12 @@ def expected_outputs(problem: ConvProblem, operands: Mapping[str, Array]) -> dic
         return {"y": y}
     sums = _convolve(y, given["chained_w"], Window()) + given["chained_bias"]
     return {"y": y, "chained_y": _activate(sums, chained.activation, None)}
+
+
+def _interleaved(y: Array, interleave: Interleave) -> Array:
+    (n, h, w, _), (down, across, top, left) = y.shape, interleave.phases
+    whole = y.reshape(n, h, w, down, across, -1).swapaxes(2, 3).reshape(n, h * down, w * across, -1)
+    return whole[:, top : top + interleave.height, left : left + interleave.width]
 
 
 def _convolve(x: Array, w: Array, window: Window) -> Array:

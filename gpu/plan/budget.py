@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from gpu.kernels.launch import MAX_COUNTERS
+from gpu.kernels.launch import MAX_BRANCHES, MAX_COUNTERS
 from gpu.plan.memory import align
 
 # The driver maps memory in pages of this size. Blocks of up to half a page share theirs.
 PAGE_BYTES = 2 << 20
-# The split-K counters, which lie before the activations.
-COUNTER_BYTES = 4 * MAX_COUNTERS
+# The split-K counters of every branch, which lie before the activations.
+COUNTER_BYTES = 4 * MAX_COUNTERS * MAX_BRANCHES
 # The driver's own share, fitted to NVML on an H100: its first blocks for code and graphs, and the steps
 # that those hold; each step beyond them; and what cuDNN adds once any step uses it.
 _FIRST_BLOCKS_BYTES = 3 << 20

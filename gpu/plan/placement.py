@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 from gpu.graph.tensors import Buffer, Tensor
+from gpu.kernels.launch import MAX_BRANCHES, MAX_COUNTERS
 from gpu.kernels.precision import DTYPES
 from gpu.kernels.problems import HostProblem
-from gpu.plan.budget import COUNTER_BYTES
+from gpu.plan.branches import StepOrder, in_sequence, order_steps
 from gpu.plan.kernel_selection.selector import Selection
 from gpu.plan.memory import ALIGNMENT_BYTES, Lifetime, align, lay_out
 from gpu.plan.program import Binding, Placement, Program, Step
@@ -19,11 +21,21 @@ _MAX_PREFETCHED_BYTES = 8 << 20
 
 
 def place_program(
-    typed: TypedGraph, selection: Selection, arenas: Sequence[WeightArena], keep_inputs: bool
+    typed: TypedGraph,
+    selection: Selection,
+    arenas: Sequence[WeightArena],
+    keep_inputs: bool,
+    max_workspace_bytes: int,
 ) -> Program:
     """Lays out the activations, and points each step at its operands."""
     graph, dtypes = typed.graph, typed.dtypes
-    lifetimes = _lifetimes(typed, selection.tasks, keep_inputs)
+    orders = order_steps(selection.tasks)
+    if _workspace_starts(selection, orders)[-1] > max_workspace_bytes:
+        orders = in_sequence(len(orders))
+    starts, lifetimes = (
+        _workspace_starts(selection, orders),
+        _lifetimes(typed, selection.tasks, orders, keep_inputs),
+    )
     offsets, activation_bytes = lay_out(lifetimes)
     stored = {key: place for arena in arenas for key, place in arena.places.items()}
 
@@ -32,15 +44,24 @@ def place_program(
         skipped = x.offset * DTYPES[dtypes[x.buffer]].itemsize
         return Placement(arena, start + skipped, nbytes - skipped)
 
-    def step(task: Task) -> Step:
+    def step(task: Task, order: StepOrder) -> Step:
         buffers = {role: stored[weight.key] for role, weight in task.weights.items()}
         buffers |= {role: place(x, buffers.get(role)) for role, x in task.tensors.items()}
         choice = selection.choices[task.problem]
         if choice.launch and choice.launch.counters:
-            buffers["arrivals"] = Placement("counters", 0, COUNTER_BYTES)
+            buffers["arrivals"] = Placement("counters", order.branch * 4 * MAX_COUNTERS, 4 * MAX_COUNTERS)
         main, ranking = task.main, selection.rankings.get(task.problem, ())
         return Step(
-            main.name, main.op_type, task.problem, choice, ranking, buffers, task.nodes, task.convolutions
+            main.name,
+            main.op_type,
+            task.problem,
+            choice,
+            ranking,
+            buffers,
+            task.nodes,
+            task.convolutions,
+            order.after,
+            starts[order.branch],
         )
 
     def placed(ports: Mapping[str, Tensor]) -> dict[str, Binding]:
@@ -49,7 +70,7 @@ def place_program(
             for name, x in ports.items()
         }
 
-    steps = _with_prefetching([step(task) for task in selection.tasks])
+    steps = _with_prefetching(list(map(step, selection.tasks, orders)))
     hosted = any(isinstance(step.problem, HostProblem) for step in steps)
     hosted |= any(x.buffer.host for x in graph.outputs.values())
     layout = tuple((offsets[buffer], life) for buffer, life in lifetimes.items())
@@ -62,6 +83,14 @@ def place_program(
         graph if hosted else None,
         graph.index_inputs,
     )
+
+
+def _workspace_starts(selection: Selection, orders: Sequence[StepOrder]) -> list[int]:
+    """Where each branch's part of the workspace starts, and where the last ends."""
+    sizes = [0] * MAX_BRANCHES
+    for task, order in zip(selection.tasks, orders, strict=True):
+        sizes[order.branch] = max(sizes[order.branch], selection.choices[task.problem].workspace_bytes)
+    return list(accumulate(map(align, sizes), initial=0))
 
 
 def _with_prefetching(steps: Sequence[Step]) -> tuple[Step, ...]:
@@ -83,7 +112,9 @@ def _with_prefetching(steps: Sequence[Step]) -> tuple[Step, ...]:
     return tuple(reversed(result))
 
 
-def _lifetimes(typed: TypedGraph, tasks: Sequence[Task], keep_inputs: bool) -> dict[Buffer, Lifetime]:
+def _lifetimes(
+    typed: TypedGraph, tasks: Sequence[Task], orders: Sequence[StepOrder], keep_inputs: bool
+) -> dict[Buffer, Lifetime]:
     graph, dtypes, end = typed.graph, typed.dtypes, len(tasks)
     first = {x.buffer: 0 for x in graph.inputs.values() if not x.buffer.host}
     last = dict(first)
@@ -91,7 +122,7 @@ def _lifetimes(typed: TypedGraph, tasks: Sequence[Task], keep_inputs: bool) -> d
         for x in task.tensors.values():
             if x.buffer.values is None:
                 first.setdefault(x.buffer, index)
-                last[x.buffer] = index
+                last[x.buffer] = max(last.get(x.buffer, 0), orders[index].overlaps_until)
     last |= {
         x.buffer: end for x in (*graph.outputs.values(), *(graph.inputs.values() if keep_inputs else ()))
     }

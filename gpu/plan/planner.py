@@ -117,7 +117,10 @@ def plan_model(
         selections.append(selector.select(options))
     arena = lay_out_constants(selections, loaded_weights) if loaded_weights else lay_out_weights(selections)
     arenas = [loaded_weights, arena] if loaded_weights else [arena]
-    programs = (place_program(*each, arenas, keep_inputs) for each in zip(graphs, selections, strict=True))
+    programs = (
+        place_program(*each, arenas, keep_inputs, target.limits.workspace_bytes)
+        for each in zip(graphs, selections, strict=True)
+    )
     return PlannedModel(request, target.limits, tuple(programs), arena)
 
 

@@ -32,7 +32,8 @@ class Placement(NamedTuple):
 class Step:
     """One kernel launch, or one piece of work for the host, named after its main node.
 
-    `nodes` are all that it computes, `convolutions` among them. A convolution has a `ranking`.
+    `nodes` are all that it computes, `convolutions` among them. A convolution has a `ranking`. It starts
+    `after` the steps at those indices, and its part of the workspace starts at `workspace_offset`.
     """
 
     name: str
@@ -43,6 +44,8 @@ class Step:
     buffers: Mapping[str, Placement]
     nodes: tuple[str, ...]
     convolutions: tuple[str, ...]
+    after: tuple[int, ...] = ()
+    workspace_offset: int = 0
 
     @property
     def is_captured(self) -> bool:
@@ -120,7 +123,7 @@ class Program:
 
     @property
     def workspace_bytes(self) -> int:
-        return max((step.choice.workspace_bytes for step in self.steps), default=0)
+        return max((step.workspace_offset + step.choice.workspace_bytes for step in self.steps), default=0)
 
 
 @dataclass(frozen=True)

@@ -116,6 +116,7 @@ def _step(step: Step) -> dict[str, Any]:
         "name": step.name,
         "op": step.op_type,
         "nodes": step.nodes,
+        "after": step.after,
         "provider": choice.provider,
         "algorithm": choice.algorithm,
         **({"reason": step.problem.reason} if isinstance(step.problem, HostProblem) else {}),

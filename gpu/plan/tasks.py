@@ -9,7 +9,7 @@ from gpu.graph import ir
 from gpu.graph.ir import Node, Shape
 from gpu.graph.tensors import MAX_ELEMENTS, VECTOR, Tensor
 from gpu.kernels import problems
-from gpu.kernels.fusions import ComputedWeights, Gate, OutputMean, Scale
+from gpu.kernels.fusions import ComputedWeights, Gate, InputFormula, Interleave, OutputMean, Scale
 from gpu.kernels.precision import DTYPES, Math
 from gpu.kernels.problems import ConvProblem, ConvTypes, Pitches, Problem, kernel_groups
 from gpu.plan.types import TypedGraph
@@ -56,6 +56,7 @@ def _task(node: Node, typed: TypedGraph, memo: dict[object, Any]) -> Task:
             ir.Map()
             | ir.Softmax()
             | ir.MatMul()
+            | ir.Attention()
             | ir.Sort()
             | ir.Scatter()
             | ir.CumSum()
@@ -91,7 +92,7 @@ def _convolution(node: Node, op: ir.Conv, typed: TypedGraph, memo: dict[object, 
     problem = ConvProblem(
         ConvTypes(math, typed.dtypes[x.buffer], math.dtype, typed.dtypes[y.buffer]),
         Shape(*x.shape),
-        k,
+        len(op.weight),
         op.window,
         residual is not None,
         op.epilogue.activation,
@@ -104,6 +105,10 @@ def _convolution(node: Node, op: ir.Conv, typed: TypedGraph, memo: dict[object, 
         scale = unfolded_scale(node.name, op, memo) if problem.types.w == "float16" else None
     fusions = {Scale(): scale is not None, Gate(): "gate" in tensors, OutputMean(): "mean_y" in tensors}
     fusions[ComputedWeights()] = op.has_computed_weight
+    if op.prologue:
+        fusions[InputFormula(op.prologue.formula)] = True
+    if op.phases:
+        fusions[Interleave(op.phases, *y.shape[2:])] = True
     if present := [fusion for fusion, is_present in fusions.items() if is_present]:
         problem = problem.fusing(*present)
     return Task(

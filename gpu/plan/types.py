@@ -32,7 +32,7 @@ def assign_types(graph: Graph, precision: Precision, layers: Mapping[str, Precis
     math = {
         node.name: _math(node, layers.get(node.name, precision), is_mobile)
         for node in graph.nodes
-        if isinstance(node.op, ir.Conv | ir.Pool | ir.MatMul)
+        if isinstance(node.op, ir.Conv | ir.Pool | ir.MatMul | ir.Attention)
     }
     required = {
         node.name: math[node.name].dtype for node in graph.nodes if isinstance(node.op, ir.Conv | ir.Pool)

@@ -68,6 +68,8 @@ def conv_weights(layer: str, conv: Conv, problem: ConvProblem, scale: Array | No
     weights["bias"] = _vector(layer, "bias", epilogue.bias, Math.FP32 if math is Math.TF32 else math)
     if epilogue.vectors:
         weights["vectors"] = _vector(layer, "vectors", np.stack(epilogue.vectors), Math.FP32)
+    if conv.prologue and conv.prologue.vectors:
+        weights["x_vectors"] = _vector(layer, "x_vectors", np.stack(conv.prologue.vectors), Math.FP32)
     return weights
 
 

@@ -18,8 +18,8 @@ _BANNED_NOTES = {
 }
 # On float32 tensors, a tensor core means TF32.
 _BANNED_IN_FP32 = {"TENSOR_CORE": "uses_tf32"} | _BANNED_NOTES
-# cuDNN compiles each engine that has SiLU, for a third of a second. Smaller layers would not repay that.
-_MIN_SILU_OPERATIONS = 20e9
+# cuDNN compiles each engine that has SiLU or LeakyReLU, for 0.35 s. Smaller layers would not repay that.
+_MIN_COMPILED_OPERATIONS = 20e9
 
 
 class CudnnProvider(Provider):
@@ -32,9 +32,11 @@ class CudnnProvider(Provider):
         return 2 if is_faster(problem) or not has_rules(problem, chip) else -1
 
     def candidates(self, problem: Problem, target: Target) -> Iterable[Candidate]:
-        if not isinstance(problem, ConvProblem) or problem.features - {Trait.PITCHED}:
+        if not isinstance(problem, ConvProblem) or problem.features - {Trait.PITCHED, Trait.FORMULA}:
             return ()
-        if problem.activation == "silu" and problem.operations < _MIN_SILU_OPERATIONS:
+        if problem.has(Trait.FORMULA) and leaky_slope(problem) is None:
+            return ()
+        if problem.activation not in ("none", "relu") and problem.operations < _MIN_COMPILED_OPERATIONS:
             return ()
         return [Candidate("cudnn", engine.algorithm) for engine in target.cudnn_engines(problem)]
 
@@ -58,6 +60,14 @@ class CudnnProvider(Provider):
         return replace(built, math=(Math.FP32 if is_exact else problem.math).value)
 
 
+def leaky_slope(problem: ConvProblem) -> float | None:
+    """The negative slope, if the activation is a LeakyReLU of the sum and any residual."""
+    steps = (("add", 0, 1), ("leaky", 3, 2)) if problem.residual else (("leaky", 0, 1),)
+    if isinstance(problem.activation, str) or problem.vectors or problem.activation.steps != steps:
+        return None
+    return problem.activation.numbers[0]
+
+
 def has_rules(problem: ConvProblem, chip: Chip) -> bool:
     """Whether the heuristic's rules were measured for such a problem: on Hopper, with tensor cores."""
     return chip.arch == 90 and problem.math is not Math.FP32
@@ -72,6 +82,9 @@ def is_faster(problem: ConvProblem) -> bool:
         return True
     work = problem.operations * (problem.math.itemsize // 2)
     if problem.window.taps > 1:
+        # Its engines for few output channels are slow if those do not fill a tile, or are a slice.
+        if problem.out_channels < 128 and problem.x.c > 64 and (problem.pitches or problem.out_channels % 64):
+            return False
         return work >= (10e9 if problem.x.c <= 64 else 1.5e9)
     return work >= 6e9 and min(problem.x.c, problem.out_channels) >= 256
 

@@ -66,4 +66,10 @@ def launch(problem: ConvProblem, tiling: DirectTiling) -> Launch:
     )
 
 
-PROVIDER = TritonConvProvider(launches, {Trait.PITCHED, Trait.FORMULA})
+def _is_bound_by_loads(problem: ConvProblem, chip: Chip) -> bool:
+    """Whether a large image has so few filters that an implicit GEMM's time goes to reading it nine times."""
+    fits_one_block = 32 < problem.x.c * problem.math.itemsize <= 128
+    return fits_one_block and problem.out_channels <= 8 and problem.x.pixels >= 1024 * chip.multiprocessors
+
+
+PROVIDER = TritonConvProvider(launches, {Trait.PITCHED, Trait.FORMULA}, _is_bound_by_loads)

@@ -101,7 +101,8 @@ def _whole(channels: int) -> int:
 
 def _is_memory_bound(problem: ConvProblem, chip: Chip) -> bool:
     """Whether the product is so shallow that the time goes to the residual and the output."""
-    return problem.x.c <= 64 and problem.y.pixels >= 128 * chip.multiprocessors
+    deepest = 128 if problem.has(Trait.FORMULA) and not problem.residual else 64
+    return problem.x.c <= deepest and problem.y.pixels >= 128 * chip.multiprocessors
 
 
 PROVIDER = TritonConvProvider(launches, {Trait.FORMULA, Shortcut, Chained}, _is_memory_bound)

@@ -6,7 +6,16 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpu.graph.tensors import VECTOR
-from gpu.kernels.fusions import ComputedWeights, Gate, InputMean, OutputCast, Scale, Shortcut
+from gpu.kernels.fusions import (
+    ComputedWeights,
+    Gate,
+    InputFormula,
+    InputMean,
+    Interleave,
+    OutputCast,
+    Scale,
+    Shortcut,
+)
 from gpu.kernels.launch import (
     MAX_COUNTERS,
     Chip,
@@ -17,6 +26,8 @@ from gpu.kernels.launch import (
     ceil_div,
     conv_launch,
     image_sizes,
+    listed,
+    numbers,
     window_constants,
 )
 from gpu.kernels.precision import Math
@@ -70,7 +81,7 @@ def launches(problem: ConvProblem, chip: Chip) -> Iterator[Launch]:
         programs, twin = _tiles(problem, tiling) * tiling.splits, tiling._replace(early=True)
         if chip.arch < 90 or programs > 3 * chip.multiprocessors:
             forms = [tiling]
-        elif programs <= chip.multiprocessors and problem.y.pixels <= 256:
+        elif programs <= chip.multiprocessors and min(problem.y.pixels, problem.sums.pixels) <= 256:
             forms = [twin, tiling]
         else:
             forms = [tiling, twin]
@@ -80,13 +91,16 @@ def launches(problem: ConvProblem, chip: Chip) -> Iterator[Launch]:
 def launch(problem: ConvProblem, tiling: GemmTiling) -> Launch:
     x, y, window, shortcut, pitch = (
         problem.x,
-        problem.y,
+        problem.y if problem.has(InputMean) else problem.sums,
         problem.window,
         problem.fusion(Shortcut),
         problem.pitch,
     )
     c, k, tiles = x.c // problem.groups, y.c // problem.groups, _tiles(problem, tiling)
-    c_unit, k_unit = math.gcd(c, shortcut.x.c if shortcut else 0, tiling.k), math.gcd(k, tiling.n)
+    c_unit, k_unit = (
+        math.gcd(c, shortcut.x.c if shortcut else 0, tiling.k),
+        math.gcd(problem.y.c // problem.groups, tiling.n),
+    )
     # Short of a whole tile, which needs no mask, a unit beyond the widest load would only be one more kernel.
     c_unit = c_unit if c_unit == tiling.k else min(c_unit, VECTOR)
     k_unit = k_unit if k_unit == tiling.n else min(k_unit, VECTOR)
@@ -120,6 +134,12 @@ def launch(problem: ConvProblem, tiling: GemmTiling) -> Launch:
     constants |= {"BLOCK_M": tiling.m, "BLOCK_N": tiling.n, "BLOCK_K": tiling.k} | arithmetic(problem.math)
     if problem.has(ComputedWeights):
         constants["COMPUTED_W"] = True
+    if prologue := problem.fusion(InputFormula):
+        sizes |= numbers("x_numbers", prologue.formula)
+        constants |= {"X_STEPS": prologue.formula.steps, "X_VECTORS": prologue.formula.inputs - 1}
+    if interleave := problem.fusion(Interleave):
+        sizes |= listed("kept", [*interleave.phases[2:], interleave.height, interleave.width])
+        constants["PHASES"] = tuple(interleave.phases[:2])
     name = f"{'implicit_gemm' if gather else 'gemm'}_{tiling.m}x{tiling.n}x{tiling.k}" + "_flat" * tiling.flat
     name += f"_w{tiling.warps}_s{tiling.stages}" + f"_split{tiling.splits}" * (tiling.splits > 1)
     function, grid = ".implicit_gemm.implicit_gemm", (tiles, tiling.splits)
@@ -133,7 +153,7 @@ def costed_tilings(problem: ConvProblem, chip: Chip) -> Iterator[tuple[float, Ge
     x, shortcut, itemsize = problem.x, problem.fusion(Shortcut), problem.math.itemsize
     c, k, pixels = x.c // problem.groups, problem.out_channels // problem.groups, x.pixels
     shortcut_c = shortcut.x.c if shortcut else 0
-    rows = x.h * x.w if problem.has(InputMean) or problem.has(Gate) else problem.y.pixels
+    rows = x.h * x.w if problem.has(InputMean) or problem.has(Gate) else problem.sums.pixels
     for tiling, steps in _fitted(problem.math, c, k, problem.window.taps, shortcut_c):
         m, n, depth, warps, stages = tiling[:5]
         shared_bytes = stages * (m + n) * depth * itemsize
@@ -164,21 +184,21 @@ def costed_tilings(problem: ConvProblem, chip: Chip) -> Iterator[tuple[float, Ge
 def _fitted(products: Math, c: int, k: int, taps: int, shortcut_c: int) -> list[tuple[GemmTiling, int]]:
     """The listed tilings, cut down to these channels, and the steps that each takes over the depth."""
     found = {}
-    for listed in _FP32_TILINGS if products is Math.FP32 else _TILINGS:
-        deepest, n = listed.k * 2 // products.itemsize, block_for(k, 16, listed.n)
-        if n < listed.n and listed.warps > 4:
+    for given in _FP32_TILINGS if products is Math.FP32 else _TILINGS:
+        deepest, n = given.k * 2 // products.itemsize, block_for(k, 16, given.n)
+        if n < given.n and given.warps > 4:
             continue
         depth = block_for(min(c, shortcut_c or c), 16, deepest)
         steps = taps * ceil_div(c, depth) + ceil_div(shortcut_c, depth)
-        found[listed._replace(n=n, k=depth)] = steps
+        found[given._replace(n=n, k=depth)] = steps
         flat_depth = block_for(taps * c, 16, deepest)
         if not shortcut_c and (flat_steps := ceil_div(taps * c, flat_depth)) < 0.8 * steps:
-            found[listed._replace(n=n, k=flat_depth, flat=True)] = flat_steps
+            found[given._replace(n=n, k=flat_depth, flat=True)] = flat_steps
     return list(found.items())
 
 
 def _tiles(problem: ConvProblem, tiling: GemmTiling) -> int:
-    x, y, groups = problem.x, problem.y, problem.groups
+    x, y, groups = problem.x, problem.sums, problem.groups
     per_image = problem.has(InputMean) or problem.has(Gate)
     down = x.n * ceil_div(x.h * x.w, tiling.m) if per_image else ceil_div(y.pixels, tiling.m)
     return down * groups * ceil_div(y.c // groups, tiling.n)
@@ -188,6 +208,6 @@ PROVIDER = TritonConvProvider(
     launches,
     {
         Trait.GROUPED, Trait.PITCHED, Trait.FORMULA, Trait.TF32X3,
-        ComputedWeights, Gate, InputMean, OutputCast, Scale, Shortcut,
+        ComputedWeights, Gate, InputFormula, InputMean, Interleave, OutputCast, Scale, Shortcut,
     },
 )  # fmt: skip

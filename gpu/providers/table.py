@@ -14,6 +14,7 @@ from gpu.providers import (
     pack,
     planar,
     pool,
+    products,
     stem,
     strided,
 )
@@ -31,6 +32,7 @@ PROVIDERS: tuple[Provider, ...] = (
     pack.PROVIDER,
     pool.PROVIDER,
     strided.PROVIDER,
+    products.PROVIDER,
     indexed.PROVIDER,
     host.PROVIDER,
 )

@@ -196,7 +196,7 @@ def load_program(
     graph = (
         PiecewiseGraph(context, program, program.graph, calls, capture, run_subgraph)
         if program.graph
-        else capture(calls)
+        else capture(calls, after=[step.after for step in program.steps])
     )
     with closing(graph):
         yield LoadedProgram(context, program, calls, graph)
@@ -213,7 +213,9 @@ def bind_step(context: ExecutionContext, step: Step, weights: int, constants: in
     }
     addresses = {role: bases[arena] + offset for role, (arena, offset, _) in step.buffers.items()}
     return context.stream.bind(
-        step.problem, step.choice, addresses | {"workspace": context.workspace_address}
+        step.problem,
+        step.choice,
+        addresses | {"workspace": context.workspace_address + step.workspace_offset},
     )
 
 

@@ -60,9 +60,8 @@ class EndToEndTuner:
         self.device.require({candidate.launch.kernel for candidate in every if candidate.launch}, silent)
         with ExitStack() as stack:
             context = stack.enter_context(open_context(self.device))
-            workspace_bytes = max(candidate.workspace_bytes for candidate in every)
             context = stack.enter_context(
-                context.reserve(MemoryRequirement(0, program.activation_bytes, workspace_bytes))
+                context.reserve(MemoryRequirement(0, program.activation_bytes, program.workspace_bytes))
             )
             with load_program(context, program, self.weights) as first:
                 first.write_random_inputs()
@@ -93,9 +92,15 @@ class EndToEndTuner:
         clock: Callable[[LoadedProgram], float],
     ) -> bool:
         """Whether a variant beats the best so far in each of two alternating timings."""
+        required = MemoryRequirement(
+            0,
+            max(best.activation_bytes, variant.activation_bytes),
+            max(best.workspace_bytes, variant.workspace_bytes),
+        )
         with (
-            load_program(context, best, self.weights) as old,
-            load_program(context, variant, self.weights) as new,
+            context.reserve(required) as bound,
+            load_program(bound, best, self.weights) as old,
+            load_program(bound, variant, self.weights) as new,
         ):
             timings = ((clock(old), clock(new)) for _ in range(2))
             return all(new_us < (1 - _MIN_GAIN) * old_us for old_us, new_us in timings)

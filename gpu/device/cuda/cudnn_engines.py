@@ -15,6 +15,7 @@ from gpu.device.streams import Call
 from gpu.errors import DeviceError
 from gpu.kernels.precision import DTYPES
 from gpu.kernels.problems import ConvProblem, Operand
+from gpu.providers.cudnn import leaky_slope
 from gpu.providers.interface import Candidate
 
 _UIDS = {"x": 1, "w": 2, "bias": 3, "residual": 4, "y": 5}
@@ -190,6 +191,8 @@ def _operation_graph(problem: ConvProblem, handle: Any) -> Any:
         y = graph.relu(input=y)
     elif problem.activation == "silu":
         y = graph.swish(input=y)
+    elif (slope := leaky_slope(problem)) is not None:
+        y = graph.leaky_relu(input=y, negative_slope=slope)
     dims, strides = _dims_and_strides(operands["y"])
     y.set_output(True).set_uid(_UIDS["y"]).set_dim(dims).set_stride(strides)
     graph.validate()

@@ -13,13 +13,12 @@ _WINDOW = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW
 class CudaGraph(CapturedGraph):
     """Calls captured from the stream that they were bound to."""
 
-    def __init__(self, stream: Any, calls: Sequence[Call]) -> None:
+    def __init__(self, stream: Any, calls: Sequence[Call], after: Sequence[Sequence[int]]) -> None:
         self._stream = stream
         self._calls = calls  # they own the library plans that the graph's nodes point into
         check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
         try:
-            for call in calls:
-                call()
+            _queue(stream, calls, after)
         finally:
             captured = cu.cuStreamEndCapture(stream)
         self._plain = self._replayed = _Executable(check(captured), stream)
@@ -69,6 +68,22 @@ class _Executable:
     def close(self) -> None:
         release(cu.cuGraphExecDestroy(self.executable))
         release(cu.cuGraphDestroy(self.graph))
+
+
+def _queue(stream: Any, calls: Sequence[Call], after: Sequence[Sequence[int]]) -> None:
+    """Makes the calls under capture, each with its own dependencies in place of the stream's order."""
+    is_sequence = all(index - 1 in own for index, own in enumerate(after) if index)
+    last_nodes: list[list[Any]] = []
+    for index, call in enumerate(calls):
+        if not is_sequence:
+            nodes = [node for earlier in after[index] for node in last_nodes[earlier]]
+            replacing = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+            check(cu.cuStreamUpdateCaptureDependencies(stream, nodes, None, len(nodes), replacing))
+        call()
+        if not is_sequence:
+            last_nodes.append(
+                [cu.CUgraphNode(int(node)) for node in check(cu.cuStreamGetCaptureInfo(stream))[3]]
+            )
 
 
 def _kernel_nodes(graph: Any) -> list[Any]:

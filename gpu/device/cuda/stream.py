@@ -84,12 +84,14 @@ class CudaStream(Stream):
     def _bind_cudnn(self, problem: ConvProblem, algorithm: str, addresses: Mapping[str, int]) -> Call:
         return self._cudnn.build(problem, algorithm).bind(addresses, int(self.handle))
 
-    def capture(self, calls: Sequence[Call], warm_up: bool = True) -> CapturedGraph:
+    def capture(
+        self, calls: Sequence[Call], warm_up: bool = True, after: Sequence[Sequence[int]] = ()
+    ) -> CapturedGraph:
         with self._lock:
             # Libraries load their modules at the first launch, which must not happen under capture.
             for call in calls if warm_up else ():
                 call()
-            return CudaGraph(self.handle, calls)
+            return CudaGraph(self.handle, calls, after)
 
     def time(self, call: Call, repeats: int, before: Call | None = None, warm_ups: int = 3) -> list[float]:
         with self._lock:

@@ -34,7 +34,9 @@ def conv(
             axis._replace(before=axis.before + added[i], after=axis.after + added[x.ndim + i])
             for i, axis in enumerate(axes, 2)
         ]
-    return with_computed_bias(g, _conv(g, source, w, axes, constant_bias(b, w.shape[0]), group), b)
+    bias = constant_bias(b, w.shape[0])
+    y = _conv_of_doubled(g, source, w, axes, bias) if source in g.doubled and group == 1 else None
+    return with_computed_bias(g, y or _conv(g, source, w, axes, bias, group), b)
 
 
 def conv_transpose(
@@ -56,18 +58,31 @@ def conv_transpose(
     return with_computed_bias(g, _conv_transpose(g, g.floats(x), w, axes, sizes, bias, group), b)
 
 
-def convolve(g: Builder, x: Tensor, w: Argument, window: Window, bias: Array, groups: int) -> Tensor:
-    """Emits the convolution of an image."""
+def convolve(
+    g: Builder,
+    x: Tensor,
+    w: Argument,
+    window: Window,
+    bias: Array,
+    groups: int,
+    phases: ir.Phases | None = None,
+    size: Ints = (),
+) -> Tensor:
+    """Emits the convolution of an image. With `phases`, the result is an interleaved one of that `size`."""
     shape = window.output(Shape(*x.shape), w.shape[0])
     fits(min(shape) > 0, "its window is larger than its input")
     require(groups == 1 or x.shape[0] < 1 << 16, "it has too many images for one launch")
     weight = np.broadcast_to(np.float32(0), w.shape) if isinstance(w, Tensor) else w
-    op = ir.Conv(weight, window, ir.Epilogue(np.ones(len(weight)), bias), groups, isinstance(w, Tensor))
+    op = ir.Conv(
+        weight, window, ir.Epilogue(np.ones(len(weight)), bias), groups, isinstance(w, Tensor), phases=phases
+    )
     few_channels = x.shape[1] < 4 and groups == 1 and window.taps > 1 and not op.has_computed_weight
     reads = {"x": g.four_channels(x) if few_channels else g.channels_last(x)}
     if isinstance(w, Tensor):
         filters = w.transposed((1, 0, 2, 3)) if op.is_depthwise else w
         reads["w"] = g.copy(filters, g.new(filters.shape, w.dtype, CHANNELS_LAST), "pack_weights")
+    if phases:
+        shape = Shape(shape.n, shape.c // (phases.down * phases.across), *size)
     y = g.new(tuple(shape), x.dtype, CHANNELS_LAST)
     g.emit(op, reads, {"y": y})
     return y
@@ -99,6 +114,25 @@ def _conv(g: Builder, x: Tensor, w: Argument, axes: Sequence[WindowAxis], bias: 
     return batch_as_slices(g, _conv(g, slices, flat, axes[1:], bias, groups), x.shape[0])
 
 
+def _conv_of_doubled(
+    g: Builder, x: Tensor, w: Argument, axes: Sequence[WindowAxis], bias: Array
+) -> Tensor | None:
+    """The convolution of a nearest ×2 Resize, as a transposed one of its source. For a 3×3 filter that takes
+    4 products in place of 9, since taps that meet the same source pixel are added beforehand."""
+    if isinstance(w, Tensor) or any(a.reach != a.size or a.stride > 1 or a.before >= a.size for a in axes):
+        return None
+
+    def spread() -> Array:
+        flipped = np.pad(w[:, :, ::-1, ::-1].astype(np.float64), [(0, 0), (0, 0), (1, 1), (1, 1)])
+        rows = flipped[:, :, 1:] + flipped[:, :, :-1]
+        return np.asarray(rows[..., 1:] + rows[..., :-1], np.float32).swapaxes(0, 1)
+
+    sizes = [length + a.before + a.after - a.size + 1 for a, length in zip(axes, x.shape[2:], strict=True)]
+    fits(min(sizes) > 0, "its window is larger than its input")
+    transposed = [WindowAxis(a.size + 1, 2, a.size - 1 - a.before) for a in axes]
+    return _conv_transpose(g, g.doubled[x], g.derived(w, "spread", spread), transposed, sizes, bias, 1)
+
+
 def _conv_transpose(
     g: Builder, x: Tensor, w: Argument, axes: Sequence[WindowAxis], sizes: Ints, bias: Array, groups: int
 ) -> Tensor:
@@ -121,6 +155,9 @@ def _conv_transpose(
         kept.append(range(first := axis.before - skipped * axis.stride, first + size))
     down, across = (axis.stride for axis in axes)
     repeated = np.repeat(bias.reshape(groups, 1, -1), down * across, 1).ravel()
+    if groups == 1 and down * across > 1:
+        order = ir.Phases(down, across, kept[0].start, kept[1].start)
+        return with_rank_of(x, convolve(g, image, filters, as_window(plain), repeated, 1, order, sizes))
     phases = convolve(g, image, filters, as_window(plain), repeated, groups)
     n, _, high, wide = phases.shape
     parts = g.reshape(phases, (n, groups, down, across, w.shape[1], high, wide))

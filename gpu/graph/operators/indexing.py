@@ -23,6 +23,7 @@ from gpu.graph.builder import (
 )
 from gpu.graph.operators.selection import sort
 from gpu.graph.tensors import Array, Dims, Tensor, without_repeats
+from gpu.graph.values import StackedIndices
 
 
 def gather(g: Builder, x: Argument, indices: Argument, *, axis: int = 0) -> Tensor:
@@ -66,8 +67,14 @@ def scatter_elements(
 
 
 def scatter_nd(
-    g: Builder, x: Argument, indices: Argument, updates: Argument, *, reduction: str = "none"
+    g: Builder, x: Argument, indices: Argument | StackedIndices, updates: Argument, *, reduction: str = "none"
 ) -> Tensor:
+    if isinstance(indices, StackedIndices):
+        fits(len(indices.parts) <= x.ndim, "it has more indices than axes")
+        parts = [
+            _checked(g, part[..., 0], length) for part, length in zip(indices.parts, x.shape, strict=False)
+        ]
+        return _scatter(g, g.tensor(x), parts, updates, reduction)
     return _scatter(g, g.tensor(x), _components(g, indices, x.shape), updates, reduction)
 
 
@@ -88,8 +95,9 @@ def _checked(g: Builder, indices: Argument, length: int) -> Argument:
         g.check_indices(indices, length)
         return indices
     require(indices.size, "its indices are empty")
-    fits(-length <= indices.min() and indices.max() < length, f"an index is outside a length of {length}")
-    return np.asarray(indices % length, np.int32)
+    short = without_repeats(indices, periods=False)
+    fits(-length <= short.min() and short.max() < length, f"an index is outside a length of {length}")
+    return np.broadcast_to(np.asarray(short % length, np.int32), indices.shape)
 
 
 def _components(g: Builder, indices: Argument, lengths: Dims) -> list[Argument]:

@@ -96,13 +96,17 @@ def split(
 def concat(g: Builder, *operands: Argument, axis: int) -> Tensor:
     """Concat. Each part is a copy, which a pass removes where the part's producer can write in place."""
     given = [g.tensor(operand) for operand in operands if operand.size]
-    axis, parts = axis_of(given[0], axis), given[:1]
+    axis = axis_of(given[0], axis)
+    if len(given) == 1:
+        return given[0]
     rest = {(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in given}
     fits(
         len(rest) == 1,
         f"{' and '.join(str(list(x.shape)) for x in given)} cannot be joined along axis {axis}",
     )
-    for x in given[1:]:
+    first, *others = _with_earlier_joins(g, given, axis)
+    parts = [first]
+    for x in others:
         joined = _rejoined(parts[-1], x, axis)
         parts[-1:] = [joined] if joined else [parts[-1], x]
     lead = max(parts, key=lambda x: (x.buffer.values is None, x.size))
@@ -110,7 +114,21 @@ def concat(g: Builder, *operands: Argument, axis: int) -> Tensor:
     y, start = g.new(shape, lead.dtype, lead.order), 0
     for x in parts:
         g.copy(x, y.sliced(axis, range(start, start := start + x.shape[axis])))
+    g.joined[axis, given[0]] = given, y
     return y
+
+
+def _with_earlier_joins(g: Builder, parts: list[Tensor], axis: int) -> list[Tensor]:
+    """The parts, with an earlier Concat's result in place of its own. A dense block's Concats then nest, and
+    can all be slices of the last."""
+    found, start = [], 0
+    while start < len(parts):
+        own, y = g.joined.get((axis, parts[start]), ([], None))
+        if not y or parts[start : start + len(own)] != own:
+            own, y = [parts[start]], parts[start]
+        found.append(y)
+        start += len(own)
+    return found
 
 
 def pad(

@@ -123,7 +123,7 @@ def _resample(
     ]
     taps = max(len(index) for _, index, _ in tables)
     require(taps <= _MAX_TAPS, f"each output has over {_MAX_TAPS} sources along an axis")
-    together = 2 if taps <= 2 else 1
+    source, together = x, 2 if taps <= 2 else 1
     for first in range(0, len(tables), together):
         part, named, terms = tables[first : first + together], {}, []
         for chosen in itertools.product(*(range(len(index)) for _, index, _ in part)):
@@ -134,4 +134,7 @@ def _resample(
             factors = "".join(f" * w{tag}" for tag in tags if taps > 1)
             terms.append(f"fetch(x, {', '.join(f'i{tag}' for tag in tags)}){factors}")
         x = g.fetch(x, [axis for axis, _, _ in part], " + ".join(terms), **named)
+    doubled = [a for a, index, _ in tables if np.array_equal(index, [np.arange(2 * source.shape[a]) // 2])]
+    if x.ndim == 4 and len(tables) == 2 and sorted(doubled) == [2, 3]:
+        g.doubled[x] = source
     return x

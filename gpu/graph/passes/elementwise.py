@@ -1,7 +1,9 @@
 """The passes that join chains of elementwise nodes into one formula."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
+from gpu.graph.builder import FLOATS
 from gpu.graph.formula import Composer, Formula, Instruction
 from gpu.graph.ir import Graph, Map, Node, numbered
 from gpu.graph.tensors import Buffer, Tensor
@@ -9,6 +11,10 @@ from gpu.graph.tensors import Buffer, Tensor
 # Bounds on a kernel's parameters, and on the time to compile it.
 _MAX_INPUTS = 16
 _MAX_NODES = 48
+# A block keeps whole rows in its registers.
+_MAX_ROW_LENGTH = 4096
+# Up to this many elements, fewer launches count for more than coalesced loads.
+_MAX_STRIDED_SIZE = 1 << 18
 
 
 def fuse_formulas(graph: Graph) -> Graph:
@@ -16,12 +22,17 @@ def fuse_formulas(graph: Graph) -> Graph:
     return _fuse(graph, moving=False)
 
 
+def fuse_row_reductions(graph: Graph) -> Graph:
+    """Joins reductions along one axis with the formulas around them, as in a layer norm."""
+    return _fuse(graph, moving=False, rows=True)
+
+
 def fuse_into_movement(graph: Graph) -> Graph:
     """Joins the remaining formulas through views, and into the copies and reductions that read them."""
     return _fuse(graph, moving=True)
 
 
-def _fuse(graph: Graph, moving: bool) -> Graph:
+def _fuse(graph: Graph, moving: bool, rows: bool = False) -> Graph:
     """Walks back from the last node, adding each to the chain that all its readers belong to."""
     readers, writers = graph.readers(), graph.writers()
     chains: dict[str, _Chain] = {}
@@ -31,7 +42,11 @@ def _fuse(graph: Graph, moving: bool) -> Graph:
             buffer = node.writes["y"].buffer
             reading = {chains.get(reader.name) for reader in readers[buffer]}
             chain = reading.pop() if len(reading) == 1 and len(writers[buffer]) == 1 else None
-            if chain and not node.op.reduction and chain.take(node, node.op.formula, moving):
+            is_plain = not (node.op.reduction or node.op.axes)
+            if chain and (
+                (is_plain and chain.take(node, node.op.formula, moving))
+                or (rows and chain.take_column(node, node.op))
+            ):
                 chains[node.name] = chain
                 continue
             if moving or not (node.op.reduction or node.is_copy):
@@ -53,9 +68,7 @@ class _Chain:
     def take(self, node: Node, formula: Formula, moving: bool) -> bool:
         y, reads = node.writes["y"], list(node.reads.values())
         views = self._inputs[y.buffer]
-        if y.buffer in self._fetched or len(self._computed) >= _MAX_NODES:
-            return False
-        if len(self._inputs) + len(views) * len(reads) > _MAX_INPUTS:
+        if not self._has_room(node):
             return False
         if y in views and len(views) == 1:
             found = {y: reads}
@@ -65,13 +78,45 @@ class _Chain:
             found = {view: [x for read in reads if (x := _seen_as(view, y, read))] for view in views}
         if any(len(inputs) < len(reads) for inputs in found.values()):
             return False
-        del self._inputs[y.buffer]
+        self._add(node, formula, found)
+        return True
+
+    def take_column(self, node: Node, op: Map) -> bool:
+        """Takes a node that gives one value for each row: a reduction, or a formula of such values."""
+        y, shape, reads = node.writes["y"], self._last.writes["y"].shape, list(node.reads.values())
+        axes = tuple(
+            axis for axis, pair in enumerate(zip(y.shape, shape, strict=False)) if pair[0] != pair[1]
+        )
+        if y.ndim != len(shape) or len(axes) != 1 or self._op.axes not in ((), axes) or op.formula.fetched:
+            return False
+        view, is_short = y.expanded(shape), y.shape[axes[0]] == 1 and shape[axes[0]] <= _MAX_ROW_LENGTH
+        is_cheap = self._last.writes["y"].strides[axes[0]] == 1 or view.size <= _MAX_STRIDED_SIZE
+        if not (is_short and is_cheap and self._has_room(node)) or list(self._inputs[y.buffer]) != [view]:
+            return False
+        if not op.reduction:
+            self._add(node, op.formula, {view: [x.expanded(shape) for x in reads]})
+        elif op.reduction in ("sum", "mean", "max") and y.dtype in FLOATS and reads[0].shape == shape:
+            last = op.formula.inputs + len(op.formula.numbers) + len(op.formula.steps) - 1
+            steps = (*op.formula.steps, (f"row_{op.reduction}", last))
+            self._add(node, op.formula._replace(steps=steps), {view: reads})
+            self._op = replace(self._op, axes=axes)
+        else:
+            return False
+        return True
+
+    def _has_room(self, node: Node) -> bool:
+        buffer = node.writes["y"].buffer
+        if buffer in self._fetched or len(self._computed) >= _MAX_NODES:
+            return False
+        return len(self._inputs) + len(self._inputs[buffer]) * len(node.reads) <= _MAX_INPUTS
+
+    def _add(self, node: Node, formula: Formula, found: Mapping[Tensor, list[Tensor]]) -> None:
+        del self._inputs[node.writes["y"].buffer]
         for view, inputs in found.items():
             self._computed[view] = formula, inputs
             self._read(formula, inputs)
         if self._named_after.is_copy:
             self._named_after = node
-        return True
 
     def fused(self) -> Node:
         if not self._computed:

@@ -18,7 +18,7 @@ _SMOOTH = {
     "tanh", "erf", "softplus",
 }  # fmt: skip
 _LARGEST_NUMBER = 256
-_MAX_VECTORS = 4
+MAX_VECTORS = 4
 
 # Takes a convolution, the elementwise node that alone reads it, and that node's formula, inputs and output
 # as the convolution sees them. Gives the two as one node, if it can.
@@ -80,8 +80,8 @@ def _fold(conv: Node, op: Conv, formula: Formula, inputs: list[Tensor], y: Tenso
     for x in inputs:
         if x.buffer is conv.writes["y"].buffer:
             values.append((op.epilogue.scale, op.epilogue.bias))
-        elif (vector := _per_channel(x)) is not None:
-            values.append((None, vector))
+        elif (vector := per_channel(x)) is not None:
+            values.append((None, np.resize(vector, len(op.weight))))
         else:
             return None
     values += [(None, number) for number in formula.numbers]
@@ -103,14 +103,12 @@ def _fold(conv: Node, op: Conv, formula: Formula, inputs: list[Tensor], y: Tenso
 
 
 def _fuse(conv: Node, op: Conv, formula: Formula, inputs: list[Tensor], y: Tensor) -> Node | None:
-    if any(step[0] not in _SMOOTH for step in formula.steps):
-        return None
-    if not all(abs(number) <= _LARGEST_NUMBER for number in formula.numbers):
+    if not is_smooth(formula):
         return None
     sums = [x for x in inputs if x.buffer is conv.writes["y"].buffer]
-    vectors = {x: vector for x in inputs if (vector := _per_channel(x)) is not None}
+    vectors = {x: np.resize(vector, len(op.weight)) for x in inputs if (vector := per_channel(x)) is not None}
     others = [x for x in inputs if x not in sums and x not in vectors]
-    if len(others) > 1 or len(vectors) > _MAX_VECTORS or not all(x.pitch for x in others):
+    if len(others) > 1 or len(vectors) > MAX_VECTORS or not all(x.pitch for x in others):
         return None
     composer = Composer([*sums, *others, *vectors])
     formula, _ = composer.finish(composer.apply(formula, [composer.input(x) for x in inputs]))
@@ -120,7 +118,12 @@ def _fuse(conv: Node, op: Conv, formula: Formula, inputs: list[Tensor], y: Tenso
     return conv._replace(op=replace(op, epilogue=epilogue), reads=reads, writes={"y": y})
 
 
-def _per_channel(x: Tensor) -> Array | None:
+def is_smooth(formula: Formula) -> bool:
+    is_bounded = all(abs(number) <= _LARGEST_NUMBER for number in formula.numbers)
+    return is_bounded and all(step[0] in _SMOOTH for step in formula.steps)
+
+
+def per_channel(x: Tensor) -> Array | None:
     """The values of a constant that varies along the channels alone."""
     image, channel, row, column = x.strides
     if x.buffer.values is None or image or row or column or x.dtype.kind != "f":

@@ -1,6 +1,6 @@
 """The pass that removes a copy by making its producer write where the copy would have."""
 
-from gpu.graph.ir import Conv, Graph, Map, MatMul, Node, Pool, Softmax
+from gpu.graph.ir import Attention, Conv, Graph, Map, MatMul, Node, Pool, Softmax
 from gpu.graph.tensors import Buffer, Tensor
 
 
@@ -40,4 +40,4 @@ def _moved(node: Node, old: Tensor, new: Tensor) -> Node | None:
 def _can_use(node: Node, role: str, tensor: Tensor) -> bool:
     if isinstance(node.op, Conv | Pool):
         return tensor.pitch == tensor.shape[1] if role in ("gate", "mean_y", "w") else bool(tensor.pitch)
-    return isinstance(node.op, Map | Softmax | MatMul)
+    return isinstance(node.op, Map | Softmax | MatMul | Attention)

@@ -10,12 +10,18 @@ from gpu.kernels.jit.common import COMPILED, jit, maximum
 def evaluate(values: tl.tensor, numbers: tl.tensor, STEPS: tl.constexpr, NARROW: tl.constexpr) -> tl.tensor:
     """A formula's result, from its inputs `values` and the bits of its `numbers`. A NARROW result is about
     to be rounded to 16 bits."""
+    values = with_numbers(values, numbers)
+    for i in tl.static_range(len(STEPS)):
+        values += (apply_step(values, STEPS[i], NARROW),)
+    return values[len(values) - 1]
+
+
+@jit
+def with_numbers(values: tl.tensor, numbers: tl.tensor) -> tl.tensor:
     if numbers is not None:
         for i in tl.static_range(len(numbers)):
             values += (tl.cast(numbers[i], tl.int32).to(tl.float32, bitcast=True),)
-    for i in tl.static_range(len(STEPS)):
-        values += (_step(values, STEPS[i], NARROW),)
-    return values[len(values) - 1]
+    return values
 
 
 @jit
@@ -34,7 +40,7 @@ def epilogue(
 
 
 @jit
-def _step(values: tl.tensor, STEP: tl.constexpr, NARROW: tl.constexpr) -> tl.tensor:
+def apply_step(values: tl.tensor, STEP: tl.constexpr, NARROW: tl.constexpr) -> tl.tensor:
     NAME: tl.constexpr = STEP[0]
     a = values[STEP[1]]
     if NAME == "fetch" or NAME == "take":

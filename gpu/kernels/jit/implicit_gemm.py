@@ -28,7 +28,8 @@ def implicit_gemm(
     stride_h: tl.tensor, stride_w: tl.tensor, pad_h: tl.tensor, pad_w: tl.tensor,
     dilation_h: tl.tensor, dilation_w: tl.tensor,
     shortcut_units: tl.tensor, shortcut_height: tl.tensor, shortcut_width: tl.tensor,
-    shortcut_stride: tl.tensor, early: tl.tensor,
+    shortcut_stride: tl.tensor, early: tl.tensor, x_vectors: tl.tensor, x_numbers: tl.tensor,
+    kept: tl.tensor, X_STEPS: tl.constexpr, X_VECTORS: tl.constexpr, PHASES: tl.constexpr,
     C_UNIT: tl.constexpr, K_UNIT: tl.constexpr, GATHER: tl.constexpr, FLAT: tl.constexpr, MEAN: tl.constexpr,
     STEPS: tl.constexpr, VECTORS: tl.constexpr, MATH: tl.constexpr, MAX_SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, COMPUTED_W: tl.constexpr,
@@ -41,6 +42,8 @@ def implicit_gemm(
     FLAT is C and the filter's width, where a step runs on from one tap's channels into the next tap's.
     A shortcut is a 1×1 convolution of a second tensor, and simply makes the product deeper.
     With MEAN or a gate, a tile's rows are of one image. With MEAN they are all of it, and y has their mean.
+    X_STEPS is a prologue. With PHASES, y is the interleaved image, of which `kept` is the top, the left, the
+    height and the width.
     The grid's second axis splits the depth; see `_sum_splits`.
     If `early`, the next kernel may start before this one's product instead of after it.
     """
@@ -68,7 +71,7 @@ def implicit_gemm(
     if groups is not None:
         x, channel, K = x + tile_n // tiles_n * C, tile_n // tiles_n * K + channel, groups * K
 
-    if GATHER or shortcut_x is not None:
+    if GATHER or shortcut_x is not None or PHASES is not None:
         image, out_row, out_column = locate(pixel, out_height, out_width)
     if GATHER:
         top, left = out_row * stride_h - pad_h, out_column * stride_w - pad_w
@@ -94,7 +97,7 @@ def implicit_gemm(
     if early:
         start_next(DEPENDENT)
     # A small tile has the registers to hold its residual while the product runs.
-    EARLY_RESIDUAL: tl.constexpr = residual is not None and BLOCK_M * BLOCK_N <= 8192
+    EARLY_RESIDUAL: tl.constexpr = residual is not None and BLOCK_M * BLOCK_N <= 8192 and PHASES is None
     early_added = None
     if EARLY_RESIDUAL:
         early_added = tl.load(residual + pixel * (residual_units * OUT_UNIT) + channel, real & wanted)
@@ -129,6 +132,10 @@ def implicit_gemm(
             deep = (start + along < channels) | (C_UNIT == BLOCK_K)
         a = tl.load(source + at, inside & deep[None, :], 0.0)
         b = tl.load(filters + start + (filter_at + along[:, None]), wanted & deep[:, None], 0.0)
+        if X_STEPS is not None:
+            a = epilogue(
+                a.to(tl.float32), None, x_vectors, x_numbers, x, start + along[None, :], C, X_STEPS, X_VECTORS
+            ).to(a.dtype)
         if gate is not None:
             a *= tl.load(gate + own_image * C + start + along[None, :], deep[None, :], 0.0)
         if COMPUTED_W:  # constant weights were rounded when they were packed
@@ -147,10 +154,18 @@ def implicit_gemm(
         if scale is not None:
             total *= tl.load(scale + channel, wanted)
         added = early_added
+        target, own_channel, stored = pixel, channel, real & wanted
+        if PHASES is not None:
+            each = k_units // (PHASES[0] * PHASES[1]) * K_UNIT
+            phase, own_channel = channel // each, channel % each
+            row = out_row * PHASES[0] + (phase // PHASES[1] - kept[0])
+            column = out_column * PHASES[1] + (phase % PHASES[1] - kept[1])
+            target = (image * kept[2] + row) * kept[3] + column
+            stored &= within(row, kept[2]) & within(column, kept[3])
         if residual is not None and not EARLY_RESIDUAL:
-            added = tl.load(residual + pixel * (residual_units * OUT_UNIT) + channel, real & wanted)
+            added = tl.load(residual + target * (residual_units * OUT_UNIT) + own_channel, stored)
         result = epilogue(total + shift, added, vectors, numbers, y, channel, K, STEPS, VECTORS)
-        tl.store(y + pixel * (y_units * OUT_UNIT) + channel, result, real & wanted)
+        tl.store(y + target * (y_units * OUT_UNIT) + own_channel, result, stored)
 
 
 @jit

@@ -65,9 +65,10 @@ def _load(
     if LAYOUT[3]:
         inside = (row < rows) & (column < columns)
         steps, lengths = (), ()
-        for i in tl.static_range(LAYOUT[3]):
+        INDICES: tl.constexpr = LAYOUT[3]
+        for i in tl.static_range(INDICES):
             steps += (strides[len(outer) + 2 + i] * LAYOUT[2],)
-            lengths += (strides[len(outer) + 2 + LAYOUT[3] + i],)
+            lengths += (strides[len(outer) + 2 + INDICES + i],)
         value = (pointers + tl.zeros(inside.shape, tl.int32), inside, steps, lengths)
     else:
         value = widen(tl.load(pointers, mask, 0))

@@ -65,8 +65,9 @@ def _is_worth_fusing(problem: ConvProblem, chip: Chip) -> bool:
         return False
     if problem.has(InputMean) and problem.x.n > 4:
         return False
-    # A deep 3×3 is faster in cuDNN even with its shortcut as a step of its own.
-    return not (problem.has(Shortcut) and problem.window.taps > 1 and cudnn.is_faster(problem))
+    # A deep 3×3, or a very large 1×1, is faster in cuDNN even with its shortcut as a step of its own.
+    is_deep = problem.window.taps > 1 or problem.operations >= 150e9
+    return not (problem.has(Shortcut) and is_deep and cudnn.is_faster(problem))
 
 
 def _chain_pays(problem: ConvProblem, chip: Chip) -> bool:

@@ -1,5 +1,7 @@
 """Small graphs of kinds that exporters and optimisers really write. Each runs whole on the device."""
 
+import tracemalloc
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -170,3 +172,30 @@ def test_a_files_precision_is_that_of_most_of_its_weights():
     b.dtype = np.dtype("float32")
     x = b.Reshape(b.Cast(x, to=onnx.TensorProto.FLOAT), np.array([-1, 4, 4, 4]))
     assert file_precision(b.model(b.conv(x, 4, 4, 1))) == "fp16"
+
+
+def test_an_assignment_to_a_slice_never_builds_its_grid_of_indices(device):
+    """As PyTorch exports x[:, 1:] = -x[:, 1:]."""
+    b = Builder()
+    x = b.input("N", 40000)
+    rows = b.Range(np.array(0), b.Gather(b.Shape(x), np.array(0)), np.array(1))
+    axes = [b.Unsqueeze(rows, np.array([1])), b.weight(np.arange(1, 40000))]
+    shape = b.Shape(b.Add(*axes))
+    indices = b.Concat(*(b.Unsqueeze(b.Expand(each, shape), np.array([-1])) for each in axes), axis=-1)
+    model = b.model(
+        b.ScatterND(x, indices, b.Neg(b.Slice(x, np.array([1]), np.array([40000]), np.array([1]))))
+    )
+    whole(device, model)
+    network = network_of(model)
+    tracemalloc.start()
+    network.graph(((1000, 40000),))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10 << 20
+
+
+def test_a_constant_is_resized_to_the_inputs_shape(device):
+    b = Builder()
+    x = b.input("N", 2, 5, 6)
+    sizes = b.Concat(np.array([1, 2]), b.Shape(x, start=2), axis=0)
+    whole(device, b.model(b.Add(x, b.Resize(b.normal(1, 2, 3, 3), "", "", sizes, mode="cubic"))))

@@ -17,7 +17,7 @@ from gpu.load import loader, options
 from gpu.plan.diff import changes
 from gpu.plan.report import plan_document
 from gpu.providers import implicit_gemm, table
-from gpu.providers.interface import SingleKernelProvider, TritonConvProvider
+from gpu.providers.interface import TritonConvProvider
 from gpu.tuning import tuner
 from tests.devices import loaded
 from tests.onnx_models import Builder, random_inputs, reference, relative_error
@@ -27,7 +27,7 @@ MODEL = _builder.model(
     _builder.Relu(_builder.conv(_builder.input("N", 16, 3, 5), 16, 16, 1, name="conv"), name="y")
 )
 INPUTS = random_inputs(MODEL)
-OTHERS = [each for each in table.PROVIDERS if isinstance(each, SingleKernelProvider)]
+OTHERS = [each for each in table.PROVIDERS if not (isinstance(each, TritonConvProvider) or each.is_costly)]
 QUICK = {"planner": "tuned", "replays": 3}
 
 
