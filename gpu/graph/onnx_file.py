@@ -23,6 +23,10 @@ _PRECISIONS: dict[int, str] = {
     onnx.TensorProto.FLOAT: "fp32", onnx.TensorProto.FLOAT16: "fp16", onnx.TensorProto.BFLOAT16: "bf16",
     onnx.TensorProto.DOUBLE: "fp64", onnx.TensorProto.INT8: "int8",
 }  # fmt: skip
+_KEEP_VALUES = {
+    "Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Dropout",
+    "QuantizeLinear", "DequantizeLinear",
+}  # fmt: skip
 _SERVED_TYPES = {
     "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64",
     "float16", "float32", "float64", "object",
@@ -168,8 +172,8 @@ def ends_in_probabilities(model: onnx.ModelProto) -> bool:
     name = model.graph.output[0].name
     for node in reversed(model.graph.node):
         if name in node.output:
-            if node.op_type not in ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Dropout"):
-                return node.op_type in ("Softmax", "Sigmoid")
+            if node.op_type not in _KEEP_VALUES:
+                return node.op_type.removeprefix("QLinear") in ("Softmax", "Sigmoid")
             name = node.input[0]
     return False
 
