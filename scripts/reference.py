@@ -28,6 +28,7 @@ _EXPLAINED = {
     "l2.md": ["l2_pinning", "l2_budget"],
     "memory.md#the-limit": ["memory_limit"],
     "api.md#images": ["jpeg_decoder"],
+    "predict.md#tasks": ["task"],
     "triton.md#grpc": ["grpc_port"],
     "triton.md#shared-memory": ["client_shared_memory"],
     "metrics.md#tritons-names": ["triton_metrics"],
@@ -38,7 +39,7 @@ _EXPLAINED = {
     "operating.md#logs": ["log_format", "access_log"],
     "operating.md#limits": [
         "max_queue", "max_body_size", "max_output_size", "max_request_rows", "max_classes", "client_timeout",
-        "max_image_pixels", "max_resized_pixels", "max_image_side", "image_memory",
+        "max_image_pixels", "max_resized_pixels", "max_image_side", "image_memory", "max_request_images",
     ],
 }  # fmt: skip
 

@@ -9,7 +9,7 @@ from gpu.kernels.problems import Operand
 
 # How many pixels each filter reaches to either side, where it does not shrink.
 FILTERS = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
-FIELDS = 16
+FIELDS = 23
 MAX_PIXELS = 4096 * 4096
 _BLOCK = 128
 # By EXIF orientation: whether the axes swap, and whether the stored rows and columns then run backwards.
@@ -21,7 +21,8 @@ _ORIENTATIONS = {
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How a decoded image becomes a model's input. A level of 0 to 255 becomes `level * factor + shift`."""
+    """How a decoded image becomes a model's input. A level of 0 to 255 becomes `level * factor + shift`.
+    `padding` has each channel's value outside the image."""
 
     dtype: str
     channels: int
@@ -30,10 +31,13 @@ class Preprocessing:
     filter: str
     factors: tuple[float, ...]
     shifts: tuple[float, ...]
+    antialias: bool = True
+    padding: tuple[float, ...] = (0.0,)
 
 
 class Crop(NamedTuple):
-    """An image's stored size and EXIF orientation, and the box that is kept of it once it is upright."""
+    """An image's stored size and EXIF orientation, the box that is kept of it once it is upright, and the
+    window of the input that this box fills."""
 
     width: int
     height: int
@@ -42,6 +46,10 @@ class Crop(NamedTuple):
     top: float
     right: float
     bottom: float
+    window_left: int
+    window_top: int
+    window_width: int
+    window_height: int
 
     @property
     def nbytes(self) -> int:
@@ -62,9 +70,7 @@ def upright_size(width: int, height: int, orientation: int) -> tuple[int, int]:
     return (height, width) if _ORIENTATIONS[orientation][0] else (width, height)
 
 
-def table_row(
-    preprocessing: Preprocessing, crop: Crop, offset: int, row: int, size: tuple[int, int]
-) -> list[float]:
+def table_row(preprocessing: Preprocessing, crop: Crop, offset: int, row: int) -> list[float]:
     """The table's entry for the image at `offset` among the pixels, which becomes that `row` of the input."""
     swapped, *backwards = _ORIENTATIONS[crop.orientation]
     axes = []
@@ -76,9 +82,9 @@ def table_row(
     down, across = axes[::-1] if swapped else axes
     return [
         offset, row,
-        *down, crop.top, (crop.bottom - crop.top) / size[0],
-        *across, crop.left, (crop.right - crop.left) / size[1],
-        *(preprocessing.factors * 3)[:3], *(preprocessing.shifts * 3)[:3],
+        *down, crop.top, (crop.bottom - crop.top) / crop.window_height, crop.window_top, crop.window_height,
+        *across, crop.left, (crop.right - crop.left) / crop.window_width, crop.window_left, crop.window_width,
+        *(preprocessing.factors * 3)[:3], *(preprocessing.shifts * 3)[:3], *(preprocessing.padding * 3)[:3],
     ]  # fmt: skip
 
 
@@ -87,6 +93,7 @@ def launch(preprocessing: Preprocessing, count: int, size: tuple[int, int]) -> L
     constants = {
         "FILTER": preprocessing.filter,
         "REACH": FILTERS[preprocessing.filter],
+        "ANTIALIAS": preprocessing.antialias,
         "CHANNELS": preprocessing.channels,
         "CHANNELS_LAST": preprocessing.channels_last,
         "REVERSED": preprocessing.bgr and preprocessing.channels == 3,

@@ -55,9 +55,7 @@ class GpuPreprocessor:
                 image.failed = not self._decoder.decode([image], [place])
         _, first, second, third = images[0].shape
         size = (first, second) if preprocessing.channels_last else (second, third)
-        table = [
-            resample.table_row(preprocessing, p.crop, offset, row, size) for row, (p, offset) in group.items()
-        ]
+        table = [resample.table_row(preprocessing, p.crop, offset, row) for row, (p, offset) in group.items()]
         stream.wait_event(upload.record_event())
         stream.write(self._table, np.array(table, np.float64))
         addresses = {"pixels": self._pixels, "table": self._table, "y": address}

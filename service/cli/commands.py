@@ -29,7 +29,7 @@ _SERVING_FLAGS = (
     "host", "port", "grpc_port", "workers", "jpeg_decoder", "max_batch_delay", "max_queue", "max_body_size",
     "max_shapes", "model_control", "client_timeout", "stall_timeout", "max_restarts", "drain_timeout",
     "api_key_file", "tls_cert", "tls_key", "client_shared_memory", "triton_metrics", "log_format",
-    "access_log",
+    "access_log", "max_request_images",
 )  # fmt: skip
 _PLANNING_FLAGS = [name for name in FLAGS if name not in _SERVING_FLAGS]
 Model = Annotated[str, typer.Argument(help=_MODEL_HELP)]

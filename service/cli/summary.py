@@ -8,6 +8,7 @@ from urllib.parse import quote
 from rich import box
 from rich.table import Table
 
+from gpu.errors import InputError
 from gpu.graph.ir import format_shapes
 from gpu.graph.onnx_file import DYNAMIC
 from gpu.plan.budget import Footprint, describe_concessions
@@ -16,7 +17,9 @@ from service.config.units import format_size
 from service.ipc.engine_messages import ModelInfo
 from service.ipc.snapshot import EngineSnapshot
 from service.ipc.view import ModelKey
+from service.models.description import ModelDescription
 from service.models.source import ModelSource
+from service.tasks.answers import task_of
 from service.tasks.preprocess import takes_images
 
 
@@ -28,15 +31,30 @@ def start_up_summary(
     for key, source in sources.items():
         info = snapshot.models[key]
         route = f"{url}/v2/models/{quote(source.name)}" + f"/versions/{source.version}" * source.versioned
-        command = f"--data-binary @photo.jpg {shlex.quote(route + '/image')}"
-        command = command if takes_images(info.signature) else shlex.quote(route)
         gpu = snapshot.gpu.description if snapshot.gpu else ""
-        lines += ["", *describe(source, info, gpu), f"  try      curl {command}"]
+        lines += ["", *describe(source, info, gpu), *_usage(info.description(source), route)]
     if not sources:
         lines += ["", "No model is loaded.", f"  try      curl -X POST {url}/v2/repository/index"]
     if snapshot.gpu:
         lines += ["", describe_memory(snapshot.gpu.memory)]
     return "\n".join([*lines, ""])
+
+
+def _usage(model: ModelDescription, route: str) -> list[str]:
+    """The lines on a model's task, and a command that the model answers."""
+    if not takes_images(model.signature):
+        return [f"  try      curl {shlex.quote(route)}"]
+    try:
+        task = task_of(model)
+    except InputError as error:
+        words = ["--data-binary", "@photo.jpg", f"{route}/image?binary_data_output=true", "-o", "tensors.bin"]
+        return [
+            f"  task     none: {error}",
+            f"  try      curl {shlex.join([route] if model.image_problem else words)}",
+        ]
+    saving = ["-H", "Accept: image/png", "-o", f"{task.png_key}.png"] if task.png_key else []
+    words = ["--data-binary", "@photo.jpg", f"{route}/predict", *saving]
+    return [f"  task     {task.name}", f"  try      curl {shlex.join(words)}"]
 
 
 def describe_memory(memory: Footprint) -> str:

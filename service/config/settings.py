@@ -26,6 +26,8 @@ from service.config.units import parse_duration, parse_shapes, parse_size
 CONFIG_VERSION = 1
 MAX_BATCH_SIZE = 4096
 ENVIRONMENT_PREFIX = "CONVSERVE_"
+# Each task is the module of that name in service/tasks/answers.
+TaskName = Literal["auto", "classify", "detect", "segment", "image", "embed", "text"]
 # Kubernetes gives every pod variables such as CONVSERVE_PORT=tcp://10.0.0.1:8000 for a Service of this name.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
 
@@ -68,6 +70,9 @@ class RunSettings(_Strict):
 
     precision: Literal["auto", "fp32", "tf32", "fp16", "bf16"] = Field(
         "auto", description="Arithmetic on a GPU. auto is fp16 for an FP16 file, else tf32."
+    )
+    task: TaskName = Field(
+        "auto", description="What the predict route answers. auto finds it from the model's files."
     )
     max_batch_size: int = Field(
         32,
@@ -173,6 +178,7 @@ class Settings(RunSettings):
     max_classes: int = Field(
         500_000, ge=1, description="Maximum classes that one response lists, over all of its rows."
     )
+    max_request_images: int = Field(256, ge=1, description="Maximum images in one request.")
     max_image_pixels: int = Field(ImageLimits.pixels, ge=1, description="Maximum pixels in an image file.")
     max_resized_pixels: int = Field(
         ImageLimits.resized_pixels,

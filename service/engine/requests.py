@@ -28,7 +28,9 @@ class EngineRequest:
     def __init__(self, request: Infer, memory: SharedMemory) -> None:
         self.request, self._memory, crop = request, memory, request.crop
         self._inputs = {
-            name: JpegImage(memory.raw(tensor), crop, tensor.shape) if crop else memory.view(tensor)
+            name: JpegImage(memory.raw(tensor), crop, tensor.shape)
+            if crop and len(tensor.shape) == 4
+            else memory.view(tensor)
             for name, tensor in request.inputs.items()
         }
         self._outputs = {name: memory.view(y) if y else None for name, y in request.outputs.items()}

@@ -1,12 +1,14 @@
 """The messages between the supervisor and an engine: commands one way, and reports the other."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from gpu.graph.ir import InputShapes
 from gpu.graph.network import Network
 from gpu.graph.onnx_file import Signature
+from gpu.graph.probe import Probe
+from gpu.graph.tensors import Dims
 from gpu.plan.budget import Footprint
 from gpu.plan.l2.policy import L2Policy
 from gpu.plan.program import ModelPlan, Program
@@ -14,7 +16,9 @@ from service.config.settings import Settings
 from service.ipc.layout import ServerLayout
 from service.ipc.memory import Region
 from service.ipc.view import ModelKey
+from service.models.description import ModelDescription
 from service.models.source import ModelSource
+from service.protocol.interface import ModelInterface
 
 DeviceReason = Literal[
     "gpu",
@@ -30,7 +34,8 @@ DeviceReason = Literal[
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What an engine reports of a loaded model. `reason` and `detail` say why it runs on its device."""
+    """What an engine reports of a loaded model. `reason` and `detail` say why it runs on its device.
+    `probed` has the shapes of the probe's outputs."""
 
     signature: Signature
     mergeable: bool
@@ -41,11 +46,24 @@ class ModelInfo:
     detail: str
     decodes_jpeg: bool = False
     shape_graph: bytes = b""
+    probed: Mapping[str, Dims] = field(default_factory=dict)
 
     @classmethod
     def on_gpu(cls, network: Network, gives_probabilities: bool, plan: ModelPlan) -> "ModelInfo":
         rows = max(network.buckets, default=1)
-        return cls(network.signature, bool(network.buckets), rows, gives_probabilities, plan, "gpu", "")
+        info = cls(network.signature, bool(network.buckets), rows, gives_probabilities, plan, "gpu", "")
+        return info.with_probe(network.probe)
+
+    def with_probe(self, probe: Probe | None) -> "ModelInfo":
+        return replace(self, probed={name: y.shape for name, y in probe.outputs.items()} if probe else {})
+
+    def description(self, source: ModelSource) -> ModelDescription:
+        outputs = {y.name: replace(y, dims=self.probed.get(y.name, y.dims)) for y in self.signature.outputs}
+        return ModelDescription(
+            ModelInterface.of(self.signature, self.mergeable, source.interface).required, outputs,
+            source.labels_of(list(outputs)), self.gives_probabilities, source.settings.task, source.metadata,
+            source.image, source.image_problem,
+        )  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,6 @@ def served_model(key: ModelKey, source: ModelSource, infos: Sequence[ModelInfo])
     return ServedModel(
         key, ModelInterface.of(info.signature, info.mergeable, source.interface), info.mergeable,
         info.max_rows if info.mergeable else source.settings.max_batch_size, source.settings.max_batch_delay,
-        info.gives_probabilities, all(each.decodes_jpeg for each in infos),
-        [each.plan.device for each in infos], source.image,
-        source.labels_of([y.name for y in info.signature.outputs]), outputs, info.shape_graph,
+        all(each.decodes_jpeg for each in infos), [each.plan.device for each in infos],
+        info.description(source), outputs, info.shape_graph,
     )  # fmt: skip

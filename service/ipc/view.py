@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpu.graph.tensors import Dims
-from service.config.image import ImageSettings
 from service.ipc.memory import Region
+from service.models.description import ModelDescription
 from service.protocol.errors import RequestError, unavailable
 from service.protocol.interface import ModelInterface
 
@@ -35,7 +35,7 @@ class ServedModel:
 
     `outputs` maps each planned set of input shapes to its output shapes, both without the batch axis if the
     model is `mergeable`. Only those outputs can have a place in shared memory. The shapes of others can be
-    inferred from the `shape_graph`, if there is one. `labels` are by output.
+    inferred from the `shape_graph`, if there is one.
     """
 
     key: ModelKey
@@ -43,11 +43,9 @@ class ServedModel:
     mergeable: bool
     max_rows: int
     max_delay_seconds: float
-    gives_probabilities: bool
     decodes_jpeg: bool
     devices: Sequence[str]
-    image: ImageSettings
-    labels: Mapping[str, Mapping[int, str]]
+    description: ModelDescription
     outputs: Mapping[tuple[Dims, ...], Mapping[str, Dims]]
     shape_graph: bytes
 

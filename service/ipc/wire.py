@@ -24,7 +24,7 @@ class Infer(NamedTuple):
     """Asks an engine to run a model on tensors in shared memory.
 
     `model` is a key's serial. `rows` is None for a request that must run alone and unsplit. An output whose
-    size is not known ahead has no shared tensor. With a `crop`, the one input's bytes are a JPEG. `sent_at`
+    size is not known ahead has no shared tensor. With a `crop`, the 4-D input's bytes are a JPEG. `sent_at`
     is from `perf_counter`, which on Linux is the same in every process. The outputs with no shared tensor may
     take `max_output_bytes`, or any size if that is 0. An `isolated` request shares no batch.
     """

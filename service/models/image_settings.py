@@ -1,83 +1,106 @@
-"""Reads a model's image settings from the files that transformers and timm publish beside it."""
+"""Reads a model's image settings from what its library publishes with it."""
 
-from collections.abc import Sequence
-from itertools import product
+import logging
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from gpu.errors import UserError
-from service.config.image import ImageSettings, Resample
+from service.config.image import ImageSettings
 from service.config.text_files import read_json_object
+from service.models.image_processors import IMAGENET, UnsupportedImageError
+from service.models.metadata import ModelMetadata
+from service.models.preprocessor_config import transformers_settings
+from service.models.ultralytics import yolo_settings
 
-_PILLOW_ORDER: tuple[Resample, ...] = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
-# From this size up, transformers' ConvNeXt processor stretches the image and crops nothing.
-_CONVNEXT_STRETCHES_FROM = 384
+log = logging.getLogger(__name__)
+
+_PADDLE_OCR = {
+    "resize": "line", "resize_to": (48, 320), "antialias": False, "pad_position": "end",
+    "channel_order": "bgr", "mean": 0.5, "std": 0.5,
+}  # fmt: skip
+# A key in the config file displaces the published keys that would contradict it.
+_DISPLACES = {
+    "keep_aspect": ("resize", "longest_edge"),
+    "resize": ("keep_aspect", "longest_edge"),
+    "crop_fraction": ("resize_to",),
+    "resize_to": ("crop_fraction",),
+    "resample": ("antialias",),
+}
 
 
-def read_image_settings(folders: Sequence[Path], own: ImageSettings) -> ImageSettings:
-    """Reads the image settings from the first of the folders that has any. Keys that `own` sets, from the
-    config file, win over them."""
-    found: dict[str, Any] = {}
+def read_image_settings(
+    model: Path, folders: Sequence[Path], metadata: ModelMetadata, own: ImageSettings
+) -> ImageSettings | str:
+    """Reads the first published settings that there are. Keys that `own` sets, from the config file, win over
+    them. Where they ask for what convserve cannot do, it returns the reason, unless `own` can stand in."""
+    path, given = model, own.model_dump(exclude_unset=True)
     try:
-        for name, folder in product(("preprocessor_config.json", "config.json"), folders):
-            config = read_json_object(path := folder / name)
-            if name == "config.json":
-                found = _from_timm(config.get("pretrained_cfg") or {})
-            elif config:
-                found = _from_transformers(config)
-            if found:
-                break
-        return ImageSettings.model_validate(found | own.model_dump(exclude_unset=True))
+        for path in (
+            folder / name for name in ("preprocessor_config.json", "config.json") for folder in folders
+        ):
+            config = read_json_object(path)
+            if path.name != "config.json" and config:
+                return _merged(transformers_settings(config, path), given)
+            if timm := config.get("pretrained_cfg"):
+                return _merged(_timm_settings(timm), given)
+        path = model
+        return _merged(_embedded_settings(metadata), given)
+    except UnsupportedImageError as error:
+        if not given:
+            return f"{path.name}: {error}"
+        log.warning("%s: %s, so the config file's image settings alone are used.", path, error)
+        return own
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise UserError(
-            f"the image settings in {path} cannot be used: {' '.join(str(error).split())}"
-        ) from error
+        cause = _first_problem(error) if isinstance(error, ValidationError) else repr(error)
+        raise UserError(f"the image settings in {path} cannot be used: {cause}") from error
 
 
-def _from_timm(config: dict[str, Any]) -> dict[str, Any]:
-    if not config:
-        return {}
-    names = {"crop_pct": "crop_fraction", "interpolation": "resample", "mean": "mean", "std": "std"}
-    found = {ours: config[theirs] for theirs, ours in names.items() if theirs in config}
-    keep_aspect = config.get("crop_mode") != "squash"
-    return found | {"size": config["input_size"][1:], "keep_aspect": keep_aspect, "crop_rounding": "even"}
+def _merged(published: Mapping[str, Any], given: Mapping[str, Any]) -> ImageSettings:
+    settings = ImageSettings.model_validate(published)
+    if given.get("size") and "resize_to" not in given:
+        settings = settings.at_size(given["size"])
+    displaced = {key for name in given for key in _DISPLACES.get(name, ())}
+    return ImageSettings.model_validate(settings.model_dump(exclude=displaced) | dict(given))
 
 
-def _from_transformers(config: dict[str, Any]) -> dict[str, Any]:
-    found: dict[str, Any] = {"resample": _PILLOW_ORDER[config.get("resample", 2)]}
-    found["scale"] = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0
-    if config.get("do_normalize", True):
-        found |= {"mean": config.get("image_mean", 0.0), "std": config.get("image_std", 1.0)}
-    if config.get("do_flip_channel_order"):
-        found["channel_order"] = "bgr"
-    size = config.get("size")
-    if not size or not config.get("do_resize", True):
-        return found
-    resized = _height_and_width(size)
-    by_edge = isinstance(size, dict) and "shortest_edge" in size
-    if "crop_pct" in config:
-        crops = resized[0] < _CONVNEXT_STRETCHES_FROM
-        return found | {
-            "size": resized,
-            "keep_aspect": crops,
-            "crop_fraction": config["crop_pct"] if crops else 1.0,
-        }
-    if config.get("do_center_crop") and "crop_size" in config:
-        crop = _height_and_width(config["crop_size"])
-        keep_aspect = by_edge or isinstance(size, int)
-        return found | {
-            "size": crop,
-            "keep_aspect": keep_aspect,
-            "crop_fraction": min(1.0, crop[0] / resized[0]),
-        }
-    return found | {"size": resized, "keep_aspect": by_edge}
+def _first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    return ": ".join([*map(str, problem["loc"][:1]), problem["msg"].removeprefix("Value error, ")])
 
 
-def _height_and_width(size: Any) -> tuple[int, int]:
-    if isinstance(size, int):
-        return size, size
-    if isinstance(size, list):
-        return size[0], size[1]
-    if "shortest_edge" in size:
-        return size["shortest_edge"], size["shortest_edge"]
-    return size["height"], size["width"]
+def _embedded_settings(metadata: ModelMetadata) -> Mapping[str, Any]:
+    if metadata.problem:
+        raise UnsupportedImageError(metadata.problem)
+    return yolo_settings(metadata.yolo) if metadata.yolo else _PADDLE_OCR if metadata.alphabet else {}
+
+
+def _timm_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of timm's transform for inference, with its defaults."""
+    size, fraction = (config.get("input_size") or (3, 224, 224))[1:], config.get("crop_pct") or 0.875
+    found: dict[str, Any] = {
+        "size": size,
+        "resample": config.get("interpolation") or "bicubic",
+        "mean": config.get("mean") or IMAGENET["image_mean"],
+        "std": config.get("std") or IMAGENET["image_std"],
+        "crop_rounding": "even",
+        "pad_value": 0,
+    }
+    found |= (
+        {"crop_fraction": fraction}
+        if fraction <= 1
+        else {"resize_to": [math.floor(n / fraction) for n in size]}
+    )
+    match config.get("crop_mode") or "center":
+        case "center":
+            return found | {"keep_aspect": True, "resize_rounding": "down" if size[0] == size[1] else "even"}
+        case "squash":
+            return found
+        case "border":
+            grey = [round(255 * value) for value in found["mean"]]
+            return found | {"resize": "contain", "resize_rounding": "even", "pad_value": grey}
+        case mode:
+            raise UnsupportedImageError(f"the crop_mode {mode!r} is not supported")

@@ -17,6 +17,7 @@ from service.models.fingerprints import Fingerprint, require_unchanged, take_fin
 from service.models.hub import HubReference, download
 from service.models.image_settings import read_image_settings
 from service.models.labels import read_label_file, read_labels, read_numbered_labels
+from service.models.metadata import ModelMetadata, read_metadata
 from service.models.optional_inputs import read_defaults, remove_defaults
 from service.models.repository import is_model_folder, is_repository, model_folders, served_versions
 from service.models.resnet import WEIGHTS_FILE, build_resnet, is_resnet
@@ -35,7 +36,7 @@ class ModelSource:
     safetensors. A model from a repository is `versioned`, and its config.pbtxt may have `ignored_fields`.
 
     `labels` are a list, which must have one for each class. `numbered_labels`, and the `output_labels` of
-    each output, may leave classes out.
+    each output, may leave classes out. `image_problem` says why its images cannot be preprocessed.
     """
 
     name: str
@@ -50,6 +51,8 @@ class ModelSource:
     output_labels: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     interface: InterfaceConfig = field(default_factory=InterfaceConfig)
     fingerprints: tuple[Fingerprint, ...] = ()
+    metadata: ModelMetadata = field(default_factory=ModelMetadata)
+    image_problem: str = ""
 
     @property
     def title(self) -> str:
@@ -151,9 +154,12 @@ def resolve_versions(name: str, folder: Path, settings: Settings) -> list[ModelS
 def _with_side_files(
     name: str, path: Path, own: ModelSettings, folders: Sequence[Path], interface: InterfaceConfig
 ) -> ModelSource:
-    """A source with the labels and image settings that the folders have. Label files that the `interface`
-    names are in the last one."""
-    source = ModelSource(name, path, own, read_image_settings(folders, own.image), {})
+    """A source with the labels and image settings that the folders or the file have. Label files that the
+    `interface` names are in the last folder."""
+    metadata = read_metadata(path, folders)
+    source = ModelSource(name, path, own, own.image, {}, metadata=metadata)
+    image = read_image_settings(path, folders, metadata, own.image)
+    source = replace(source, image_problem=image) if isinstance(image, str) else replace(source, image=image)
     files = {y.name: folders[-1] / y.label_filename for y in interface.outputs if y.label_filename}
     if files and own.labels is None:
         return replace(
@@ -161,7 +167,8 @@ def _with_side_files(
         )
     if (labels := read_labels(folders, own.labels)) or own.labels is not None:
         return replace(source, labels=labels)
-    return replace(source, numbered_labels=read_numbered_labels(folders))
+    embedded = metadata.yolo.names if metadata.yolo else {}
+    return replace(source, numbered_labels=read_numbered_labels(folders) or embedded)
 
 
 def _check_names(names: Sequence[str], settings: Settings) -> None:

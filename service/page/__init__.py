@@ -10,12 +10,14 @@ from typing import Any
 
 import orjson
 
-from gpu.errors import UserError
+from gpu.errors import InputError, UserError
 from gpu.plan.budget import describe_concessions
 from gpu.plan.report import plan_document
 from service import __version__
 from service.ipc.engine_messages import ModelInfo
+from service.models.description import ModelDescription
 from service.models.source import ModelSource
+from service.tasks.answers import task_of
 from service.tasks.preprocess import takes_images
 
 _SCRIPTS = ("dom", "device", "layers", "arena", "pinning", "traffic", "photo", "main")
@@ -63,11 +65,22 @@ def _model(source: ModelSource, info: ModelInfo) -> dict[str, Any]:
         "version": source.version,
         "title": source.title,
         "detail": info.detail,
-        "takes_images": takes_images(info.signature),
+        **_task(info.description(source)),
         "given_up": describe_concessions(info.plan.concessions),
         "ignored_fields": source.ignored_fields,
         "plan": plan,
     }
+
+
+def _task(model: ModelDescription) -> dict[str, Any]:
+    """Whether the model takes images, and its task and labels, or else why it has no task."""
+    found: dict[str, Any] = {"takes_images": takes_images(model.signature)}
+    try:
+        task = task_of(model)
+    except InputError as error:
+        return found | {"no_task": str(error)}
+    labels = {str(index): label for index, label in task.labels.items()} if task.png_key else {}
+    return found | {"task": task.name, "labels": labels}
 
 
 @cache

@@ -41,3 +41,10 @@ def unavailable(cause: str, outcome: Outcome = "rejected") -> RequestError:
 def over_limit(what: str, limit: str, flag: str, advice: str) -> RequestError:
     """Makes a 413 that names a limit and its flag."""
     return RequestError(413, f"{what}, over the limit of {limit} ({flag}); {advice}")
+
+
+def check_classes(count: int, limit: int) -> None:
+    """Raises a 413 if a response would list more classes than the limit."""
+    if count > limit:
+        what = f"the response would list {count:,} classes"
+        raise over_limit(what, f"{limit:,}", "--max-classes", "ask for fewer, or for the tensor")

@@ -9,7 +9,7 @@ from gpu.errors import InputError
 from gpu.graph.tensors import Array
 from service.protocol.interface import ModelInterface
 from service.protocol.json_data import ChunkedData
-from service.protocol.requests import ParsedRequest, Regions, check_request, validated
+from service.protocol.requests import ParsedRequest, Regions, check_request, holds_files, validated
 from service.protocol.schemas import MAX_TENSORS
 from service.protocol.tensors import DATATYPES, name_of, to_bytes
 
@@ -20,13 +20,14 @@ def parse_request(message: Any, interface: ModelInterface, regions: Regions) -> 
     """Parses a ModelInferRequest, and checks it against the model's signature."""
     if max(len(message.inputs), len(message.outputs)) > MAX_TENSORS:
         raise InputError(f"a request has at most {MAX_TENSORS} inputs and as many outputs; list each once")
+    specs = {spec.name: spec for spec in interface.signature.inputs}
     inputs = [
         {
             "name": x.name,
             "datatype": x.datatype,
             "shape": list(x.shape),
             "parameters": _values(x.parameters),
-            "data": _contents(x),
+            "data": _contents(x, x.name in specs and holds_files(x.datatype, specs[x.name])),
         }
         for x in message.inputs
     ]
@@ -55,7 +56,7 @@ def _values(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, parameter in parameters.items() for _, value in parameter.ListFields()}
 
 
-def _contents(tensor: Any) -> ChunkedData | None:
+def _contents(tensor: Any, keeps_bytes: bool) -> ChunkedData | None:
     """Reads a tensor's typed `contents` as flat data, as JSON would have it."""
     if not tensor.HasField("contents"):
         return None
@@ -65,8 +66,9 @@ def _contents(tensor: Any) -> ChunkedData | None:
         for values in lists:
             for start in range(0, len(values), _CHUNK_ELEMENTS):
                 chunk = values[start : start + _CHUNK_ELEMENTS]
+                is_text = isinstance(chunk[0], bytes) and not keeps_bytes
                 try:
-                    yield [text.decode() for text in chunk] if isinstance(chunk[0], bytes) else chunk
+                    yield [text.decode() for text in chunk] if is_text else chunk
                 except UnicodeDecodeError:
                     raise InputError("its strings must be UTF-8") from None
 

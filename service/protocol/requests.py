@@ -11,6 +11,7 @@ from gpu.errors import InputError
 from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec
 from gpu.graph.tensors import Array
 from gpu.kernels.resample import JpegImage
+from service.protocol.encoded_images import from_tensor
 from service.protocol.interface import ModelInterface, Reshape, matches
 from service.protocol.json_data import from_json
 from service.protocol.schemas import InferRequest, RequestInput, RequestOutput, first_problem
@@ -44,7 +45,8 @@ class OutputOptions(NamedTuple):
 @dataclass(frozen=True)
 class ParsedRequest:
     """An inference request that fits its model, with its inputs as arrays or as an encoded JPEG. They have
-    the file's shapes. Unless it was sent in those, it is answered `as_configured`."""
+    the file's shapes. Unless it was sent in those, it is answered `as_configured`. Where it has `images`,
+    those files are to become the image input and the inputs that describe it."""
 
     inputs: Mapping[str, Array | JpegImage]
     outputs: Mapping[str, OutputOptions]
@@ -52,6 +54,7 @@ class ParsedRequest:
     timeout_seconds: float | None = None
     as_configured: bool = False
     ignored_parameters: Sequence[str] = ()
+    images: Sequence[memoryview] = ()
 
 
 def validated(document: object) -> InferRequest:
@@ -71,14 +74,18 @@ def check_request(
     signature, reshapes = interface.signature, interface.input_reshapes
     specs = {spec.name: spec for spec in signature.inputs}
     _check_names("input", [tensor.name for tensor in request.inputs], list(specs))
-    inputs, as_configured = dict(interface.config.defaults), True
-    if missing := specs.keys() - {tensor.name for tensor in request.inputs} - inputs.keys():
+    inputs, as_configured, images = dict(interface.config.defaults), True, list[memoryview]()
+    encoded = next((x for x in request.inputs if holds_files(x.datatype, specs[x.name])), None)
+    if not encoded and (missing := specs.keys() - {tensor.name for tensor in request.inputs} - inputs.keys()):
         raise InputError(f"the request lacks the inputs {sorted(missing)}")
     for tensor, blob in zip(request.inputs, blobs, strict=True):
-        if reshape := reshapes.get(tensor.name):
+        if (reshape := reshapes.get(tensor.name)) and tensor is not encoded:
             as_configured &= matches(tuple(tensor.shape), reshape.client)
         try:
-            inputs[tensor.name] = _input(tensor, specs[tensor.name], reshape, blob, regions)
+            if tensor is encoded:
+                images = from_tensor(tuple(tensor.shape), tensor.data, _bytes_of(tensor, blob, regions))
+            else:
+                inputs[tensor.name] = _input(tensor, specs[tensor.name], reshape, blob, regions)
         except InputError as error:
             raise InputError(f"input {tensor.name!r}: {error}") from None
     timeout_us = _count(request.parameters, "timeout")
@@ -86,7 +93,14 @@ def check_request(
     ignored = (
         [name for name in _IGNORED_PARAMETERS if given.get(name)] if (given := request.parameters) else ()
     )
-    return ParsedRequest(inputs, outputs, request.id, timeout_us / 1e6 or None, as_configured, ignored)
+    return ParsedRequest(
+        inputs, outputs, request.id, timeout_us / 1e6 or None, as_configured, ignored, images
+    )
+
+
+def holds_files(datatype: str, spec: TensorSpec) -> bool:
+    """Whether a tensor that was sent with this datatype is image files, in place of an image input."""
+    return datatype == DATATYPES[STRINGS] and spec.dtype != STRINGS and len(spec.dims or ()) in (3, 4)
 
 
 def _input(
@@ -94,16 +108,22 @@ def _input(
 ) -> Array:
     if tensor.datatype != DATATYPES[spec.dtype]:
         raise InputError(f"its datatype is {tensor.datatype[:40]!r}; send {DATATYPES[spec.dtype]}")
-    shape, buffer = tuple(tensor.shape), _region_buffer(tensor.parameters, regions)
+    shape = tuple(tensor.shape)
     own = reshape.to_file(shape) if reshape else None
     _check_shape(shape if own is None else own, spec, reshape)
+    blob = _bytes_of(tensor, blob, regions)
+    array = from_json(tensor.data, spec.dtype, shape) if blob is None else from_bytes(blob, spec.dtype, shape)
+    return array if own is None else array.reshape(own)
+
+
+def _bytes_of(tensor: RequestInput, blob: memoryview | None, regions: Regions) -> memoryview | None:
+    """A tensor's bytes, in the body or in shared memory. None if it has `data` instead."""
+    buffer = _region_buffer(tensor.parameters, regions)
     if sum(source is not None for source in (tensor.data, blob, buffer)) != 1:
         raise InputError(
             "give it either data or the parameter binary_data_size, or else a shared_memory_region"
         )
-    blob = blob if buffer is None else buffer.data
-    array = from_json(tensor.data, spec.dtype, shape) if blob is None else from_bytes(blob, spec.dtype, shape)
-    return array if own is None else array.reshape(own)
+    return blob if buffer is None else buffer.data
 
 
 def _check_shape(shape: tuple[int, ...], spec: TensorSpec, reshape: Reshape | None) -> None:

@@ -64,6 +64,37 @@ class Predictions(BaseModel):
     predictions: list[Prediction]
 
 
+class PredictRequest(BaseModel):
+    images: list[str] = Field(description="Each is a file in base64, or a base64 data: URI.")
+
+
+class Detection(Prediction):
+    box: list[float] = Field(description="x1, y1, x2, y2 in the upright image's pixels.")
+    mask: str | None = Field(None, description="A 1-bit PNG of the image's size, in base64.")
+    keypoints: list[list[float]] | None = Field(None, description="x, y and any score of each.")
+
+
+class PredictResult(BaseModel):
+    """The upright image's size, and the keys of the model's task."""
+
+    width: int
+    height: int
+    predictions: list[Prediction] | None = None
+    detections: list[Detection] | None = None
+    mask: str | None = Field(None, description="A PNG of class indices, in base64.")
+    image: str | None = Field(None, description="A PNG in base64.")
+    embedding: list[float] | None = None
+    text: str | None = None
+    score: float | None = None
+
+
+class PredictResponse(BaseModel):
+    model_name: str
+    model_version: str
+    task: str
+    results: list[PredictResult]
+
+
 class ModelMetadata(BaseModel):
     name: str
     versions: list[str]

@@ -47,16 +47,20 @@ def from_bytes(data: memoryview, dtype: str, shape: tuple[int, ...]) -> Array:
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def _strings(data: memoryview, count: int) -> list[str]:
-    strings: list[str] = []
+def split_strings(data: memoryview, count: int) -> list[memoryview]:
+    """The bytes of each element of a packed BYTES tensor."""
+    parts: list[memoryview] = []
     end = 0
+    while len(parts) < count and (start := end + _LENGTH.size) <= len(data):
+        end = start + _LENGTH.unpack_from(data, end)[0]
+        parts.append(data[start:end])
+    if (len(parts), end) != (count, len(data)):
+        raise InputError(f"the data must be {count} strings, each a 4-byte length and then its bytes")
+    return parts
+
+
+def _strings(data: memoryview, count: int) -> list[str]:
     try:
-        while len(strings) < count:
-            start = end + _LENGTH.size
-            end = start + _LENGTH.unpack_from(data, end)[0]
-            strings.append(str(data[start:end], "utf-8"))
-    except (struct.error, UnicodeDecodeError):
-        end = -1
-    if end != len(data):
-        raise InputError(f"the data must be {count} strings, each a 4-byte length and then UTF-8")
-    return strings
+        return [str(part, "utf-8") for part in split_strings(data, count)]
+    except UnicodeDecodeError:
+        raise InputError(f"the data must be {count} strings, each a 4-byte length and then UTF-8") from None

@@ -14,7 +14,7 @@ from gpu.errors import InputError
 from gpu.kernels.resample import upright_size
 from service.config.image import DEFAULT_LIMITS, ImageLimits
 from service.protocol.errors import RequestError, over_limit
-from service.tasks.preprocess import Box
+from service.tasks.resizing import in_mode, strips
 
 # The formats are listed, because Pillow would otherwise hand PostScript to an interpreter.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
@@ -23,8 +23,6 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG200
 _PIXEL_BYTES = {"WEBP": 16, "AVIF": 12, "HEIF": 9, "JPEG2000": 22, "TIFF": 8, "progressive": 10}
 # Each scan of a progressive JPEG is a pass over all its pixels. Encoders write about ten.
 _MAX_SCANS = 40
-# An image with more pixels is converted in strips of about so many, so that it is in memory only once.
-_STRIP_PIXELS = 1 << 21
 # By EXIF orientation: what makes an image upright, and whether its top is then the stored image's far end.
 _TURNS = {
     2: (Image.Transpose.FLIP_LEFT_RIGHT, False),
@@ -95,27 +93,6 @@ class ImageFile:
                 )
             return self._true_colours(image if turn is None else image.transpose(turn))
 
-    def resized(self, size: tuple[int, int], resample: Image.Resampling, box: Box, mode: str) -> Image.Image:
-        """The upright image's `box` at this width and height, in RGB or L. Call `load` first.
-
-        Pillow resizes the rows and then the columns, so resizing the rows strip by strip gives the same.
-        """
-        (width, height), (left, top, right, bottom) = self.size, box
-        if width * height <= _STRIP_PIXELS:
-            return _in_mode(self.rows(0, height), mode).resize(size, resample, box)
-        if size[0] > width:
-            size_between, box_before, box_after = (width, height), (0.0, float(width)), box
-        else:
-            size_between, box_before, box_after = (size[0], height), (left, right), (0, top, size[0], bottom)
-        between = Image.new(mode, size_between)
-        for start, end in _strips(width, height):
-            strip, part = (
-                _in_mode(self.rows(start, end), mode),
-                (box_before[0], 0, box_before[1], end - start),
-            )
-            between.paste(strip.resize((between.width, end - start), resample, part), (0, start))
-        return between.resize(size, resample, box_after)
-
     def _true_colours(self, image: Image.Image) -> Image.Image:
         """Converts any mode to 8-bit RGB, with transparency over white."""
         if image.mode in ("I", "F") or image.mode.startswith("I;16"):
@@ -124,15 +101,15 @@ class ImageFile:
             image = self._to_srgb.apply(image)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return _in_mode(image, "RGB")
+        return in_mode(image, "RGB")
 
     @cached_property
     def _white(self) -> int:
         """The value of white in 16-bit or float grey. Floats are taken to run to 1, or else to 255."""
         if (image := self._image).mode != "F":
             return 65535
-        strips = (image.crop((0, start, image.width, end)) for start, end in _strips(*image.size))
-        return 255 if any((np.asarray(strip) > 1).any() for strip in strips) else 1
+        parts = (image.crop((0, start, image.width, end)) for start, end in strips(*image.size))
+        return 255 if any((np.asarray(part) > 1).any() for part in parts) else 1
 
     @cached_property
     def _to_srgb(self) -> ImageCms.ImageCmsTransform | None:
@@ -189,15 +166,6 @@ def _orientation(image: Image.Image) -> int:
         found = metadata.getexif().get(ExifTags.Base.Orientation, 1)
         return int(found) if found in _TURNS else 1
     return 1
-
-
-def _strips(width: int, height: int) -> Iterator[tuple[int, int]]:
-    step = max(1, _STRIP_PIXELS // width)
-    return ((top, min(top + step, height)) for top in range(0, height, step))
-
-
-def _in_mode(image: Image.Image, mode: str) -> Image.Image:
-    return image if image.mode == mode else image.convert(mode)
 
 
 def _eight_bit_grey(image: Image.Image, white: int) -> Image.Image:

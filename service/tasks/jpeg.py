@@ -9,7 +9,8 @@ from PIL import ExifTags, Image
 
 from gpu.kernels.resample import MAX_PIXELS, Crop, JpegImage, upright_size
 from service.config.image import DEFAULT_LIMITS, ImageLimits, ImageSettings
-from service.tasks.preprocess import ImageInput, crop_box, tensor_shape
+from service.tasks.geometry import Geometry, fit
+from service.tasks.preprocess import ImageInput, tensor_shape
 
 _MIN_SIDE = 16
 # A camera writes about a dozen segments before the scan, and a few more for a large profile or depth map.
@@ -22,8 +23,8 @@ _SUBSAMPLINGS = ("444", "422", "420", "Gray")
 
 def for_gpu(
     data: memoryview, target: ImageInput, settings: ImageSettings, limits: ImageLimits = DEFAULT_LIMITS
-) -> JpegImage | None:
-    """Checks a JPEG and describes its crop for the GPU. Returns None for any file that Pillow must decode or
+) -> tuple[JpegImage, Geometry] | None:
+    """Checks a JPEG and lays it out for the GPU. Returns None for any file that Pillow must decode or
     refuse instead."""
     try:
         if not (markers := _baseline_markers(data)):
@@ -40,10 +41,9 @@ def for_gpu(
         orientation = _orientation(data) if _METADATA in markers else 1
     except (ValueError, IndexError, KeyError, OSError):
         return None
-    size, box = crop_box(upright_size(width, height, orientation), target, settings, limits)
-    return JpegImage(
-        np.frombuffer(data, np.uint8), Crop(width, height, orientation, *box), tensor_shape(target, size)
-    )
+    geometry = fit(upright_size(width, height, orientation), target.size, settings, limits)
+    crop = Crop(width, height, orientation, *geometry.box, *geometry.window)
+    return JpegImage(np.frombuffer(data, np.uint8), crop, tensor_shape(target, geometry.size)), geometry
 
 
 def _baseline_markers(data: memoryview) -> set[int]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -16,15 +17,16 @@ from service import __version__
 from service.ipc.worker_messages import Scrape
 from service.protocol import schemas
 from service.protocol.errors import RequestError, server_failed
+from service.tasks.answers.classify import TOP_CLASSES
 from service.worker import operations
 from service.worker.middleware import RequestMiddleware, error_response
-from service.worker.routes import models, repository, shared_memory, status_page
+from service.worker.routes import images, models, repository, shared_memory, status_page
 from service.worker.state import WorkerState, state_of
 
 log = logging.getLogger(__name__)
 router = APIRouter()
 
-_RUNS_A_MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/(infer|image)")
+_RUNS_A_MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/(infer|image|predict)")
 _PLAIN_QUERY = re.compile(rb"(?:top=([1-9]\d{0,8}))?")
 
 
@@ -33,11 +35,12 @@ def create_app(state: WorkerState) -> ASGIApp:
     errors: dict[int | str, dict[str, object]] = {
         status: {"model": schemas.Error} for status in ("4XX", "5XX")
     }
-    app = FastAPI(title="convserve", version=__version__, redoc_url=None, responses=errors)
+    app = FastAPIOffline(title="convserve", version=__version__, redoc_url=None, responses=errors)
     app.state.convserve = state
-    app.include_router(models.router, prefix="/v2/models/{model}")
     versioned = [Depends(models.declare_version)]
-    app.include_router(models.router, prefix="/v2/models/{model}/versions/{version}", dependencies=versioned)
+    for of_model in (images.router, models.router):
+        app.include_router(of_model, prefix="/v2/models/{model}")
+        app.include_router(of_model, prefix="/v2/models/{model}/versions/{version}", dependencies=versioned)
     app.include_router(router)
     app.include_router(status_page.router)
     app.include_router(repository.router, prefix="/v2/repository")
@@ -62,8 +65,10 @@ async def _take_shortcut(app: FastAPI, scope: Scope, receive: Receive, send: Sen
     try:
         if route == "infer":
             response = await models.infer(request, model)
+        elif route == "image":
+            response = await images.image(request, model, int(query[1] or TOP_CLASSES))
         else:
-            response = await models.image(request, model, int(query[1] or models.TOP_CLASSES))
+            response = await images.predict(request, model, int(query[1]) if query[1] else None)
     except Exception as error:
         if not isinstance(error, RequestError | InputError):
             log.exception("A request failed")

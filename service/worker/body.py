@@ -1,6 +1,7 @@
 """Reads request bodies in any supported encoding."""
 
 import asyncio
+import re
 import zlib
 from collections.abc import AsyncGenerator
 from typing import TypeVar
@@ -12,9 +13,11 @@ from starlette.requests import Request
 
 from service.config.units import format_size
 from service.protocol import schemas
+from service.protocol.encoded_images import from_document, too_many_images
 from service.protocol.errors import RequestError
+from service.protocol.http_codec import LARGE_JSON_BYTES
 from service.worker.exchange import exchange_of, too_large
-from service.worker.state import state_of
+from service.worker.state import LONG_WORK_BYTES, state_of
 
 Document = TypeVar("Document", bound=BaseModel)
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -22,6 +25,7 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _FORM_PIECE_BYTES = 64 << 10
 # Deflate expands its input up to a thousand times.
 _LONG_COMPRESSED_BYTES = 32 << 10
+_JSON_START, _JSON_START_BYTES = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?=[{\[])"), 256
 
 
 async def read_body(request: Request) -> memoryview:
@@ -53,27 +57,61 @@ async def read_document(request: Request, kind: type[Document], advice: str) -> 
 async def read_file(request: Request) -> memoryview:
     """Reads an upload: the body itself, or the one file of a multipart form."""
     body = await read_body(request)
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        return body
+    return (await _form_files(request, body, 1))[0][0] if _is_form(request) else body
+
+
+async def read_images(request: Request) -> list[memoryview]:
+    """Reads one image or several: the body itself, the files of a multipart form, or base64 in JSON."""
+    body, state = await read_body(request), state_of(request)
+    limit = state.settings.max_request_images
+    if _is_form(request):
+        files, fields = await _form_files(request, body, limit)
+        if fields:
+            raise RequestError(
+                400, f"the form's field {fields[0][:100]!r} is no file; parameters go in the query"
+            )
+        return files
+    # No image format starts with a brace, so the content type need not be right.
+    if not (start := _JSON_START.match(body[:_JSON_START_BYTES])):
+        return [body]
+    return await state.compute(
+        lambda: from_document(body[start.end() :], limit),
+        len(body) > LARGE_JSON_BYTES,
+        len(body) > LONG_WORK_BYTES,
+    )
+
+
+def _is_form(request: Request) -> bool:
+    return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
+
+
+async def _form_files(
+    request: Request, body: memoryview, max_files: int
+) -> tuple[list[memoryview], list[str]]:
+    """The files of a multipart form, of which there is at least one, and the names of its other fields."""
 
     async def stream() -> AsyncGenerator[bytes]:
         for start in range(0, len(body), _FORM_PIECE_BYTES):
             yield bytes(body[start : start + _FORM_PIECE_BYTES])
             await asyncio.sleep(0)
 
-    parser = MultiPartParser(request.headers, stream(), max_files=1, max_fields=16)
+    parser = MultiPartParser(request.headers, stream(), max_files=max_files, max_fields=16)
     parser.spool_max_size = len(body)  # never to disk
     try:
         form = await parser.parse()
     except MultiPartException as error:
-        raise RequestError(400, f"send a form with one file. {error.message}") from error
+        if max_files > 1 and error.message.startswith("Too many files"):
+            raise too_many_images("too many", max_files) from error
+        wanted = "one file" if max_files == 1 else "files"
+        raise RequestError(400, f"send a form with {wanted}. {error.message}") from error
     try:
-        for _, value in form.multi_items():
-            if isinstance(value, UploadFile):
-                return memoryview(await value.read())
+        items = form.multi_items()
+        files = [memoryview(await value.read()) for _, value in items if isinstance(value, UploadFile)]
     finally:
         await form.close()
-    raise RequestError(400, "the form has no file; send one, as with curl -F file=@photo.jpg")
+    if not files:
+        raise RequestError(400, "the form has no file; send one, as with curl -F file=@photo.jpg")
+    return files, [name for name, value in items if not isinstance(value, UploadFile)]
 
 
 def _decompress(data: memoryview, encoding: str, limit_bytes: int) -> bytes:

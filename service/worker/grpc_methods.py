@@ -6,6 +6,7 @@ from typing import Any
 from service.protocol import grpc_codec, schemas
 from service.worker import operations
 from service.worker.grpc_flow import StreamFlow, UnaryFlow
+from service.worker.image_inference import run_request
 from service.worker.inference import InferenceRequest
 from service.worker.operations import Document
 from service.worker.state import LONG_WORK_BYTES, WorkerState
@@ -29,7 +30,9 @@ async def model_infer(state: WorkerState, message: Any, nbytes: int, flow: Unary
                 is_slow,
                 nbytes > LONG_WORK_BYTES,
             )
-            results = await inference.infer(model, parsed, has_json=False, before_large=flow.wait)
+            results = await run_request(
+                state, inference, model, parsed, has_json=False, before_large=flow.wait
+            )
             return await state.compute(
                 lambda: grpc_codec.write_response(model.key.name, model.key.version, parsed, results),
                 inference.is_slow_to_write or inference.cost.nbytes > LONG_WORK_BYTES,

@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
 from functools import cache, partial
 
 from gpu.errors import InputError
@@ -16,7 +18,7 @@ from service.ipc.view import ServedModel
 from service.ipc.wire import Infer, Reply
 from service.protocol.errors import Outcome, RequestError, UndecodableError, unavailable
 from service.protocol.requests import ParsedRequest
-from service.tasks.classify import classification
+from service.tasks.ranking import classification
 from service.worker import placement
 from service.worker.dispatcher import timed_out
 from service.worker.middleware import set_request_id
@@ -92,8 +94,25 @@ class InferenceRequest:
         self._is_admitted = True
         return self.check()
 
-    def count(self, cell: int) -> None:
-        self._counter_row()[cell] += 1
+    def count(self, cell: int, count: int = 1) -> None:
+        self._counter_row()[cell] += count
+
+    def charge(self, nbytes: int) -> None:
+        """Counts memory of the request's against the heap, until it ends. Raises a 503 if that is full."""
+        self._state.pools.charge(nbytes, self._lease)
+
+    @contextmanager
+    def part(self) -> Iterator["InferenceRequest"]:
+        """One of several runs of this request. Its results are valid only within the block."""
+        part = copy(self)
+        part._lease, part._is_alone = MemoryLease(), False
+        # An engine may read the request's body for as long as it has the part.
+        self._lease.retain()
+        part._lease.releases.append(self._lease.release)
+        try:
+            yield part
+        finally:
+            part._lease.release()
 
     async def infer(
         self,
@@ -179,7 +198,7 @@ class InferenceRequest:
                 array = array.reshape(reshapes[name].to_client(array.shape))
             if options.classes:
                 by_row = bool(array.ndim) and classifies_rows(model, parsed)
-                work = partial(classification, array, options.classes, by_row, model.labels[name])
+                work = partial(classification, array, options.classes, by_row, model.description.labels[name])
                 nbytes = self.cost.nbytes
                 array = await self._state.compute(
                     work, self.is_slow_to_write or nbytes > SMALL_BYTES, nbytes > LONG_WORK_BYTES

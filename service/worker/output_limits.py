@@ -10,7 +10,7 @@ from gpu.graph.tensors import Dims
 from service.config.settings import Settings
 from service.config.units import format_size
 from service.ipc.view import ServedModel
-from service.protocol.errors import RequestError, over_limit
+from service.protocol.errors import RequestError, check_classes, over_limit
 from service.protocol.requests import ParsedRequest
 from service.protocol.tensors import DATATYPES
 from service.worker.placement import require_room
@@ -61,26 +61,21 @@ def checked_cost(
         elif has_json and not options.binary:
             json_bytes += count * _JSON_BYTES[spec.dtype]
     if json_bytes > settings.max_output_size >= tensor_bytes:
-        advice = 'ask /infer for binary tensors, with "parameters": {"binary_data_output": true}'
+        advice = (
+            'ask for binary tensors, with "parameters": {"binary_data_output": true} on /infer or '
+            "?binary_data_output=true on /image, or use /predict"
+        )
         what = f"the outputs would take about {format_size(json_bytes)} as JSON"
         raise over_limit(what, format_size(settings.max_output_size), "--max-output-size", advice)
     if tensor_bytes > settings.max_output_size:
         raise outputs_too_large(format_size(tensor_bytes), settings)
-    check_classes(classes, settings)
+    check_classes(classes, settings.max_classes)
     return OutputCost(tensor_bytes, json_bytes, classes)
 
 
 def classifies_rows(model: ServedModel, parsed: ParsedRequest) -> bool:
     """Whether classification lists the best values of each row, and not those of the whole output."""
     return model.interface.has_batch_axis if parsed.as_configured else model.mergeable
-
-
-def check_classes(count: int, settings: Settings) -> None:
-    if count > settings.max_classes:
-        what = f"the response would list {count:,} classes"
-        raise over_limit(
-            what, f"{settings.max_classes:,}", "--max-classes", "ask for fewer, or for the tensor"
-        )
 
 
 def outputs_too_large(size: str, settings: Settings) -> RequestError:

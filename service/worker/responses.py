@@ -15,12 +15,12 @@ from service.worker.state import LONG_WORK_BYTES, state_of
 _FORMATS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
-async def response_of(request: Request, body: ResponseBody) -> Response:
+async def response_of(request: Request, body: ResponseBody, media_type: str = "application/json") -> Response:
     """Makes the response. It is compressed if the client accepts exactly one encoding, as Triton's clients
     do. Most others offer a list without being told to, and would be slowed down."""
     parts, json_bytes = body
     headers = {} if json_bytes is None else {HEADER_LENGTH: str(json_bytes)}
-    media_type, nbytes = "application/octet-stream" if headers else "application/json", sum(map(len, parts))
+    media_type, nbytes = "application/octet-stream" if headers else media_type, sum(map(len, parts))
     if (encoding := request.headers.get("accept-encoding", "").lower()) in _FORMATS:
         compute = state_of(request).compute
         parts = await compute(lambda: _compressed(body.parts, encoding), is_long=nbytes > LONG_WORK_BYTES)

@@ -15,7 +15,9 @@ from service.ipc.budget import ByteBudget
 from service.ipc.channel import RpcChannel
 from service.ipc.counters import SharedCounters
 from service.ipc.pools import MemoryPools
-from service.ipc.view import ServerView
+from service.ipc.view import ServedModel, ServerView
+from service.tasks.answers import task_of
+from service.tasks.task import Task
 from service.worker.dispatcher import Dispatcher
 from service.worker.output_shapes import OutputShapes
 
@@ -43,6 +45,16 @@ class WorkerState:
     view: ServerView
     output_shapes: OutputShapes = field(default_factory=OutputShapes)
     in_flight: int = 0
+    _tasks: dict[int, Task] = field(default_factory=dict)
+
+    def task_of(self, model: ServedModel) -> Task:
+        """The model's task, which is made once for each load. Raises InputError if it has none."""
+        if not (task := self._tasks.get(model.key.serial)):
+            kept = {
+                key.serial: self._tasks[key.serial] for key in self.view.loaded if key.serial in self._tasks
+            }
+            self._tasks = kept | {model.key.serial: (task := task_of(model.description))}
+        return task
 
     async def compute(self, work: Callable[[], T], is_slow: bool = True, is_long: bool = False) -> T:
         """Runs `work`, on a thread if it is slow. It may then outlive its request, so it must not write to

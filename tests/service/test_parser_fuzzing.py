@@ -150,7 +150,7 @@ def test_a_jpeg_that_is_passed_to_the_gpu_is_one_that_pillow_decodes():
         with suppress(RequestError):
             if found := jpeg.for_gpu(memoryview(data), TARGET, ImageSettings()):
                 (image := Image.open(io.BytesIO(data))).load()
-                assert image.size == (found.crop.width, found.crop.height)
+                assert image.size == found[0].crop[:2]
             return found
 
     seeds = [

@@ -87,7 +87,7 @@ def test_image_settings_come_from_the_preprocessor_config_and_the_settings(path,
     assert (image.mean, image.std) == ((1, 2, 3), (2,))
 
 
-@pytest.mark.parametrize("text", ["{", "[]", '{"size": {"longest_edge": 9}}', '{"image_std": [0, 0, 0]}'])
+@pytest.mark.parametrize("text", ["{", "[]", '{"size": -9}', '{"image_std": [0, 0, 0]}'])
 def test_unusable_image_settings_name_their_file(path, text):
     path.with_name("preprocessor_config.json").write_text(text)
     with pytest.raises(UserError, match=r"preprocessor_config\.json"):

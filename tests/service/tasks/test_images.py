@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 from gpu.errors import InputError
 from service.protocol.errors import RequestError
 from service.tasks.images import ImageFile, decode
+from service.tasks.resizing import filtered
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 
@@ -106,14 +107,14 @@ def test_a_huge_declared_size_is_refused_before_decoding():
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize(("size", "box"), [((20, 15), (3.5, 2, 50, 58.25)), ((90, 70), (0, 0, 60, 60))])
 def test_an_image_that_is_resized_in_strips_is_the_one_that_pillow_gives(monkeypatch, orientation, size, box):
-    monkeypatch.setattr("service.tasks.images._STRIP_PIXELS", 500)
+    monkeypatch.setattr("service.tasks.resizing._STRIP_PIXELS", 500)
     (exif := Image.Exif())[0x0112] = orientation
     pixels = np.random.default_rng(0).integers(0, 256, (61, 73, 4), np.uint8)
     data = encoded(Image.fromarray(pixels), exif=exif)
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
     whole = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
     (file := ImageFile(data)).load()
-    resized = file.resized(size, Image.Resampling.BICUBIC, box, "RGB")
+    resized = filtered(file, size, Image.Resampling.BICUBIC, box, "RGB")
     np.testing.assert_array_equal(resized, whole.resize(size, Image.Resampling.BICUBIC, box))
 
 

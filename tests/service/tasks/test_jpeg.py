@@ -23,6 +23,7 @@ SMALL = CAT.resize((45, 31))
 TARGET = preprocess.ImageInput("x", "float32", 1, 3, (8, 8), channels_last=False)
 # In levels of 255: what docs/api.md promises.
 MAX_DIFFERENCE, MEAN_DIFFERENCE = 4, 0.5
+LETTERBOX = {"resize": "contain", "resize_rounding": "even", "antialias": False, "pad_value": 114}
 
 
 class PillowDecoder:
@@ -54,7 +55,7 @@ def assert_paths_agree(device, files, dims=(3, 9, 12), dtype="float32", **fields
         preprocess.gpu_preprocessing(signature, settings),
     )
     expected = np.concatenate([preprocess.to_tensor(images.decode(data), target, settings) for data in files])
-    batch = [jpeg.for_gpu(memoryview(data), target, settings) for data in files]
+    batch = [jpeg.for_gpu(memoryview(data), target, settings)[0] for data in files]
     actual = np.empty_like(expected)
     device.require({resample.launch(preprocessing, 1, (1, 1)).kernel}, silent)
     with (
@@ -84,8 +85,21 @@ def test_every_orientation_comes_out_upright(device):
         {"resample": "lanczos", "dims": (40, 50, 3), "dtype": "uint8", "channel_order": "bgr"},
         {"resample": "bilinear", "dims": (1, 12, 9), "dtype": "float16"},
         {"resample": "bilinear", "dims": (3, DYNAMIC, DYNAMIC)},
+        {**LETTERBOX, "dims": (3, 12, 12), "channel_order": "bgr", "pad_value": (10, 114, 250), "mean": 0.5},
+        {**LETTERBOX, "dims": (3, DYNAMIC, DYNAMIC), "resize_to": 50, "pad_multiple": 8},
+        {"resize": "contain", "dims": (7, 20, 3), "pad_position": "end", "mean": 0.4, "std": 0.2},
+        {"resize": "cover", "resize_to": 8, "dims": (3, DYNAMIC, DYNAMIC), "size": 10, "pad_value": 0},
     ],
-    ids=["cropped", "enlarged", "grey", "own size"],
+    ids=[
+        "cropped",
+        "enlarged",
+        "grey",
+        "own size",
+        "letterbox",
+        "to a stride",
+        "padded at the end",
+        "cropped and padded",
+    ],
 )
 def test_each_preprocessing_gives_pillows_tensor(device, options):
     assert_paths_agree(device, [encoded(SMALL, "JPEG"), encoded(SMALL.convert("L"), "JPEG")], **options)
@@ -99,6 +113,14 @@ def test_photos_of_every_subsampling_and_more_pixels_than_the_buffer_holds(cuda,
     files += [turned(CAT.resize((4000, 3000)), orientation) for orientation in (1, 6)]
     files += [encoded(CAT, "JPEG", optimize=True, restart_marker_rows=1)]
     assert_paths_agree(cuda, files, (3, 224, 224), resample=kind, keep_aspect=True, crop_fraction=0.875)
+
+
+@pytest.mark.gpu
+def test_photos_in_a_letterbox(cuda):
+    images = [Image.open(photos.FOLDER / name).convert("RGB") for name in photos.NAMES]
+    files = [encoded(image, "JPEG", quality=90, subsampling=n) for image in images for n in range(3)]
+    files += [turned(CAT.resize((4000, 3000)), orientation) for orientation in (1, 6)]
+    assert_paths_agree(cuda, files, (3, 640, 640), **LETTERBOX)
 
 
 WHOLE = encoded(CAT, "JPEG")
@@ -141,7 +163,7 @@ def test_a_damaged_file_that_passes_the_check_shows_nothing_of_an_earlier_image(
             # A run of ones is no code of any Huffman table.
             patch = b"\xff\x00" * 3 if trial % 3 == 1 else random.bytes(1)
             data[at : at + len(patch)] = patch
-            encoded_image = jpeg.for_gpu(memoryview(data), TARGET, ImageSettings())
+            encoded_image, _ = jpeg.for_gpu(memoryview(data), TARGET, ImageSettings()) or (None, None)
             if encoded_image and encoded_image.crop.nbytes == nbytes:
                 passed += 1
                 assert decoded_over(encoded_image, 1) == decoded_over(encoded_image, 254), (trial, at)

@@ -73,9 +73,9 @@ def test_a_bad_upload_is_that_callers_error_alone(server, request_fields, says):
 @pytest.mark.hub
 def test_with_no_arguments_a_pretrained_resnet_names_a_cat():
     with serving("--device", "cpu") as server:
-        url = f"{server.url}/v2/models/resnet-50/image"
+        url = f"{server.url}/v2/models/resnet-50/predict"
         assert f"curl --data-binary @photo.jpg {url}" in server.log
-        best = server.http.post(url, content=photos.CAT.read_bytes()).json()["predictions"][0]
+        best = server.http.post(url, content=photos.CAT.read_bytes()).json()["results"][0]["predictions"][0]
     assert best["index"] in photos.CAT_CLASSES
     assert "cat" in best["label"]
 

@@ -1,44 +1,15 @@
-"""Image classification: turns a model's scores into its top classes."""
+"""Finds the highest of a model's scores."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from gpu.graph.tensors import Array
-from service.protocol.errors import RequestError
 from service.protocol.tensors import STRINGS
 
 # Rows up to this length are sorted all at once. Longer ones are partitioned, one by one.
 _SORTED_WHOLE = 32
 _CHUNK_ELEMENTS = 1 << 20
-
-
-def class_scores(outputs: Mapping[str, Array], rows: int) -> Array | None:
-    """The first row's scores, if the outputs are a classifier's: one float tensor of [rows, classes]."""
-    first, *others = outputs.values()
-    if others or first.ndim != 2 or first.dtype.kind != "f" or len(first) != rows or first.shape[1] < 2:
-        return None
-    scores: Array = first[0]
-    return scores
-
-
-def top_classes(
-    row: Array, are_probabilities: bool, labels: Mapping[int, str], count: int
-) -> list[dict[str, object]]:
-    """Lists the `count` best classes with their probabilities. Logits go through a softmax first."""
-    scores = row.astype(np.float64)
-    if not are_probabilities:
-        with np.errstate(invalid="ignore"):
-            scores = np.exp(scores - scores.max())
-        scores /= scores.sum()
-    if not np.isfinite(scores).all():
-        raise RequestError(
-            500, "the model gave NaN or infinity for this image; try a wider --precision", "failed"
-        )
-    return [
-        {"index": index, "label": labels.get(index) or None, "score": float(scores[index])}
-        for index in _best(scores, count)
-    ]
 
 
 def classification(output: Array, count: int, has_batch: bool, labels: Mapping[int, str]) -> Array:
@@ -52,14 +23,14 @@ def classification(output: Array, count: int, has_batch: bool, labels: Mapping[i
         return [f"{value:{form}}:{i}" + (f":{labels[i]}" if labels.get(i) else "") for value, i in pairs]
 
     if rows.shape[1] > _SORTED_WHOLE:
-        bests = [_best(row, count) for row in rows]
+        bests = [best_indices(row, count) for row in rows]
     else:
         bests = np.argsort(-rows.astype(np.float64), kind="stable")[:, :count].tolist()
     listed = list(map(entries, rows, bests))
     return np.array(listed if has_batch else listed[0], STRINGS)
 
 
-def _best(scores: Array, count: int) -> list[int]:
+def best_indices(scores: Array, count: int) -> list[int]:
     """The indices of the `count` highest scores. Of equal scores the first wins, and NaN comes last. A long
     row goes in chunks, so that it is never copied whole."""
     best = np.arange(0)

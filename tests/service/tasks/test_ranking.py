@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from service.tasks.classify import classification
+from service.tasks.ranking import classification
 
 
 @pytest.mark.parametrize("length", [7, 1000, 2_500_000])

@@ -1,0 +1,1 @@
+"""The layouts of detectors' outputs, and the steps that they share."""
