@@ -257,7 +257,7 @@ class EngineLoader:
         mergeable = bool(opened.probe and opened.probe.mergeable)
         rows = source.settings.max_batch_size if mergeable else 1
         info = ModelInfo(declared, mergeable, rows, ends_in_probabilities(model), plan, reason, detail)
-        return EngineModel(info, CpuRunner(opened.on_host))
+        return EngineModel(info.with_probe(opened.probe), CpuRunner(opened.on_host))
 
 
 def open_device(settings: Settings) -> "CudaDevice":

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
-import numpy as np
 import onnx
 
 from gpu.errors import InputError, ModelError
@@ -84,7 +83,7 @@ def _image_shapes(source: ModelSource, declared: Signature) -> list[InputShapes]
     """The input shape that the image route will send, for a model whose file leaves it dynamic."""
     if not source.image.size or not any(DYNAMIC in (spec.dims or ())[1:] for spec in declared.inputs):
         raise InputError("the settings name no size")
-    return [(preprocess.tensor_shape(preprocess.image_input(declared), source.image.size),)]
+    return [preprocess.input_shapes(declared, source.image.size)]
 
 
 def _sample(source: ModelSource, declared: Signature) -> Tensors | None:
@@ -97,8 +96,7 @@ def _sample(source: ModelSource, declared: Signature) -> Tensors | None:
 
     try:
         target = preprocess.image_input(declared)
-        image = images.decode(path.read_bytes())
-        return {target.name: np.ascontiguousarray(preprocess.to_tensor(image, target, source.image))}
+        return preprocess.to_inputs(images.decode(path.read_bytes()), target, source.image)
     except OSError as error:
         raise ModelError(f"cannot read the sample {path}: {error.strerror}") from error
     except (InputError, RequestError) as error:
