@@ -4,6 +4,7 @@ from onnx import TensorProto
 
 from tests.onnx_models import Builder, residual_network, save, two_way_network
 from tests.servers import serving
+from tests.task_models import DETECTORS, OTHERS, write_models
 
 
 def echo(dtype, *dims):
@@ -54,4 +55,14 @@ def server(tmp_path_factory):
     (folder / "net" / "labels.txt").write_text("".join(f"class {index}\n" for index in range(10)))
     flags = ["--device", "cpu", "--l2-pinning", "on", "--max-batch-size", "8", "--max-body-size", "16MiB"]
     with serving(*paths, *flags, "--workers", "2", "--grpc-port", "0", "--triton-metrics") as running:
+        yield running
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def task_server(request, tmp_path_factory):
+    """Serves a model of each task and layout."""
+    folders = write_models(tmp_path_factory.mktemp("tasks"), DETECTORS | OTHERS)
+    flags = ["--device", request.param, "--precision", "fp32", "--l2-pinning", "off", "--max-batch-size", "4"]
+    with serving(*folders, *flags, "--grpc-port", "0", "--max-request-images", "20") as running:
+        running.device = request.param
         yield running
