@@ -31,6 +31,14 @@ _SERVING_FLAGS = (
     "api_key_file", "tls_cert", "tls_key", "client_shared_memory", "triton_metrics", "log_format",
     "access_log", "max_request_images",
 )  # fmt: skip
+_PREDICTING_FLAGS = (
+    "workers",
+    "jpeg_decoder",
+    "max_batch_delay",
+    "max_shapes",
+    "max_body_size",
+    "stall_timeout",
+)
 _PLANNING_FLAGS = [name for name in FLAGS if name not in _SERVING_FLAGS]
 Model = Annotated[str, typer.Argument(help=_MODEL_HELP)]
 Models = Annotated[list[str] | None, typer.Argument(help=_MODEL_HELP)]
@@ -63,6 +71,32 @@ def options(
 def serve(settings: Settings, models: Models = None) -> None:
     """Serve models. With none named: those of the config file, or else microsoft/resnet-50."""
     run_server(settings, models)
+
+
+@app.command()
+@with_settings([name for name in FLAGS if name not in _SERVING_FLAGS or name in _PREDICTING_FLAGS])
+def predict(
+    settings: Settings,
+    model: Model,
+    files: Annotated[list[Path], typer.Argument(help="Image files, and folders of them.", readable=False)],
+    draw: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Also write each image there, with its result drawn on it."),
+    ] = None,
+    top: Annotated[int | None, typer.Option(min=1, help="How many classes or detections to list.")] = None,
+    confidence: Annotated[
+        float | None, typer.Option(min=0, max=1, help="The score that a detection must pass.")
+    ] = None,
+    iou: Annotated[
+        float | None, typer.Option(min=0, max=1, help="The overlap above which NMS drops a box.")
+    ] = None,
+) -> None:
+    """Print a JSON line for each image, as the predict route answers. Exits with 1 if any has no result."""
+    from service.cli.predict import run_predict
+
+    given = {"top": top, "confidence": confidence, "iou": iou}
+    if run_predict(settings, model, files, {name: x for name, x in given.items() if x is not None}, draw):
+        raise typer.Exit(1)
 
 
 @app.command()

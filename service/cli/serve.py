@@ -2,14 +2,18 @@
 
 import signal
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from service.config.logs import configure_logging
 from service.config.settings import Settings
 from service.ipc.children import ChildProcesses
 from service.ipc.layout import ServerLayout
 
+if TYPE_CHECKING:
+    from service.supervisor.server import Summarize
 
-def run_server(settings: Settings, models: list[str] | None) -> None:
+
+def run_server(settings: Settings, models: list[str] | None, summarize: "Summarize | None" = None) -> None:
     """Serves until stopped. The children start first, so that their imports overlap the supervisor's."""
     configure_logging(settings.log_format)
     # These would end a process. The children inherit this, and the supervisor handles SIGHUP once it listens.
@@ -19,4 +23,4 @@ def run_server(settings: Settings, models: list[str] | None) -> None:
         from service.cli.summary import start_up_summary
         from service.supervisor import server
 
-        server.serve(children, models or [], settings, start_up_summary)
+        server.serve(children, models or [], settings, summarize or start_up_summary)

@@ -91,7 +91,9 @@ def progress_bars() -> Iterator[Progress]:
     )
     stages: dict[str, rich.progress.TaskID] = {}
     is_drawn = console.is_terminal and not _logs_json()
-    with rich.progress.Progress(*columns, console=console, transient=True, disable=not is_drawn) as bars:
+    with rich.progress.Progress(
+        *columns, console=console, transient=True, disable=not is_drawn, redirect_stdout=sys.stdout.isatty()
+    ) as bars:
 
         def show(stage: str, done: int, total: int) -> None:
             if stage not in stages:

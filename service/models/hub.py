@@ -35,8 +35,8 @@ class HubReference:
 
 
 def download(reference: HubReference) -> tuple[Path, Sequence[Path]]:
-    """Downloads a model, or finds it in the cache when offline. Returns the ONNX file or the ResNet's folder,
-    and the folders of its side files: its own, then the repository's root."""
+    """Downloads a model, or finds it in the cache when offline. Returns the ONNX file, or the folder of a
+    ResNet or of a model to export; and the folders of its side files: its own, then the repository's root."""
     side_files = {name: _fetch(reference, name) for name in _SIDE_FILES}
     config = side_files["config.json"]
     buildable = not reference.file and config and is_resnet(read_json_object(config))
@@ -49,11 +49,25 @@ def download(reference: HubReference) -> tuple[Path, Sequence[Path]]:
             for other in (*external_files(read_structure(path)), *beside):
                 _fetch(reference, str(folder / other))
             return path, [path.parent, path.parents[len(folder.parts)]]
-    wanted = reference.file or f"ResNet in {WEIGHTS_FILE}, and no {' or '.join(_USUAL_FILES)}"
+    if not reference.file and config and _is_exportable(config, side_files["preprocessor_config.json"]):
+        return config.parent, [config.parent]
+    wanted = reference.file or f"{' or '.join(_USUAL_FILES)}, and no timm or transformers model for images"
     raise ModelError(
         f"hf:{reference.repo} has no {wanted}, or the hub cannot be reached and it is not cached; "
         "name a file as hf:OWNER/REPO/FILE.onnx, or give a local path"
     )
+
+
+def download_weights(reference: HubReference) -> None:
+    """Downloads the safetensors of a model to export. Pickled weights are never read: they can hold code."""
+    if not _fetch(reference, WEIGHTS_FILE):
+        raise ModelError(f"hf:{reference.repo} has no ONNX file, and no {WEIGHTS_FILE} to export")
+
+
+def _is_exportable(config_path: Path, preprocessor: Path | None) -> bool:
+    config = read_json_object(config_path)
+    is_for_images = preprocessor and "sampling_rate" not in read_json_object(preprocessor)
+    return "pretrained_cfg" in config or bool(config.get("architectures") and is_for_images)
 
 
 def _fetch(reference: HubReference, name: str) -> Path | None:

@@ -13,6 +13,7 @@ from gpu.graph.onnx_file import read_model
 from service.config.image import ImageSettings
 from service.config.settings import ModelSettings, Settings
 from service.config.text_files import read_json_object
+from service.models.export import exported
 from service.models.fingerprints import Fingerprint, require_unchanged, take_fingerprints
 from service.models.hub import HubReference, download
 from service.models.image_settings import read_image_settings
@@ -215,17 +216,27 @@ def _split(argument: str) -> tuple[str, str]:
 def _resolve(name: str, where: str, settings: Settings) -> list[ModelSource]:
     if where.startswith("hf:"):
         log.info("Fetching %s", where)
-        path, places = download(HubReference.parse(where))
-    elif is_model_folder(local := _absolute(where)) and not any(local.glob("*.onnx")):
+        return [_from_hub(name, HubReference.parse(where), settings)]
+    if is_model_folder(local := _absolute(where)) and not any(local.glob("*.onnx")):
         return resolve_versions(name, local, settings)
-    elif folders := model_folders([local] if is_repository(local) else []):
+    if folders := model_folders([local] if is_repository(local) else []):
         if name not in folders:
             raise UserError(f"{where} is a repository with no {name!r}; name one of {list(folders)}, or none")
         return resolve_versions(name, folders[name], settings)
-    else:
-        path, folder = _local(local)
-        places = [folder]
-    return [_with_side_files(name, path, settings.for_model(name), places, InterfaceConfig())]
+    path, folder = _local(local)
+    return [_with_side_files(name, path, settings.for_model(name), [folder], InterfaceConfig())]
+
+
+def _from_hub(name: str, reference: HubReference, settings: Settings) -> ModelSource:
+    path, folders = download(reference)
+    source = _with_side_files(name, path, settings.for_model(name), folders, InterfaceConfig())
+    if path.is_dir() and not _is_resnet_folder(path):
+        return replace(source, path=exported(reference, path, source.image, settings.cache_dir))
+    return source
+
+
+def _is_resnet_folder(path: Path) -> bool:
+    return (path / WEIGHTS_FILE).exists() and is_resnet(read_json_object(path / "config.json"))
 
 
 def _local(path: Path) -> tuple[Path, Path]:
@@ -234,7 +245,7 @@ def _local(path: Path) -> tuple[Path, Path]:
         raise ModelError(f"there is no {path}; give an ONNX file, a folder, or hf:OWNER/REPO")
     if not path.is_dir():
         return path, path.parent
-    if (path / WEIGHTS_FILE).exists() and is_resnet(read_json_object(path / "config.json")):
+    if _is_resnet_folder(path):
         return path, path
     files = sorted(path.glob("*.onnx"))
     if len(files) != 1:

@@ -121,9 +121,9 @@ class ImageFile:
         return None
 
 
-def decode(data: bytes) -> Image.Image:
+def decode(data: bytes, limits: ImageLimits = DEFAULT_LIMITS) -> Image.Image:
     """Decodes a whole file to RGB. Raises InputError if it is damaged, or a 413 if too large."""
-    (file := ImageFile(data)).load()
+    (file := ImageFile(data, limits)).load()
     return file.rows(0, file.size[1])
 
 

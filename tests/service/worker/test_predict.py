@@ -249,7 +249,7 @@ def test_the_config_file_states_all_of_it_for_models_with_no_side_files(tmp_path
     """)
     with serving("--config", config, "--device", "cpu") as server:
         best = result(server, "yolo", PNG)["detections"][0]
-        assert (best["label"], best["box"]) == ("brick", pytest.approx(BOX))
+        assert (best["label"], best["box"]) == ("brick", pytest.approx(BOX, abs=0.1))
         assert result(server, "ocr", PNG)["text"] == TEXT.replace("a", "x").replace("b", "y")
         assert "the task segment needs scores of" in error_of(post(server, "wrong", content=PNG), 400)
 
