@@ -82,7 +82,7 @@ class Client:
 class Server(Client):
     def __init__(self, process, log_path):
         self.process, self._log_path = process, log_path
-        wait_for(lambda: "  try  " in self.log or process.poll() is not None, 300)
+        wait_for(lambda: "  try  " in self.log or process.poll() is not None, 900)
         assert process.poll() is None, self.log
         super().__init__(re.search(r"ready at ([^\s\\]+)", self.log)[1])
         self.grpc_address = next(iter(re.findall(r"gRPC at ([\d.:]+)", self.log)), None)

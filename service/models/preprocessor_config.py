@@ -14,6 +14,7 @@ Keys = dict[str, Any]
 _PILLOW_ORDER = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 # From this size up, the ConvNeXt processor stretches the image and crops nothing.
 _CONVNEXT_STRETCHES_FROM = 384
+_SWITCHES = ("do_", "include_top", "keep_aspect_ratio")
 _LEVIT_ENLARGEMENT, _YOLOS_MULTIPLE, _SWIN2SR_MULTIPLE = 256 / 224, 16, 8
 # These concern labels for training, or the form of the processor's result, and not the image's values.
 _NOT_ABOUT_THE_IMAGE = {
@@ -27,7 +28,7 @@ _NOT_ABOUT_THE_IMAGE = {
 def transformers_settings(config: Mapping[str, Any], path: Path) -> Keys:
     """The settings that give what the processor gives. Raises UnsupportedImageError where none do."""
     processor = processor_of(config)
-    keys, given = {**COMMON, **processor.defaults}, {k: v for k, v in config.items() if v is not None}
+    keys, given = {**COMMON, **processor.defaults}, _without_nulls(config)
     unread = [
         key for key, value in given.items()
         if value and (key not in keys or key in processor.ignores) and key not in _NOT_ABOUT_THE_IMAGE
@@ -46,6 +47,13 @@ def transformers_settings(config: Mapping[str, Any], path: Path) -> Keys:
     if not found.get("antialias", True) and found["resample"] != "bilinear":
         raise UnsupportedImageError(f"{found['resample']} resizing with no antialiasing is not supported")
     return found
+
+
+def _without_nulls(config: Mapping[str, Any]) -> Keys:
+    """As in transformers, a null turns a step off, and means the bilinear filter whatever the class has."""
+    meanings = {"resample": 2} | {key: False for key in config if key.startswith(_SWITCHES)}
+    values = {key: meanings.get(key) if value is None else value for key, value in config.items()}
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _filter(resample: int | str) -> str:

@@ -1,0 +1,1 @@
+"""Comparisons with the libraries that models come from. scripts/test-libraries installs those."""
