@@ -43,10 +43,15 @@ def read_image_settings(
             folder / name for name in ("preprocessor_config.json", "config.json") for folder in folders
         ):
             config = read_json_object(path)
-            if path.name != "config.json" and config:
-                return _merged(transformers_settings(config, path), given)
-            if timm := config.get("pretrained_cfg"):
+            # transformers' wrapper of a timm model calls it data_config.
+            if timm := config.get("pretrained_cfg") or config.get("data_config"):
                 return _merged(_timm_settings(timm), given)
+            if (
+                config
+                and path.name != "config.json"
+                and "TimmWrapper" not in str(config.get("image_processor_type"))
+            ):
+                return _merged(transformers_settings(config, path), given)
         path = model
         return _merged(_embedded_settings(metadata), given)
     except UnsupportedImageError as error:

@@ -20,7 +20,7 @@ from service.models.source import ModelSource
 from service.tasks.answers import task_of
 from service.tasks.preprocess import takes_images
 
-_SCRIPTS = ("dom", "device", "layers", "arena", "pinning", "traffic", "photo", "main")
+_SCRIPTS = ("dom", "device", "layers", "arena", "pinning", "terms", "traffic", "results", "photo", "main")
 Models = Sequence[tuple[ModelSource, ModelInfo]]
 
 

@@ -15,6 +15,6 @@ function arenaCard(program) {
   });
   node.append(svg("line", { class: "mark", x1: x(0), x2: x(steps), y1: y(program.peak_live_bytes), y2: y(program.peak_live_bytes) }));
   const apart = size(sum(program.layout.map((buffer) => buffer.bytes)));
-  return card("arena", "Activation arena", `${program.layout.length} buffers of ${apart} in ${size(program.activation_bytes)}`,
-    node, html("p", { class: "quiet" }, `At most ${size(program.peak_live_bytes)} are alive at once (dashed).`));
+  return card("arena", "Activation arena", `${program.layout.length} buffers, ${apart} in all, share ${size(program.activation_bytes)}`,
+    node, html("p", { class: "quiet" }, `At most ${size(program.peak_live_bytes)} are needed at once (dashed).`));
 }

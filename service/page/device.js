@@ -4,7 +4,9 @@ const sized = (label, value, fill) => ({ label: `${label} ${size(value)}`, value
 
 function deviceCards(models, liveSetAside) {
   const onGpu = models.filter((model) => model.plan.programs.length);
-  return onGpu.length ? [memoryCard(onGpu), cacheCard(onGpu, liveSetAside)] : [];
+  if (onGpu.length) return [memoryCard(onGpu), cacheCard(onGpu, liveSetAside)];
+  return models.slice(0, 1).map(({ plan: { l2 }, detail }) => card("cache", "L2 cache", `nothing is pinned (${l2.mode})`,
+    html("p", { class: "quiet" }, `L2 pinning keeps weights in the cache of a Hopper GPU, and no model runs on a GPU: ${detail}.`)));
 }
 
 function memoryCard(models) {
@@ -31,6 +33,6 @@ function cacheCard(models, liveSetAside) {
   parts.push(sized("set aside, unused", Math.max(0, setAside - sum(parts.map((part) => part.value))), "var(--line)"));
   const released = l2.mode === "auto" && (liveSetAside ?? l2.set_aside_bytes) !== l2.requested_bytes;
   const note = `${size(l2.requested_bytes)} of ${size(l2.cache_bytes)} set aside (${l2.mode})`;
-  return card("cache", "L2 cache", released ? `${note}, now let go for batches that lose` : note,
+  return card("cache", "L2 cache", released ? `${note}, released while larger batches run, which pinning would slow` : note,
     stack(parts, l2.cache_bytes), legend(parts.filter((part) => part.value)), verdict);
 }

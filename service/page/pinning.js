@@ -18,8 +18,8 @@ function pinningCard(l2, batch) {
   if (!points.length) return card("pinning", "Effect of pinning", "not measured", html("p", { class: "quiet" }, l2.detail));
   const kinds = Object.keys(SCHEME_NAMES).filter((kind) => points.some((point) => point.kind === kind));
   const panels = pinningPanels(points, kinds, l2.max_set_aside_bytes);
-  const held = batch <= l2.largest_pinned_batch ? "pinned as ringed" : "not pinned";
-  return card("pinning", "Effect of pinning", `time saved by MiB set aside; batch ${batch} is ${held}`,
+  const held = batch <= l2.largest_pinned_batch ? "pinned with the circled scheme" : "not pinned";
+  return card("pinning", "Effect of pinning", `time saved by each set-aside scheme, against its MiB; batch ${batch} is ${held}`,
     panels, legend(kinds.map((kind) => ({ label: SCHEME_NAMES[kind], colour: schemeColour(kind) }))));
 }
 
@@ -28,7 +28,7 @@ function pinningPanels(points, kinds, mostBytes) {
   const [from, to] = [1.15 * Math.min(-0.01, ...gains), 1.15 * Math.max(0.01, ...gains)];
   const up = { from, to, ticks: ticks(from, to), format: percent };
   const across = { from: 0, to: 1.03 * mostBytes, ticks: byteTicks(mostBytes), format: (bytes) => `${bytes / 2 ** 20}` };
-  const panels = Object.entries({ swept: "after a sweep", warm: "with a warm cache" }).map(([cache, title]) => {
+  const panels = Object.entries({ swept: "after a sweep of the cache", warm: "with a warm cache" }).map(([cache, title]) => {
     const { node, x, y } = plot(`Time saved ${title}`, 290, 204, across, up);
     const within = (gain) => y(Math.min(to, Math.max(from, gain)));
     node.append(svg("line", { class: "mark", x1: x(0), x2: x(across.to), y1: y(0), y2: y(0) }));

@@ -15,30 +15,42 @@ function trafficCard(readings, model) {
   const added = (name) => now[name] - before[name];
   const answers = added("request_seconds_count");
   const tile = (label, value) => html("div", {}, html("b", {}, value), quiet(label));
-  const milliseconds = (seconds) => (answers ? `${+(1000 * seconds).toPrecision(3)} ms` : "–");
-  const { ok, ...others } = now.requests_total;
-  return card("traffic", "Traffic", `${ok.toLocaleString("en")} answered, ${sum(Object.values(others)).toLocaleString("en")} not`,
+  const failures = Object.entries(now.requests_total).filter(([outcome, count]) => outcome !== "ok" && count);
+  const note = `${whole(now.requests_total.ok)} answered, ${whole(failed(now))} not` +
+    (failures.length ? ` (${failures.map(([outcome, count]) => `${whole(count)} ${outcome}`).join(", ")})` : "");
+  const perSecond = (count) => (+rate(count, before, now).toPrecision(3)).toLocaleString("en");
+  return card("traffic", "Traffic", note,
     html("div", { class: "tiles" },
-      tile("requests/s", (+rate(before, now).toPrecision(3)).toLocaleString("en")),
-      tile("mean latency", milliseconds(added("request_seconds_sum") / answers)),
-      tile("99% within", milliseconds(bound(before, now, 0.99 * answers))),
-      tile("rows a batch", added("batch_size_count") ? (added("batch_size_sum") / added("batch_size_count")).toFixed(1) : "–")),
-    sparkline(series.slice(1).map((totals, index) => rate(series[index], totals))));
+      tile("answers/s", perSecond(answered)),
+      tile("mean latency", answers ? duration(added("request_seconds_sum") / answers) : "–"),
+      tile("99% within", answers ? bound(before, now, 0.99) : "–"),
+      tile("rows a batch", added("batch_size_count") ? (added("batch_size_sum") / added("batch_size_count")).toFixed(1) : "–"),
+      fill(tile("errors/s", perSecond(failed)), { id: "errors", class: failed(now) > failed(before) ? "bad" : "" }, [])),
+    sparklines([answered, failed].map((count) => series.slice(1).map((totals, index) => rate(count, series[index], totals)))));
 }
 
-const rate = (before, now) => (now.request_seconds_count - before.request_seconds_count) / (now.seconds - before.seconds || 1);
+const whole = (count) => count.toLocaleString("en");
+const answered = (totals) => totals.requests_total.ok;
+const failed = (totals) => sum(Object.values(totals.requests_total)) - answered(totals);
+const rate = (count, before, now) => (count(now) - count(before)) / (now.seconds - before.seconds || 1);
+const duration = (seconds) => (seconds < 1 ? `${+(1000 * seconds).toPrecision(3)} ms` : `${+seconds.toPrecision(3)} s`);
 
-// The upper end of the first histogram bucket that holds this many of the new answers.
-function bound(before, now, count) {
-  const [old, counts] = [before.request_seconds_bucket, now.request_seconds_bucket];
-  return parseFloat(Object.keys(counts).find((end) => counts[end] - old[end] >= count)) || Infinity;
+// The upper end of the first histogram bucket that holds this share of the new answers. The last has no end.
+function bound(before, now, share) {
+  const added = (end) => now.request_seconds_bucket[end] - before.request_seconds_bucket[end];
+  const ends = Object.keys(now.request_seconds_bucket).filter((end) => end !== "+Inf");
+  const found = ends.find((end) => added(end) >= share * added("+Inf"));
+  return found ? duration(+found) : `over ${duration(+ends.at(-1))}`;
 }
 
-function sparkline(rates) {
-  const [width, height, most] = [580, 52, Math.max(1, ...rates)];
-  const x = (index) => (width * index) / Math.max(1, rates.length - 1);
-  const points = rates.map((value, index) => `${x(index)},${height - 2 - ((height - 8) * value) / most}`);
-  return svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Requests a second for up to a minute" },
+function sparklines([answers, errors]) {
+  const [width, height, most] = [580, 52, Math.max(1, ...answers, ...errors)];
+  const x = (index) => (width * index) / Math.max(1, answers.length - 1);
+  const line = (rates, stroke) => svg("polyline", {
+    points: rates.map((value, index) => `${x(index)},${height - 2 - ((height - 8) * value) / most}`).join(" "),
+    style: { fill: "none", stroke, strokeWidth: 1.5 },
+  });
+  return svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Answers and errors a second for up to a minute" },
     svg("line", { class: "grid", x1: 0, x2: width, y1: height - 2, y2: height - 2 }),
-    svg("polyline", { points: points.join(" "), style: { fill: "none", stroke: colour(0), strokeWidth: 1.5 } }));
+    line(answers, colour(0)), errors.some(Boolean) && line(errors, "var(--bad)"));
 }

@@ -52,7 +52,7 @@ class RequestContext:
     def admit(self, authorization: bytes) -> None:
         """Counts the request as in flight. Raises RequestError for a wrong key, or during a drain."""
         if not self._state.credentials.admits(authorization):
-            raise RequestError(401, "send a valid key, in the header Authorization: Bearer KEY")
+            raise RequestError(401, _why_refused(authorization))
         if self._state.view.draining:
             raise unavailable("the server is stopping")
         self._state.in_flight += 1
@@ -66,6 +66,16 @@ class RequestContext:
             log.info(
                 "%s %a %d %.1f ms", self._method, path, self.status, 1e3 * seconds, extra={"fields": fields}
             )
+
+
+def _why_refused(authorization: bytes) -> str:
+    scheme, _, key = authorization.strip().lower().partition(b" ")
+    has_key = key and scheme in (b"bearer", b"basic")
+    problem = "the key is not one that the server accepts" if has_key else "the request has no key"
+    return (
+        f"{problem}; send one in the header Authorization: Bearer KEY, or in a browser enter it as the "
+        "password, with any user name"
+    )
 
 
 class RequestMiddleware:

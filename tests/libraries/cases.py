@@ -12,6 +12,8 @@ import transformers
 import ultralytics
 from PIL import Image, ImageDraw, ImageFont
 from rapidocr_onnxruntime import RapidOCR
+from ultralytics.nn.tasks import yaml_model_load
+from ultralytics.utils import YAML
 
 from service.export.networks import load_network
 from service.export.to_onnx import export
@@ -69,9 +71,9 @@ def as_batch(image, side):
 def yolo(config, folder, **options):
     """Ultralytics' architecture with random weights, exported and predicted with by Ultralytics."""
     torch.manual_seed(0)
-    image, plan = write_photo(folder), ultralytics.nn.tasks.yaml_model_load(config)
+    image, plan = write_photo(folder), yaml_model_load(config)
     plan |= {"nc": len(NAMES), "scales": {"n": [0.33, 0.125, 1024]}, "scale": "n"}
-    ultralytics.utils.YAML.save(folder / config, plan)
+    YAML.save(folder / config, plan)
     model = ultralytics.YOLO(folder / config)
     for name, layer in model.model.model[-1].named_modules():
         if isinstance(layer, torch.nn.Conv2d) and layer.bias is not None:

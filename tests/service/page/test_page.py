@@ -1,22 +1,30 @@
 """The status page and the report, in a real browser."""
 
 import base64
+import io
+import itertools
 import json
+import re
 import shutil
+import signal
 from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
+from PIL import Image
 
 from gpu.plan.l2.policy import L2Scheme, L2Share, L2Window, SchemeResult
 from gpu.plan.l2.verdict import decide, trial
+from scripts.reference import DOCS
 from service.cli.plan import plan_for_h100
 from service.config.settings import Settings
 from service.models.source import resolve_models
 from service.page import write_report
 from tests import photos
 from tests.onnx_models import random_inputs, residual_network, save
-from tests.servers import convserve, serving, traffic
+from tests.servers import convserve, serving, traffic, wait_for
+from tests.service.tasks.test_images import encoded
+from tests.task_models import TEXT, scene
 
 pytestmark = pytest.mark.browser
 
@@ -25,6 +33,18 @@ DROP = """([box, data, name]) => {
   const dataTransfer = new DataTransfer();
   dataTransfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], name));
   box.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true, cancelable: true }));
+}"""
+BROKEN_WORDS = r"""() => {
+  const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
+  const [range, broken] = [new Range(), []];
+  while (texts.nextNode()) {
+    for (const { 0: word, index } of texts.currentNode.data.matchAll(/[A-Za-z]+/g)) {
+      range.setStart(texts.currentNode, index);
+      range.setEnd(texts.currentNode, index + word.length);
+      if (range.getClientRects().length > 1) broken.push(word);
+    }
+  }
+  return broken;
 }"""
 
 
@@ -59,7 +79,7 @@ def opened(browser, url):
     page.goto(url)
     yield page
     assert problems == []
-    assert [address for address in requested if not address.startswith((url, "blob:"))] == []
+    assert [address for address in requested if not address.startswith((url, "blob:", "data:"))] == []
     page.close()
 
 
@@ -83,6 +103,9 @@ def test_the_report_shows_each_buckets_layers_and_buffers_with_names_as_text(bro
         expect(page.locator("#memory")).to_contain_text("<b>net")
         expect(page.locator("img, #photo, #traffic")).to_have_count(0)
         assert page.title() == "convserve"
+        terms, glossary = page.locator("#terms dt").all_text_contents(), (DOCS / "glossary.md").read_text()
+        assert "arena" in terms
+        assert [term for term in terms if f"| {term} |" not in glossary] == []
 
 
 def test_the_report_shows_times_shares_and_what_each_size_of_the_l2_did(browser, tmp_path):
@@ -137,5 +160,117 @@ def test_the_live_page_follows_traffic_and_loads_and_classifies_a_dropped_photo(
         save(model, tmp_path / "second" / "1" / "model.onnx")
         server.change("load", "second")
         expect(page.locator("#tabs button")).to_have_text(["a net?/1", "second/1"])
+        expect(page.locator("#cache")).to_contain_text("no model runs on a GPU: --device is cpu")
         server.process.terminate()
-        expect(page.locator("#state")).to_contain_text("does not answer")
+        expect(page.locator("#state")).to_contain_text("does not answer; what is shown is from")
+        expect(page.locator("#traffic")).to_have_text("Trafficunknown")
+
+
+def choose(page, model, data, name="photo.png"):
+    page.get_by_role("button", name=model, exact=True).click()
+    page.set_input_files(".drop input", {"name": name, "mimeType": "image/png", "buffer": data})
+
+
+def colour_at(locator, x, y):
+    """What is on the screen at these fractions of an element."""
+    shot = Image.open(io.BytesIO(locator.screenshot())).convert("RGB")
+    return shot.getpixel((int(x * shot.width), int(y * shot.height)))
+
+
+def test_each_tasks_result_is_drawn(browser, task_server):
+    photo = encoded(scene())
+    with opened(browser, task_server.url) as page:
+        figure = page.locator(".figure")
+        choose(page, "pose", photo)
+        expect(page.locator(".figure text")).to_have_text(["tile", "brick"])
+        expect(page.locator(".figure circle")).to_have_count(2)
+        frame, box = figure.bounding_box(), page.locator(".box").last.bounding_box()
+        corner = [(box["x"] - frame["x"]) / frame["width"], (box["y"] - frame["y"]) / frame["height"]]
+        assert corner == pytest.approx([0.25, 0.25], abs=0.02)
+
+        choose(page, "instances", photo)
+        expect(page.locator(".mask")).to_have_count(2)
+        wait_for(lambda: colour_at(figure, 0.6, 0.6) not in ((255, 0, 0), (237, 240, 244)), 10)
+        assert colour_at(figure, 0.9, 0.9) == (0, 0, 255)
+
+        choose(page, "segmenter", photo)
+        expect(page.locator(".guess")).to_have_text(
+            [re.compile(r"brick7[45]\.\d%"), re.compile(r"tile2[45]\.\d%")]
+        )
+        assert colour_at(figure, 0.9, 0.9) != (0, 0, 255)
+
+        choose(page, "upscaler", photo)
+        expect(page.locator("#photo output")).to_have_text("320×160 to 640×320")
+        assert colour_at(page.locator(".made"), 0.5, 0.5) == (255, 0, 0)
+
+        choose(page, "reader", photo)
+        expect(page.locator("#photo q")).to_have_text(TEXT)
+        choose(page, "by-name", encoded(Image.new("RGB", (9, 9), "red")))
+        expect(page.locator("#photo output")).to_contain_text("3 numbers 1, ")
+        page.get_by_role("button", name="bare").click()
+        expect(page.locator("#photo")).to_contain_text("--task")
+
+
+def test_the_same_file_may_be_chosen_twice(browser, task_server):
+    with opened(browser, task_server.url) as page:
+        page.get_by_role("button", name="v8").click()
+        for _ in range(2):
+            with page.expect_response("**/predict"):
+                page.set_input_files(".drop input", photos.CAT)
+            assert page.locator(".drop input").input_value() == ""
+
+
+def test_failing_traffic_shows_and_no_word_breaks_on_a_phone(browser, task_server):
+    with opened(browser, task_server.url) as page:
+        page.set_viewport_size({"width": 320, "height": 700})
+        choose(page, "v8", encoded(scene()))
+        with traffic(lambda: task_server.http.post("/v2/models/v8/predict", content=b"text"), 1):
+            expect(page.locator("#errors")).to_have_class("bad")
+        expect(page.locator("#traffic h2")).to_contain_text("invalid)")
+        assert page.evaluate(BROKEN_WORDS) == []
+        assert page.evaluate("document.documentElement.scrollWidth") == 320
+
+
+def test_a_latency_past_the_last_bucket_is_worded(browser, task_server):
+    def slower(route):
+        reading = route.fetch().json()
+        count = next(counts)
+        for model in reading["models"]:
+            model["request_seconds_bucket"]["+Inf"] += count
+            model["request_seconds_count"] += count
+            model["request_seconds_sum"] += 12 * count
+        route.fulfill(json=reading)
+
+    counts = itertools.count()
+    with opened(browser, task_server.url) as page:
+        page.route("**/status/traffic", slower)
+        expect(page.locator("#traffic .tiles")).to_contain_text(
+            "12 smean latencyover 10 s99% within", timeout=9000
+        )
+        page.unroute_all(behavior="wait")
+
+
+def test_a_frozen_server_and_a_revoked_key_are_named_within_seconds(browser, tmp_path):
+    (keys := tmp_path / "keys").write_text("sesame")
+    with serving(
+        save(residual_network(), tmp_path / "net.onnx"), "--device", "cpu", "--api-key-file", keys
+    ) as server:
+        page = browser.new_page(http_credentials={"username": "", "password": "sesame"})
+        page.goto(server.url)
+        expect(state := page.locator("#state")).to_have_text("ready")
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            expect(state).to_contain_text("does not answer", timeout=6000)
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        expect(state).to_have_text("ready")
+        keys.write_text("another")
+        server.process.send_signal(signal.SIGHUP)
+        expect(state).to_contain_text("the key is no longer accepted")
+        page.close()
+
+
+def test_the_api_page_lists_the_routes_with_nothing_from_elsewhere(browser, task_server):
+    with opened(browser, task_server.url) as page:
+        page.get_by_role("link", name="API").click()
+        expect(page.locator('[data-path="/v2/models/{model}/predict"]')).to_be_visible()

@@ -61,6 +61,12 @@ def test_a_wrong_key_is_told_what_to_send(server, value):
     assert response.headers["WWW-Authenticate"].startswith("Bearer")
 
 
+def test_a_missing_key_and_a_wrong_one_are_told_apart(server):
+    assert "has no key" in error_of(server.http.get("/v2"), 401)
+    for wrong in ({"headers": {"Authorization": "Bearer wrong"}}, {"auth": ("me", "wrong")}):
+        assert "not one that the server accepts" in error_of(server.http.get("/v2", **wrong), 401)
+
+
 def test_each_key_works_and_a_browser_may_send_it_as_a_password(server):
     response = server.http.post("/v2/models/net/infer", json=infer_body(INPUTS), headers=KEY)
     assert relative_error(outputs_of(response)["y"], reference(MODEL, INPUTS)["y"]) < 1e-5
