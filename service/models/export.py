@@ -1,12 +1,12 @@
 """Exports a hub model that has no ONNX file, once and in a child process, so that PyTorch stays out of this
 one."""
 
-import importlib.util
 import logging
 import os
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 from filelock import FileLock
@@ -50,7 +50,7 @@ def exported(reference: HubReference, snapshot: Path, image: ImageSettings, cach
 
 def _require_libraries(reference: HubReference, snapshot: Path) -> None:
     library = "timm" if "pretrained_cfg" in read_json_object(snapshot / "config.json") else "transformers"
-    if not all(map(importlib.util.find_spec, ("torch", "onnxscript", library))):
+    if not all(map(find_spec, ("torch", "onnxscript", library))):
         raise ModelError(
             f"hf:{reference.repo} has no ONNX file, and exporting it needs the export extra: {_INSTALL}"
         )

@@ -1,4 +1,4 @@
-"""Bilinear interpolation with no antialiasing, as OpenCV's INTER_LINEAR and PyTorch's `interpolate` do it."""
+"""Bilinear interpolation with no antialiasing, with the sample positions of OpenCV and PyTorch."""
 
 from typing import NamedTuple
 

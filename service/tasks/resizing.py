@@ -10,10 +10,12 @@ from PIL import Image
 
 from gpu.graph.tensors import Array
 from service.config.image import ImageSettings
-from service.tasks.bilinear import Taps, blend
+from service.tasks.bilinear import Taps
 from service.tasks.geometry import Box, Geometry
 
 _STRIP_PIXELS = 1 << 21
+# So many rows' sums stay in a core's cache.
+_CACHED_ROWS = 32
 
 
 class UprightImage(Protocol):
@@ -79,21 +81,33 @@ def filtered(
 
 
 def _interpolated(image: UprightImage, size: tuple[int, int], box: Box, mode: str) -> Array:
-    """Resizes with no antialiasing, which reads only the four pixels around each new one."""
+    """Resizes with no antialiasing, which reads only the four pixels around each new one. The arithmetic is
+    OpenCV's for 8 bits: weights in 2048ths, and sums that are cut short before they are rounded."""
     (width, height), (left, top, right, bottom), channels = image.size, box, len(mode)
-    down, across = (
-        Taps.between(top, bottom, size[1], 0, height - 1),
-        Taps.between(left, right, size[0], 0, width - 1),
-    )
+    down = Taps.between(top, bottom, size[1], 0, height - 1)
+    across = Taps.between(left, right, size[0], 0, width - 1)
     # With the channels as part of the rows, NumPy's inner loops are long.
     first, second = ((taps[:, None] * channels + np.arange(channels)).ravel() for taps in across[:2])
-    across = Taps(first, second, across.weight.repeat(channels))
+    shares = _in_2048ths(across.weight).repeat(channels)
+
+    def widened(rows: Array) -> Array:
+        sums: Array = rows.take(first, 1) * (2048 - shares) + rows.take(second, 1) * shares
+        return sums >> 4
+
     pixels = np.empty((size[1], size[0] * channels), np.uint8)
     for start, end in strips(max(width, size[0] * size[1] // height), height):
-        taps = down.part(rows := slice(*np.searchsorted(down.first, [start, end])))
         strip = np.asarray(in_mode(image.rows(start, min(end + 1, height)), mode)).reshape(
             -1, width * channels
         )
-        above, below = (across.along(strip[indices - start], 1) for indices in taps[:2])
-        pixels[rows] = blend(above, below, taps.weight, 0) + 0.5
+        begin, stop = np.searchsorted(down.first, [start, end])
+        for row in range(begin, stop, _CACHED_ROWS):
+            taps = down.part(rows := slice(row, min(row + _CACHED_ROWS, stop)))
+            above, below = (widened(strip[indices - start]) for indices in taps[:2])
+            share = _in_2048ths(taps.weight)[:, None]
+            pixels[rows] = ((above * (2048 - share) >> 16) + (below * share >> 16) + 2) >> 2
     return pixels
+
+
+def _in_2048ths(weights: Array) -> Array:
+    whole: Array = np.rint(weights * 2048).astype(np.int32)
+    return whole

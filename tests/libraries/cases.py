@@ -19,6 +19,7 @@ from service.export.networks import load_network
 from service.export.to_onnx import export
 from service.tasks.png import png_text
 from tests import ocr, photos
+from tests.library_answers import SCORE_TOLERANCE
 
 YOLO_SIDE = 320
 NAMES = {index: f"class {index}" for index in range(5)}
@@ -44,13 +45,16 @@ def detections(labels, scores, boxes, image):
     ]
 
 
-def threshold_for(scores, count=12):
-    """A confidence that about so many of a random model's scores pass."""
-    return float(np.sort(scores)[-min(count, len(scores))]) - 1e-4
+def threshold_for(scores, count=8):
+    """A confidence that so many of a random model's scores pass clearly."""
+    return max(0.01, float(np.sort(scores)[-min(count, len(scores))]) - 1.1 * SCORE_TOLERANCE)
 
 
 def settle(module, run, *inputs):
     """Gives batch norms the statistics of an input, so that random weights make features of every layer."""
+    # Kernels that only blur keep the network from turning a level's rounding into another answer.
+    for conv in (each for each in module.modules() if isinstance(each, torch.nn.Conv2d)):
+        conv.weight.data[:] = conv.weight.data.mean((2, 3), keepdim=True)
     norms = [each for each in module.modules() if isinstance(each, torch.nn.BatchNorm2d)]
     for norm in norms:
         norm.train().momentum = 1.0

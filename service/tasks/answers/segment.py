@@ -6,7 +6,7 @@ from gpu.graph.tensors import Array
 from service.models.description import ModelDescription
 from service.tasks.activations import finite
 from service.tasks.bilinear import Taps, blend
-from service.tasks.geometry import Geometry
+from service.tasks.geometry import Axis, Geometry
 from service.tasks.png import png_text
 from service.tasks.preprocess import image_input
 from service.tasks.task import Outputs, Query, Result, Task
@@ -48,8 +48,15 @@ class Segment(Task):
         if values.dtype.kind == "f":
             threshold = np.full_like(values, 0.5 * self.model.gives_probabilities)
             return {"mask": png_text(_best_classes(np.concatenate([threshold, values]), down, across))}
-        rows, columns = (np.where(taps.weight < 0.5, taps.first, taps.second) for taps in (down, across))
+        rows, columns = _nearest(geometry.y, values.shape[1]), _nearest(geometry.x, values.shape[2])
         return {"mask": png_text(values[0].astype(_index_type(int(values.max())))[rows][:, columns])}
+
+
+def _nearest(axis: Axis, samples: int) -> Array:
+    """The sample under the start of each of the image's pixels, as in PyTorch's `nearest`."""
+    positions = axis.offset + np.arange(axis.length) * axis.resized // axis.length
+    indices: Array = positions.clip(0, axis.size - 1) * samples // axis.size
+    return indices
 
 
 def _index_type(highest: int) -> type[np.unsignedinteger]:

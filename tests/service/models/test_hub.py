@@ -102,3 +102,15 @@ def test_a_side_file_beside_the_model_hides_none_of_the_roots_others(files):
     files["onnx/config.json"] = json.dumps({"id2label": {0: "cat", 1: "dog"}}).encode()
     source = resolve()
     assert (source.image.mean, source.labels_of(["y"])["y"]) == ((0.5,), {0: "cat", 1: "dog"})
+
+
+@pytest.mark.parametrize(
+    ("has_extra", "says"),
+    [(False, r'pip install -c constraints.txt "\.\[export\]"'), (True, "no model.safetensors to export")],
+)
+def test_a_model_with_no_onnx_file_needs_the_extra_and_safetensors(files, monkeypatch, has_extra, says):
+    monkeypatch.setattr("service.models.export.find_spec", lambda name: has_extra)
+    del files["model.onnx"]
+    files |= {"config.json": b'{"architectures": ["ViTModel"]}', "pytorch_model.bin": b"a pickle"}
+    with pytest.raises(ModelError, match=says):
+        resolve_models(["hf:owner/net"], Settings())
