@@ -9,11 +9,12 @@ from gpu.graph.probe import PROBE_LENGTHS
 from gpu.plan.kernel_selection.tuned import FAILURES
 from gpu.plan.l2.policy import L2Reason, SchemeKind
 from scripts.reference import DOCS, with_tables
-from service.config.image import ImageSettings
-from service.config.settings import FLAGS
+from service.config.image import ImageSettings, Resize
+from service.config.settings import FLAGS, TaskName
 from service.ipc.engine_messages import DeviceReason
 from service.metrics import triton_metrics
 from service.metrics.series import SERIES
+from service.models.image_processors import PROCESSORS
 
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 NAMES = {
@@ -24,7 +25,9 @@ NAMES = {
         *triton_metrics.GPU_READINGS,
     ],
     "shapes": list(map(str, PROBE_LENGTHS)),
-    "models": [*get_args(DeviceReason), *ImageSettings.model_fields],
+    "models": get_args(DeviceReason),
+    "images": [*ImageSettings.model_fields, *get_args(Resize), *PROCESSORS],
+    "predict": get_args(TaskName),
     "planning": FAILURES,
     "l2": [*get_args(L2Reason), *get_args(SchemeKind)],
 }

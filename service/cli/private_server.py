@@ -16,11 +16,15 @@ from gpu.errors import InputError, UserError
 from gpu.processes import spawn
 from service.cli.serve import run_server
 from service.cli.summary import describe
+from service.config.logs import say
 from service.config.settings import Settings
 from service.ipc.snapshot import EngineSnapshot
 from service.ipc.view import ModelKey
 from service.models.source import ModelSource
 from service.tasks.answers import task_of
+
+# Nobody else waits for this server, and a full batch of a large model can take minutes on a CPU.
+_STALL_SECONDS = 3600
 
 
 class PrivateServer(NamedTuple):
@@ -40,6 +44,7 @@ def private_server(settings: Settings, model: str) -> Iterator[PrivateServer]:
     with tempfile.NamedTemporaryFile("w") as key_file:
         print(key, file=key_file, flush=True)
         own = {"host": "127.0.0.1", "port": 0, "api_key_file": Path(key_file.name), "drain_timeout": 0}
+        own |= {} if "stall_timeout" in settings.model_fields_set else {"stall_timeout": _STALL_SECONDS}
         unused = dict.fromkeys(("grpc_port", "tls_cert", "tls_key", "model_control", "client_shared_memory"))
         process, receiver = spawn(partial(_serve, settings.model_copy(update=own | unused), model, key))
         try:
@@ -68,6 +73,7 @@ def _serve(settings: Settings, model: str, key: str, sender: Connection) -> None
     def report(snapshot: EngineSnapshot, sources: Mapping[ModelKey, ModelSource], url: str, _: str) -> str:
         model_key = max(sources, key=lambda each: int(each.version))
         source, info = sources[model_key], snapshot.models[model_key]
+        say("\n".join(describe(source, info, snapshot.gpu.description if snapshot.gpu else "")))
         try:
             task = task_of(info.description(source))
             sender.send(
@@ -75,7 +81,7 @@ def _serve(settings: Settings, model: str, key: str, sender: Connection) -> None
             )
         except InputError as error:
             sender.send(f"{source.title}: {error}")
-        return "\n".join(describe(source, info, snapshot.gpu.description if snapshot.gpu else ""))
+        return ""
 
     try:
         run_server(settings, [model], report)

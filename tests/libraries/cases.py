@@ -53,7 +53,9 @@ def threshold_for(scores, count=8):
 def settle(module, run, *inputs):
     """Gives batch norms the statistics of an input, so that random weights make features of every layer."""
     # Kernels that only blur keep the network from turning a level's rounding into another answer.
-    for conv in (each for each in module.modules() if isinstance(each, torch.nn.Conv2d)):
+    for conv in (
+        each for each in module.modules() if isinstance(each, torch.nn.Conv2d | torch.nn.ConvTranspose2d)
+    ):
         conv.weight.data[:] = conv.weight.data.mean((2, 3), keepdim=True)
     norms = [each for each in module.modules() if isinstance(each, torch.nn.BatchNorm2d)]
     for norm in norms:
@@ -78,7 +80,8 @@ def yolo(config, folder, **options):
     image, plan = write_photo(folder), yaml_model_load(config)
     plan |= {"nc": len(NAMES), "scales": {"n": [0.33, 0.125, 1024]}, "scale": "n"}
     YAML.save(folder / config, plan)
-    model = ultralytics.YOLO(folder / config)
+    kind = ultralytics.RTDETR if "rtdetr" in config else ultralytics.YOLO
+    model = kind(str(folder / config))
     for name, layer in model.model.model[-1].named_modules():
         if isinstance(layer, torch.nn.Conv2d) and layer.bias is not None:
             layer.weight.data -= layer.weight.data.mean(1, keepdim=True)
@@ -88,9 +91,7 @@ def yolo(config, folder, **options):
     model.model.pt_path = str(folder / "model.pt")
     exported = model.export(format="onnx", imgsz=YOLO_SIDE, simplify=False, **options)
     (folder / config).unlink()
-    predict = partial(
-        ultralytics.YOLO(exported, model.task).predict, image, imgsz=YOLO_SIDE, retina_masks=True
-    )
+    predict = partial(kind(exported).predict, image, imgsz=YOLO_SIDE, retina_masks=True)
     [found] = predict()
     if model.task == "classify":
         ranked = zip(found.probs.top5, found.probs.top5conf.tolist(), strict=True)
@@ -190,6 +191,31 @@ def swin2sr(folder):
     )
 
 
+def faster_rcnn(folder):
+    """torchvision's, which resizes for itself and takes one image with no batch axis."""
+    torch.manual_seed(0)
+    detection, image = torchvision.models.detection, write_photo(folder)
+    backbone = torchvision.models.mobilenet_v3_small().features[:6]
+    backbone.out_channels = 40
+    model = detection.FasterRCNN(
+        backbone, min_size=200, rpn_post_nms_top_n_test=50,
+        rpn_anchor_generator=detection.rpn.AnchorGenerator(((32, 64),), ((0.5, 1.0),)),
+        box_roi_pool=torchvision.ops.MultiScaleRoIAlign(["0"], 3, 2),
+        box_head=detection.faster_rcnn.TwoMLPHead(40 * 9, 32),
+        box_predictor=detection.faster_rcnn.FastRCNNPredictor(32, len(NAMES)),
+    )  # fmt: skip
+    settle(model.eval(), model, [x := torchvision.transforms.functional.to_tensor(image)])
+    names = {"input_names": ["image"], "output_names": ["boxes", "labels", "scores"]}
+    torch.onnx.export(model, ([x],), folder / "model.onnx", dynamo=False, opset_version=17, **names)
+    (folder / "config.json").write_text(json.dumps({"id2label": NAMES}))
+    with torch.no_grad():
+        [found] = model([x])
+    is_kept = found["scores"] > (confidence := threshold_for(found["scores"]))
+    labels, scores, boxes = (found[key][is_kept].numpy() for key in ("labels", "scores", "boxes"))
+    listed = detections([NAMES[index] for index in labels], scores, boxes, image)
+    write_answer(folder, {"detections": listed}, confidence=confidence)
+
+
 def paddle_ocr(folder):
     """PP-OCRv4's trained recogniser."""
     line = Image.new("RGB", (640, 44), "lightyellow")
@@ -223,6 +249,10 @@ SMALL_CASES = {
     "yolov10": partial(yolo, "yolov10n.yaml"),
     "yolov8-seg": partial(yolo, "yolov8n-seg.yaml"),
     "yolov8-pose": partial(yolo, "yolov8n-pose.yaml"),
+    "yolo26-seg": partial(yolo, "yolo26n-seg.yaml", end2end=True),
+    "yolov8-pose-nms": partial(yolo, "yolov8n-pose.yaml", nms=True),
+    "yolov8-rtdetr": partial(yolo, "yolov8n-rtdetr.yaml"),
+    "faster-rcnn": faster_rcnn,
     "yolov8-cls": partial(yolo, "yolov8n-cls.yaml"),
     "yolo26-sem": partial(yolo, "yolo26n-sem.yaml"),
     "rt-detr": rt_detr,
