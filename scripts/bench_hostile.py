@@ -59,6 +59,9 @@ def cases(classifier):
         "a JPEG for 1 GB of JSON": Case(image("upscaler", costly.image_file((1920, 1080), "JPEG")), 413),
         "a PNG of 1×120,000,000": Case(image(classifier, costly.black_png(1, 120_000_000)), 413),
         "a GIF of 65535×65535": Case(image(classifier, costly.vast_gif()), 413),
+        "60 MB of empty images": Case(
+            raw_post(f"/v2/models/{classifier}/predict", orjson.dumps({"images": [""] * 20_000_000})), 413
+        ),
         "7000×1 for a text model": Case(image("text", costly.image_file((7000, 1))), 413),
         "a JPEG of 8000×6000": Case(image(classifier, costly.image_file((8000, 6000), "JPEG")), 200),
         "an RGBA PNG of 12000×10000": Case(image(classifier, costly.black_png(12_000, 10_000)), 200),

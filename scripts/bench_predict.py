@@ -1,7 +1,7 @@
 """From JPEGs to boxes: the host's cost of each layout, and a detector's rate over HTTP and offline.
 
 Usage: python -m scripts.bench_predict [FOLDER [FLAG ...]]. With no FOLDER it measures the host's cost alone.
-The rates need PyTorch, to export the detector there, and a GPU unless the flags name --device cpu.
+The rates need PyTorch, to export the detector there, and a GPU. The flags go to the server.
 """
 
 import json

@@ -135,8 +135,8 @@ def _blaming_the_file() -> Iterator[None]:
         raise
     except UnidentifiedImageError:
         raise InputError(
-            f"the body is not an image in one of {', '.join(FORMATS)}; "
-            "send the file itself, as with curl --data-binary @photo.jpg"
+            f"the file is not an image in one of {', '.join(FORMATS)}; "
+            "in a request, send the file itself, as with curl --data-binary @photo.jpg"
         ) from None
     except Exception as error:  # decoders raise nearly anything on damaged data
         raise InputError(f"the image is damaged or cut off: {error}") from error

@@ -3,6 +3,7 @@
 The inputs are seeded. FUZZ_SCALE=100 tries a hundred times as many.
 """
 
+import base64
 import io
 import json
 import math
@@ -23,7 +24,7 @@ from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec
 from service.config.image import ImageSettings
 from service.config.units import parse_duration, parse_shapes, parse_size
 from service.models.triton_config import read_triton_config
-from service.protocol import grpc_codec, grpc_limits, http_codec, large_json
+from service.protocol import encoded_images, grpc_codec, grpc_limits, http_codec, large_json
 from service.protocol.errors import RequestError
 from service.protocol.interface import ModelInterface
 from service.tasks import jpeg
@@ -143,6 +144,18 @@ def test_a_grpc_message_that_passes_its_check_is_read_or_refused(monkeypatch):
     messages = [{"inputs": typed}, {"inputs": [x, w], "raw_input_contents": [bytes(80), b"\1\0\0\0a"]}]
     seeds = [service_pb2.ModelInferRequest(**fields).SerializeToString() for fields in messages]
     fuzz(check, seeds, [b"\x2a\0", b"\x3a\0", b"\xff" * 9 + b"\1", b"\x80", b"\x0b"], 2000)
+
+
+def test_images_in_json_are_their_base64_or_are_refused():
+    def check(body):
+        with suppress(*REFUSALS):
+            files = encoded_images.from_document(memoryview(body), 8)
+            texts = (text.rpartition(",")[2] + "==" for text in json.loads(body)["images"])
+            assert files == [base64.urlsafe_b64decode("".join(text.split())) for text in texts]
+            return True
+
+    seeds = [json.dumps({"images": ["AAEC/w==", "data:image/png;base64,YW Jj\n_-8"]}).encode()]
+    fuzz(check, seeds, [*JSON_WORDS, b"=", b"A", b"data:", b"\\ud800", b"\\u00e9"], 2000)
 
 
 def test_a_jpeg_that_is_passed_to_the_gpu_is_one_that_pillow_decodes():

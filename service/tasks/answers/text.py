@@ -24,13 +24,13 @@ class Text(Task):
         ]
         if not letters:
             raise self.misfit("an alphabet, in a labels file or in the metadata `character`")
-        if len(shape) != 3 or 1 not in shape[:2] or not 0 <= (extra := shape[2] - len(letters)) <= 2:
+        if len(shape) != 3 or not 0 <= (extra := shape[2] - len(letters)) <= 2:
             raise self.misfit(
                 f"scores of [N, T, C] or [T, N, C] for its {len(letters)} characters and a blank"
             )
         self._alphabet = ["", *letters, " "] if extra else letters
         named = (index for index, letter in enumerate(letters) if letter.lower() in _BLANK_NAMES)
-        self._blank, self._is_time_major = 0 if extra else next(named, 0), shape[0] != 1
+        self._blank, self._is_time_major = 0 if extra else next(named, 0), shape[0] != shape[1] == 1
 
     @staticmethod
     def is_declared(model: ModelDescription) -> bool:

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from gpu.errors import InputError
 from service.config.units import format_size
+from service.ipc.pools import SMALL_BYTES
 from service.ipc.view import ServedModel
 from service.protocol import schemas
 from service.protocol.errors import RequestError, check_classes, over_limit
@@ -66,7 +67,8 @@ async def predict(
         async def consume(index: int, outputs: tasks.Outputs, geometry: Geometry) -> None:
             is_slow, is_long = effort != "quick", effort == "long"
             results[index] = await state.compute(lambda: written(outputs, geometry), is_slow, is_long)
-            inference.charge(len(results[index]))
+            if len(files) > 1 or len(results[index]) > SMALL_BYTES:
+                inference.charge(len(results[index]))
             if (nbytes := sum(map(len, results))) > limit_bytes:
                 what = f"the results take {format_size(nbytes)} or more"
                 raise over_limit(what, format_size(limit_bytes), "--max-output-size", "send fewer images")
