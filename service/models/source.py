@@ -13,10 +13,12 @@ from gpu.graph.onnx_file import read_model
 from service.config.image import ImageSettings
 from service.config.settings import ModelSettings, Settings
 from service.config.text_files import read_json_object
+from service.models.export import exported
 from service.models.fingerprints import Fingerprint, require_unchanged, take_fingerprints
 from service.models.hub import HubReference, download
 from service.models.image_settings import read_image_settings
 from service.models.labels import read_label_file, read_labels, read_numbered_labels
+from service.models.metadata import ModelMetadata, read_metadata
 from service.models.optional_inputs import read_defaults, remove_defaults
 from service.models.repository import is_model_folder, is_repository, model_folders, served_versions
 from service.models.resnet import WEIGHTS_FILE, build_resnet, is_resnet
@@ -35,7 +37,7 @@ class ModelSource:
     safetensors. A model from a repository is `versioned`, and its config.pbtxt may have `ignored_fields`.
 
     `labels` are a list, which must have one for each class. `numbered_labels`, and the `output_labels` of
-    each output, may leave classes out.
+    each output, may leave classes out. `image_problem` says why its images cannot be preprocessed.
     """
 
     name: str
@@ -50,6 +52,8 @@ class ModelSource:
     output_labels: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     interface: InterfaceConfig = field(default_factory=InterfaceConfig)
     fingerprints: tuple[Fingerprint, ...] = ()
+    metadata: ModelMetadata = field(default_factory=ModelMetadata)
+    image_problem: str = ""
 
     @property
     def title(self) -> str:
@@ -151,9 +155,12 @@ def resolve_versions(name: str, folder: Path, settings: Settings) -> list[ModelS
 def _with_side_files(
     name: str, path: Path, own: ModelSettings, folders: Sequence[Path], interface: InterfaceConfig
 ) -> ModelSource:
-    """A source with the labels and image settings that the folders have. Label files that the `interface`
-    names are in the last one."""
-    source = ModelSource(name, path, own, read_image_settings(folders, own.image), {})
+    """A source with the labels and image settings that the folders or the file have. Label files that the
+    `interface` names are in the last folder."""
+    metadata = read_metadata(path, folders)
+    source = ModelSource(name, path, own, own.image, {}, metadata=metadata)
+    image = read_image_settings(path, folders, metadata, own.image)
+    source = replace(source, image_problem=image) if isinstance(image, str) else replace(source, image=image)
     files = {y.name: folders[-1] / y.label_filename for y in interface.outputs if y.label_filename}
     if files and own.labels is None:
         return replace(
@@ -161,7 +168,8 @@ def _with_side_files(
         )
     if (labels := read_labels(folders, own.labels)) or own.labels is not None:
         return replace(source, labels=labels)
-    return replace(source, numbered_labels=read_numbered_labels(folders))
+    embedded = metadata.yolo.names if metadata.yolo else {}
+    return replace(source, numbered_labels=read_numbered_labels(folders) or embedded)
 
 
 def _check_names(names: Sequence[str], settings: Settings) -> None:
@@ -208,17 +216,27 @@ def _split(argument: str) -> tuple[str, str]:
 def _resolve(name: str, where: str, settings: Settings) -> list[ModelSource]:
     if where.startswith("hf:"):
         log.info("Fetching %s", where)
-        path, places = download(HubReference.parse(where))
-    elif is_model_folder(local := _absolute(where)) and not any(local.glob("*.onnx")):
+        return [_from_hub(name, HubReference.parse(where), settings)]
+    if is_model_folder(local := _absolute(where)) and not any(local.glob("*.onnx")):
         return resolve_versions(name, local, settings)
-    elif folders := model_folders([local] if is_repository(local) else []):
+    if folders := model_folders([local] if is_repository(local) else []):
         if name not in folders:
             raise UserError(f"{where} is a repository with no {name!r}; name one of {list(folders)}, or none")
         return resolve_versions(name, folders[name], settings)
-    else:
-        path, folder = _local(local)
-        places = [folder]
-    return [_with_side_files(name, path, settings.for_model(name), places, InterfaceConfig())]
+    path, folder = _local(local)
+    return [_with_side_files(name, path, settings.for_model(name), [folder], InterfaceConfig())]
+
+
+def _from_hub(name: str, reference: HubReference, settings: Settings) -> ModelSource:
+    path, folders = download(reference)
+    source = _with_side_files(name, path, settings.for_model(name), folders, InterfaceConfig())
+    if path.is_dir() and not _is_resnet_folder(path):
+        return replace(source, path=exported(reference, path, source.image, settings.cache_dir))
+    return source
+
+
+def _is_resnet_folder(path: Path) -> bool:
+    return (path / WEIGHTS_FILE).exists() and is_resnet(read_json_object(path / "config.json"))
 
 
 def _local(path: Path) -> tuple[Path, Path]:
@@ -227,7 +245,7 @@ def _local(path: Path) -> tuple[Path, Path]:
         raise ModelError(f"there is no {path}; give an ONNX file, a folder, or hf:OWNER/REPO")
     if not path.is_dir():
         return path, path.parent
-    if (path / WEIGHTS_FILE).exists() and is_resnet(read_json_object(path / "config.json")):
+    if _is_resnet_folder(path):
         return path, path
     files = sorted(path.glob("*.onnx"))
     if len(files) != 1:
