@@ -16,7 +16,7 @@ from gpu.kernels.precision import Math
 from gpu.kernels.problems import Problem, StridedProblem, View
 from gpu.providers.interface import Candidate, Provider, Target
 from gpu.providers.tiles import (
-    Axis,
+    TileAxis,
     add_layout,
     count,
     describe_strided,
@@ -78,12 +78,12 @@ def _matrix_layout(
     name: str,
     views: Sequence[View],
     index: int,
-    outer: Sequence[Axis],
+    outer: Sequence[TileAxis],
     sizes: dict[str, int],
     dense: bool = True,
 ) -> tuple[int, int, int, int]:
     view = views[index]
-    own = [Axis(view.shape[axis], (view.strides[axis],) * len(views)) for axis in (-2, -1)]
+    own = [TileAxis(view.shape[axis], (view.strides[axis],) * len(views)) for axis in (-2, -1)]
     return add_layout(name, views, index, [*outer, *own], sizes, dense=dense)
 
 

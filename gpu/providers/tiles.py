@@ -18,32 +18,32 @@ from gpu.kernels.problems import Operand, StridedProblem, View
 _ANY_STRIDE = 2
 
 
-class Axis(NamedTuple):
+class TileAxis(NamedTuple):
     """An axis of the iteration space, with each operand's stride along it, y's last."""
 
     length: int
     strides: Dims
 
 
-def merged_axes(views: Sequence[View], among: Sequence[int], by: int, min_axes: int) -> list[Axis]:
+def merged_axes(views: Sequence[View], among: Sequence[int], by: int, min_axes: int) -> list[TileAxis]:
     """The axes from the slowest to the fastest of one view, merged where every view allows it."""
     shape = views[0].shape
-    found = [Axis(shape[a], tuple([view.strides[a] for view in views])) for a in among if shape[a] > 1]
-    axes: list[Axis] = []
+    found = [TileAxis(shape[a], tuple([view.strides[a] for view in views])) for a in among if shape[a] > 1]
+    axes: list[TileAxis] = []
     for axis in sorted(found, key=lambda axis: -abs(axis.strides[by]) or -math.inf):
         if axes and axes[-1].strides == tuple([stride * axis.length for stride in axis.strides]):
-            axis = Axis(axes.pop().length * axis.length, axis.strides)
+            axis = TileAxis(axes.pop().length * axis.length, axis.strides)
         axes.append(axis)
-    return [Axis(1, (0,) * len(views)) for _ in range(min_axes - len(axes))] + axes
+    return [TileAxis(1, (0,) * len(views)) for _ in range(min_axes - len(axes))] + axes
 
 
-def take_rows(axes: list[Axis], block_r: int) -> Axis:
+def take_rows(axes: list[TileAxis], block_r: int) -> TileAxis:
     """Removes the fastest axis that fills half a tile, or else the longest."""
     return axes.pop(max(range(len(axes)), key=lambda index: (min(2 * axes[index].length, block_r), index)))
 
 
 def tile_arguments(
-    outer: Sequence[Axis], rows: Axis, columns: Axis, block_r: int, block_c: int
+    outer: Sequence[TileAxis], rows: TileAxis, columns: TileAxis, block_r: int, block_c: int
 ) -> tuple[dict[str, int], dict[str, Constant]]:
     row_unit, column_unit = (_unit(axis.length) if 1 in axis.strides else 1 for axis in (rows, columns))
     sizes = listed("lengths", [axis.length for axis in outer])
@@ -54,7 +54,7 @@ def tile_arguments(
 def add_formula(
     op: Map,
     views: Sequence[View],
-    axes: Sequence[Axis],
+    axes: Sequence[TileAxis],
     sizes: dict[str, int],
     constants: dict[str, Constant],
 ) -> None:
@@ -67,7 +67,7 @@ def add_formula(
 
 
 def add_layout(
-    name: str, views: Sequence[View], index: int, axes: Sequence[Axis], sizes: dict[str, int],
+    name: str, views: Sequence[View], index: int, axes: Sequence[TileAxis], sizes: dict[str, int],
     indices: int = 0, dense: bool = False, unit: int = 0,
 ) -> tuple[int, int, int, int]:  # fmt: skip
     """Adds the operand's strides to `sizes`. A `dense` operand fills its tile even where it does not vary."""
@@ -90,7 +90,7 @@ def _unit(*multiples: int) -> int:
     return unit if unit > 2 else 1
 
 
-def count(axes: Sequence[Axis]) -> int:
+def count(axes: Sequence[TileAxis]) -> int:
     return math.prod(axis.length for axis in axes)
 
 
