@@ -30,12 +30,17 @@ def read_metadata(model: Path, folders: Sequence[Path]) -> ModelMetadata:
     cannot be read to the load."""
     config = next(filter(None, (read_json_object(folder / "config.json") for folder in folders)), {})
     properties: Mapping[str, str] = {}
+    output_rank = 0
     with suppress(ModelError):
-        properties = {each.key: each.value for each in read_structure(model).metadata_props}
+        structure = read_structure(model)
+        properties = {each.key: each.value for each in structure.metadata_props}
+        output_rank = len(structure.graph.output[0].type.tensor_type.shape.dim)
     try:
         yolo, problem = read_yolo_metadata(properties), ""
     except UserError as error:
         yolo, problem = None, str(error)
+    if yolo and not yolo.task and output_rank == 2:
+        yolo, problem = None, "the crop of YOLOv5's classifiers is not supported"
     architectures, alphabet = config.get("architectures"), properties.get("character", "")
     return ModelMetadata(
         str(architectures[0]) if isinstance(architectures, list) and architectures else "",

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 from PIL import Image
 from pydantic import ValidationError
 
@@ -88,6 +89,13 @@ def test_what_is_not_supported_is_named_unless_the_config_file_stands_in(source_
     assert says in source_of(config, metadata).image_problem
     source = source_of(config, metadata, size=5)
     assert (source.image_problem, source.image) == ("", ImageSettings(size=5))
+
+
+def test_a_yolov5_classifier_gets_no_detectors_letterbox(tmp_path):
+    model = with_metadata(residual_network(), {"stride": 32, "names": ["a"] * 10})
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", TensorProto.FLOAT, ["N", 10]))
+    [source] = resolve_models([str(save(model, tmp_path / "net.onnx"))], Settings())
+    assert "YOLOv5's classifiers" in source.image_problem
 
 
 def test_a_key_that_the_class_does_not_read_is_logged(source_of, caplog):
