@@ -60,7 +60,7 @@ def cases(classifier):
         "a PNG of 1×120,000,000": Case(image(classifier, costly.black_png(1, 120_000_000)), 413),
         "a GIF of 65535×65535": Case(image(classifier, costly.vast_gif()), 413),
         "60 MB of empty images": Case(
-            raw_post(f"/v2/models/{classifier}/predict", orjson.dumps({"images": [""] * 20_000_000})), 413
+            raw_post("/v2/models/upscaler/predict", orjson.dumps({"images": [""] * 20_000_000})), 413
         ),
         "7000×1 for a text model": Case(image("text", costly.image_file((7000, 1))), 413),
         "a JPEG of 8000×6000": Case(image(classifier, costly.image_file((8000, 6000), "JPEG")), 200),
