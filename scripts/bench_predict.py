@@ -25,7 +25,7 @@ from scripts.bench_serving import CONNECTIONS, FLAGS, SECONDS, jpegs
 from service.config.image import ImageSettings
 from service.config.settings import Settings
 from service.models.description import ModelDescription
-from service.models.metadata import ModelMetadata
+from service.models.metadata import EmbeddedMetadata
 from service.models.ultralytics import YoloMetadata, yolo_settings
 from service.tasks.answers import task_of
 from service.tasks.geometry import fit
@@ -53,7 +53,7 @@ def candidates(count, passing):
 
 
 def layouts():
-    yolo, v8 = ModelMetadata(yolo=YOLO), np.hstack(candidates(8400, CANDIDATES)).T
+    yolo, v8 = EmbeddedMetadata(yolo=YOLO), np.hstack(candidates(8400, CANDIDATES)).T
     yield "YOLOv8 and later", yolo, {"y": v8}, "float32"
     yield "YOLOv8 and later", yolo, {"y": v8}, "float16"
     boxes, scores = candidates(25200, CANDIDATES)
@@ -61,10 +61,10 @@ def layouts():
     boxes, scores = candidates(300, OBJECTS)
     yield "NMS inside", yolo, {"y": np.column_stack([boxes, scores.max(1), scores.argmax(1)])}, "float32"
     queries = {"logits": logit(scores), "pred_boxes": boxes / SIDE}
-    yield "RT-DETR", ModelMetadata("RTDetrForObjectDetection"), queries, "float32"
+    yield "RT-DETR", EmbeddedMetadata("RTDetrForObjectDetection"), queries, "float32"
     boxes, scores = candidates(100, OBJECTS)
     queries = {"logits": np.log(np.column_stack([scores, 1 - scores.max(1)])), "pred_boxes": boxes / SIDE}
-    yield "DETR", ModelMetadata("DetrForObjectDetection"), queries, "float32"
+    yield "DETR", EmbeddedMetadata("DetrForObjectDetection"), queries, "float32"
 
 
 def host_costs():

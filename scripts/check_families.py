@@ -12,8 +12,7 @@ import multiprocessing
 import sys
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
 import onnx
@@ -81,7 +80,8 @@ def main():
     with ProcessPoolExecutor(
         options.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:
-        for passed, line in pool.map(partial(check, options), options.files):
+        for job in as_completed([pool.submit(check, options, path) for path in options.files]):
+            passed, line = job.result()
             print("ok    " if passed else "FAILED", line, flush=True)
             count += passed
     print(f"{count} of {len(options.files)} pass")

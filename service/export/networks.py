@@ -17,7 +17,7 @@ _OUTPUTS = (
 )  # fmt: skip
 
 
-class Network(NamedTuple):
+class ExportedModule(NamedTuple):
     """A module, and how to `run` it on its inputs for its outputs by name. One that `takes_mask` has
     pixel_mask after pixel_values."""
 
@@ -27,20 +27,20 @@ class Network(NamedTuple):
     takes_mask: bool = False
 
 
-def load_network(folder: Path) -> Network:
+def load_network(folder: Path) -> ExportedModule:
     config = read_json_object(folder / "config.json")
     return _from_timm(folder, config) if "pretrained_cfg" in config else _from_transformers(folder, config)
 
 
-def _from_timm(folder: Path, config: dict[str, Any]) -> Network:
+def _from_timm(folder: Path, config: dict[str, Any]) -> ExportedModule:
     import timm
 
     module = timm.create_model(f"local-dir:{folder}", pretrained=True, exportable=True).eval()
     name = "logits" if module.num_classes else "embedding"
-    return Network(module, lambda module, x: {name: module(x)}, module.pretrained_cfg["input_size"][0])
+    return ExportedModule(module, lambda module, x: {name: module(x)}, module.pretrained_cfg["input_size"][0])
 
 
-def _from_transformers(folder: Path, config: dict[str, Any]) -> Network:
+def _from_transformers(folder: Path, config: dict[str, Any]) -> ExportedModule:
     import transformers
 
     name = str(config["architectures"][0])
@@ -66,4 +66,4 @@ def _from_transformers(folder: Path, config: dict[str, Any]) -> Network:
     # One image fills its input, and so needs no mask, unless it is padded to a fixed size.
     is_padded = bool(read_json_object(folder / "preprocessor_config.json").get("pad_size"))
     takes_mask = is_padded and list(inspect.signature(module.forward).parameters)[1:2] == ["pixel_mask"]
-    return Network(module.eval(), run, getattr(module.config, "num_channels", 3), takes_mask)
+    return ExportedModule(module.eval(), run, getattr(module.config, "num_channels", 3), takes_mask)

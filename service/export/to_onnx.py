@@ -10,14 +10,14 @@ import torch
 
 from gpu.errors import ModelError
 from gpu.graph.probe import distance
-from service.export.networks import Network
+from service.export.networks import ExportedModule
 
 _EXAMPLE_SIZE, _CHECKED_SIZE = (256, 320), (384, 288)
 _TOLERANCE = 1e-2
 
 
 class _WithTupleOutput(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: ExportedModule) -> None:
         super().__init__()
         self.module, self._run = network.module, network.run
 
@@ -26,7 +26,7 @@ class _WithTupleOutput(torch.nn.Module):  # type: ignore[misc]
         return tuple(self._run(self.module, *inputs).values())
 
 
-def export(network: Network, size: tuple[int, int] | None, target: Path) -> None:
+def export(network: ExportedModule, size: tuple[int, int] | None, target: Path) -> None:
     """Writes the file, with a dynamic batch. With no `size`, its height and width are dynamic too."""
     torch.manual_seed(0)
     _keep_lengths_symbolic(network.module)
@@ -57,7 +57,7 @@ def _keep_lengths_symbolic(module: Any) -> None:
             vars(sys.modules[name])["len"] = lambda x: x.shape[0] if isinstance(x, torch.Tensor) else len(x)
 
 
-def _inputs(network: Network, rows: int, size: tuple[int, int]) -> dict[str, Any]:
+def _inputs(network: ExportedModule, rows: int, size: tuple[int, int]) -> dict[str, Any]:
     """Patches of colour, since the features of noise are the same everywhere."""
     inputs = {
         "pixel_values": torch.nn.functional.interpolate(torch.randn(rows, network.channels, 7, 9), size)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gpu.graph.onnx_file import Signature, TensorSpec
 from service.config.image import ImageSettings
 from service.config.settings import TaskName
-from service.models.metadata import ModelMetadata
+from service.models.metadata import EmbeddedMetadata
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class ModelDescription:
     labels: Mapping[str, Mapping[int, str]]
     gives_probabilities: bool
     task: TaskName
-    metadata: ModelMetadata
+    metadata: EmbeddedMetadata
     image: ImageSettings
     image_problem: str = ""
 

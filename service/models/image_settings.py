@@ -12,7 +12,7 @@ from gpu.errors import UserError
 from service.config.image import ImageSettings
 from service.config.text_files import read_json_object
 from service.models.image_processors import IMAGENET, UnsupportedImageError
-from service.models.metadata import ModelMetadata
+from service.models.metadata import EmbeddedMetadata
 from service.models.preprocessor_config import transformers_settings
 from service.models.ultralytics import yolo_settings
 
@@ -33,7 +33,7 @@ _DISPLACES = {
 
 
 def read_image_settings(
-    model: Path, folders: Sequence[Path], metadata: ModelMetadata, own: ImageSettings
+    model: Path, folders: Sequence[Path], metadata: EmbeddedMetadata, own: ImageSettings
 ) -> ImageSettings | str:
     """Reads the first published settings that there are. Keys that `own` sets, from the config file, win over
     them. Where they ask for what convserve cannot do, it returns the reason, unless `own` can stand in."""
@@ -77,7 +77,7 @@ def _first_problem(error: ValidationError) -> str:
     return ": ".join([*map(str, problem["loc"][:1]), problem["msg"].removeprefix("Value error, ")])
 
 
-def _embedded_settings(metadata: ModelMetadata) -> Mapping[str, Any]:
+def _embedded_settings(metadata: EmbeddedMetadata) -> Mapping[str, Any]:
     if metadata.problem:
         raise UnsupportedImageError(metadata.problem)
     return yolo_settings(metadata.yolo) if metadata.yolo else _PADDLE_OCR if metadata.alphabet else {}

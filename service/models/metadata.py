@@ -12,7 +12,7 @@ from service.models.ultralytics import YoloMetadata, read_yolo_metadata
 
 
 @dataclass(frozen=True)
-class ModelMetadata:
+class EmbeddedMetadata:
     """A model's `architecture` and `problem_type` in transformers' words, its exporter's `yolo` metadata, and
     PaddleOCR's `alphabet`. A timm model that `is_headless` has no classifier. `problem` says why the file's
     metadata cannot be used."""
@@ -25,7 +25,7 @@ class ModelMetadata:
     problem: str = ""
 
 
-def read_metadata(model: Path, folders: Sequence[Path]) -> ModelMetadata:
+def read_metadata(model: Path, folders: Sequence[Path]) -> EmbeddedMetadata:
     """Reads a model's metadata and the first config.json of the folders. It leaves the error of a model that
     cannot be read to the load."""
     config = next(filter(None, (read_json_object(folder / "config.json") for folder in folders)), {})
@@ -42,7 +42,7 @@ def read_metadata(model: Path, folders: Sequence[Path]) -> ModelMetadata:
     if yolo and not yolo.task and output_rank == 2:
         yolo, problem = None, "the crop of YOLOv5's classifiers is not supported"
     architectures, alphabet = config.get("architectures"), properties.get("character", "")
-    return ModelMetadata(
+    return EmbeddedMetadata(
         str(architectures[0]) if isinstance(architectures, list) and architectures else "",
         str(config.get("problem_type") or ""),
         "pretrained_cfg" in config and config.get("num_classes") == 0,

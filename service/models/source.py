@@ -18,7 +18,7 @@ from service.models.fingerprints import Fingerprint, require_unchanged, take_fin
 from service.models.hub import HubReference, download
 from service.models.image_settings import read_image_settings
 from service.models.labels import read_label_file, read_labels, read_numbered_labels
-from service.models.metadata import ModelMetadata, read_metadata
+from service.models.metadata import EmbeddedMetadata, read_metadata
 from service.models.optional_inputs import read_defaults, remove_defaults
 from service.models.repository import is_model_folder, is_repository, model_folders, served_versions
 from service.models.resnet import WEIGHTS_FILE, build_resnet, is_resnet
@@ -52,7 +52,7 @@ class ModelSource:
     output_labels: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     interface: InterfaceConfig = field(default_factory=InterfaceConfig)
     fingerprints: tuple[Fingerprint, ...] = ()
-    metadata: ModelMetadata = field(default_factory=ModelMetadata)
+    metadata: EmbeddedMetadata = field(default_factory=EmbeddedMetadata)
     image_problem: str = ""
 
     @property

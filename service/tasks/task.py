@@ -28,7 +28,7 @@ class Query:
     iou: float | None = None
 
 
-class Task(ABC):
+class PredictTask(ABC):
     """One kind of answer, for one model. It reads that model's `outputs`, and a query's `parameters`. A
     client may ask for the PNG under its result's `png_key` alone."""
 

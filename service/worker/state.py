@@ -17,7 +17,7 @@ from service.ipc.counters import SharedCounters
 from service.ipc.pools import MemoryPools
 from service.ipc.view import ServedModel, ServerView
 from service.tasks.answers import task_of
-from service.tasks.task import Task
+from service.tasks.task import PredictTask
 from service.worker.dispatcher import Dispatcher
 from service.worker.output_shapes import OutputShapes
 
@@ -45,9 +45,9 @@ class WorkerState:
     view: ServerView
     output_shapes: OutputShapes = field(default_factory=OutputShapes)
     in_flight: int = 0
-    _tasks: dict[int, Task] = field(default_factory=dict)
+    _tasks: dict[int, PredictTask] = field(default_factory=dict)
 
-    def task_of(self, model: ServedModel) -> Task:
+    def task_of(self, model: ServedModel) -> PredictTask:
         """The model's task, which is made once for each load. Raises InputError if it has none."""
         if not (task := self._tasks.get(model.key.serial)):
             kept = {

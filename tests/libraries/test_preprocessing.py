@@ -15,7 +15,7 @@ from gpu.graph.onnx_file import DYNAMIC
 from service.config.image import ImageSettings
 from service.models.image_processors import PROCESSORS
 from service.models.image_settings import read_image_settings
-from service.models.metadata import ModelMetadata
+from service.models.metadata import EmbeddedMetadata
 from service.models.ultralytics import YoloMetadata
 from service.tasks.preprocess import ImageInput, to_tensor
 from tests import photos
@@ -69,7 +69,7 @@ TASKS = (
 
 
 def settings_in(folder, **metadata):
-    return read_image_settings(folder / "model.onnx", [folder], ModelMetadata(**metadata), ImageSettings())
+    return read_image_settings(folder / "model.onnx", [folder], EmbeddedMetadata(**metadata), ImageSettings())
 
 
 def assert_same(settings, image, expected, size=(DYNAMIC, DYNAMIC), max_levels=1):

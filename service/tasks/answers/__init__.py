@@ -7,9 +7,9 @@ from gpu.errors import InputError
 from service.config.settings import TaskName
 from service.models.description import ModelDescription
 from service.tasks.preprocess import ImageInput, image_input
-from service.tasks.task import Task
+from service.tasks.task import PredictTask
 
-TASKS: dict[str, type[Task]] = {
+TASKS: dict[str, type[PredictTask]] = {
     name: import_module(f"{__name__}.{name}").TASK for name in get_args(TaskName) if name != "auto"
 }
 
@@ -25,7 +25,7 @@ def image_input_of(model: ModelDescription) -> ImageInput:
     return target
 
 
-def task_of(model: ModelDescription) -> Task:
+def task_of(model: ModelDescription) -> PredictTask:
     """The model's task: the one that is set, or declared, or else implied. Raises InputError if there is
     none, or the model does not fit it."""
     image_input_of(model)

@@ -8,7 +8,7 @@ from service.protocol.errors import check_classes
 from service.tasks.activations import finite, sigmoid, softmax
 from service.tasks.geometry import Geometry
 from service.tasks.ranking import best_indices
-from service.tasks.task import Effort, Outputs, Query, Result, Task
+from service.tasks.task import Effort, Outputs, PredictTask, Query, Result
 
 TOP_CLASSES = 5
 # Ranking or listing this many takes a millisecond or two.
@@ -20,7 +20,7 @@ def is_scores(shape: Dims) -> bool:
     return len(shape) == 2 or shape[2:] == (1, 1)
 
 
-class Classify(Task):
+class Classify(PredictTask):
     """Logits go through a softmax, or a sigmoid if there is one class or the model is multi-label."""
 
     parameters = ("top",)

@@ -14,13 +14,13 @@ from service.tasks.detection.masks import instance_mask
 from service.tasks.detection.nms import suppress_overlaps
 from service.tasks.geometry import Geometry
 from service.tasks.png import png_text
-from service.tasks.task import Effort, Outputs, Query, Result, Task
+from service.tasks.task import Effort, Outputs, PredictTask, Query, Result
 
 CONFIDENCE, IOU, TOP_DETECTIONS = 0.25, 0.7, 300
 _MAX_CANDIDATES = 30_000
 
 
-class Detect(Task):
+class Detect(PredictTask):
     """Reads the outputs with the first head that they fit. A model that selects its own detections gets NMS
     only if the query has an `iou`."""
 

@@ -7,7 +7,7 @@ import numpy as np
 from service.models.description import ModelDescription
 from service.tasks.activations import finite
 from service.tasks.geometry import Geometry
-from service.tasks.task import Effort, Outputs, Query, Result, Task
+from service.tasks.task import Effort, Outputs, PredictTask, Query, Result
 
 # In the order of preference.
 _NAMES = (
@@ -22,7 +22,7 @@ _NAMES = (
 _MANY_ELEMENTS = 50_000
 
 
-class Embed(Task):
+class Embed(PredictTask):
     """A transformer's tokens give their first, and a feature map gives its mean. Nothing is normalised."""
 
     def __init__(self, model: ModelDescription) -> None:

@@ -9,10 +9,10 @@ from service.tasks.geometry import Geometry
 from service.tasks.png import png_text
 from service.tasks.preprocess import image_input
 from service.tasks.resizing import strips
-from service.tasks.task import Outputs, Query, Result, Task
+from service.tasks.task import Outputs, PredictTask, Query, Result
 
 
-class Image(Task):
+class Image(PredictTask):
     """The output is taken to be normalised like the input, unless the settings have an `output_range`. The
     part that comes from the input's padding is cut off."""
 

@@ -9,12 +9,12 @@ from service.tasks.bilinear import Taps, blend
 from service.tasks.geometry import Axis, Geometry
 from service.tasks.png import png_text
 from service.tasks.preprocess import image_input
-from service.tasks.task import Outputs, Query, Result, Task
+from service.tasks.task import Outputs, PredictTask, Query, Result
 
 _CHUNK_ELEMENTS = 1 << 20
 
 
-class Segment(Task):
+class Segment(PredictTask):
     """Scores are resized bilinearly to the image's size, and each pixel gets the best class. One channel of
     scores is class 1 against 0. Whole numbers are the classes themselves."""
 

@@ -5,12 +5,12 @@ import numpy as np
 from service.models.description import ModelDescription
 from service.tasks.activations import finite, softmax
 from service.tasks.geometry import Geometry
-from service.tasks.task import Effort, Outputs, Query, Result, Task
+from service.tasks.task import Effort, Outputs, PredictTask, Query, Result
 
 _BLANK_NAMES = ("<blank>", "[blank]", "blank", "<pad>", "[pad]")
 
 
-class Text(Task):
+class Text(PredictTask):
     """The alphabet is the labels, or else the metadata's. As in PaddleOCR, a model with more classes than
     that has the blank before them, and then a space after them. The score is the characters' mean."""
 

@@ -123,7 +123,7 @@ def _are_scores(outputs: tasks.Outputs, model: ServedModel) -> bool:
     return not others and is_always and first.dtype.kind == "f" and len(first) == rows and first.shape[1] > 1
 
 
-def _check_parameters(request: Request, task: tasks.Task) -> None:
+def _check_parameters(request: Request, task: tasks.PredictTask) -> None:
     for name in request.query_params if request.scope["query_string"] else ():
         if name not in task.parameters:
             known = f"it takes {', '.join(task.parameters)}" if task.parameters else "leave it out"
@@ -134,7 +134,7 @@ def _accepts_only(request: Request, media_type: str) -> bool:
     return request.headers.get("accept", "").partition(";")[0].strip().lower() == media_type
 
 
-def _wants_png(request: Request, task: tasks.Task, count: int) -> bool:
+def _wants_png(request: Request, task: tasks.PredictTask, count: int) -> bool:
     if (wants := _accepts_only(request, "image/png")) and not (task.png_key and count == 1):
         raise RequestError(
             406, "a PNG is the answer only for one image and the task image or segment; accept JSON"

@@ -9,7 +9,7 @@ from gpu.graph.onnx_file import Signature, TensorSpec
 from service.config.image import ImageSettings
 from service.config.settings import Settings
 from service.models.description import ModelDescription
-from service.models.metadata import ModelMetadata
+from service.models.metadata import EmbeddedMetadata
 from service.models.ultralytics import YoloMetadata
 from service.protocol.errors import RequestError
 from service.tasks.answers import task_of
@@ -25,7 +25,7 @@ def result_of(outputs, task="auto", size=(64, 64), image=None, labels=(), **meta
     outputs, image = {name: np.asarray(y) for name, y in outputs.items()}, ImageSettings(**image or {})
     specs = {name: TensorSpec(name, y.dtype.name, y.shape) for name, y in outputs.items()}
     labelled = {name: dict(enumerate(labels)) for name in outputs}
-    model = ModelDescription(SIGNATURE, specs, labelled, False, task, ModelMetadata(**metadata), image)
+    model = ModelDescription(SIGNATURE, specs, labelled, False, task, EmbeddedMetadata(**metadata), image)
     return task_of(model).result(outputs, fit(size, (32, 32), image), Query(Settings()))
 
 
