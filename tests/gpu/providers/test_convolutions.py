@@ -49,6 +49,12 @@ blocks = st.sampled_from([16, 32])
 shapes = st.builds(Shape, st.integers(1, 4), channels, st.integers(1, 6), st.integers(1, 7))
 
 
+@pytest.fixture(autouse=True)
+def keep_out_of_compilation(interpreter, monkeypatch):
+    """These tiles suit the interpreter. No plan has them, and some take minutes to compile."""
+    monkeypatch.setattr(interpreter, "prepared", set())
+
+
 def problem_of(precision, *fields, fusions=(), **named):
     """A problem of one type throughout. Falsy `fusions` are left out."""
     math = precision if isinstance(precision, Math) else precision.math
