@@ -80,6 +80,8 @@ def mean_into_classifier(first: Task, second: Task, only_reader: bool) -> Task |
         or second.tensors["x"] != first.tensors["y"]
     ):
         return None
+    if first.problem.operands()["x.0"].dtype != b.types.x:
+        return None
     x = first.tensors["x.0"]
     problem = replace(b, x=Shape(*x.shape)).fusing(InputMean())
     return _joined(first, second, second, problem=problem, tensors={**second.tensors, "x": x})

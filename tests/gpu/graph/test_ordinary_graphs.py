@@ -199,3 +199,10 @@ def test_a_constant_is_resized_to_the_inputs_shape(device):
     x = b.input("N", 2, 5, 6)
     sizes = b.Concat(np.array([1, 2]), b.Shape(x, start=2), axis=0)
     whole(device, b.model(b.Add(x, b.Resize(b.normal(1, 2, 3, 3), "", "", sizes, mode="cubic"))))
+
+
+def test_a_classifier_takes_the_mean_of_a_float32_tensor(device):
+    b = Builder()
+    x = b.conv(b.input("N", 8, 3, 3), 8, 16)
+    x = b.GlobalAveragePool(b.Div(x, b.ReduceMax(b.Abs(x), axes=[1])))
+    whole(device, b.model(b.Gemm(b.Flatten(x), b.normal(16, 8))), "fp16")

@@ -42,9 +42,9 @@ def spoil(request, device, monkeypatch):
 
 
 def test_a_convolution_takes_its_next_candidate(device, spoil, caplog):
-    first = algorithms(device, deny=("cudnn*",))["conv"]
+    first = algorithms(device, deny=("eng*",))["conv"]
     spoil(lambda kernel: kernel == first.launch.kernel)
-    second = algorithms(device, deny=("cudnn*",))["conv"]
+    second = algorithms(device, deny=("eng*",))["conv"]
     assert (second.provider, second.algorithm != first.algorithm) == ("triton", True)
     assert f"{first.algorithm} failed: spoilt. It takes the next candidate" in caplog.text
 
