@@ -58,7 +58,10 @@ def _detections(actual, expected, query):
             if "mask" in each:
                 agreements.append((pixels_of(each["mask"]) == pixels_of(match["mask"])).mean())
             if "keypoints" in each:
-                np.testing.assert_allclose(match["keypoints"], each["keypoints"], atol=1)
+                # A keypoint may move as far as MIN_OVERLAP lets each of the box's sides.
+                side = max(np.subtract(each["box"][2:], each["box"][:2]))
+                slack = max(1, (1 - MIN_OVERLAP) / 2 * side)
+                np.testing.assert_allclose(match["keypoints"], each["keypoints"], atol=slack)
     assert min(overlaps) >= MIN_OVERLAP
     assert min(agreements, default=1) >= MIN_AGREEMENT
     masks = f", masks agree on {min(agreements):.2%}" if agreements else ""

@@ -34,6 +34,9 @@ class CudnnProvider(Provider):
     def candidates(self, problem: Problem, target: Target) -> Iterable[Candidate]:
         if not isinstance(problem, ConvProblem) or problem.features - {Trait.PITCHED, Trait.FORMULA}:
             return ()
+        # Some engines accept a residual with strides of its own, and read it with the output's.
+        if problem.residual and problem.pitch.residual != problem.pitch.y:
+            return ()
         if problem.has(Trait.FORMULA) and leaky_slope(problem) is None:
             return ()
         if problem.activation not in ("none", "relu") and problem.operations < _MIN_COMPILED_OPERATIONS:

@@ -206,3 +206,13 @@ def test_a_classifier_takes_the_mean_of_a_float32_tensor(device):
     x = b.conv(b.input("N", 8, 3, 3), 8, 16)
     x = b.GlobalAveragePool(b.Div(x, b.ReduceMax(b.Abs(x), axes=[1])))
     whole(device, b.model(b.Gemm(b.Flatten(x), b.normal(16, 8))), "fp16")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_a_residual_may_be_a_slice_of_a_wider_tensor_than_the_output(device, precision):
+    b = Builder()
+    kept, x = b.Split(b.conv(b.input("N", 8, 5, 5), 8, 64, 1), axis=1, outputs=2)
+    x = b.Add(b.conv(x, 32, 32, 1), x)
+    whole(
+        device, b.model(b.conv(b.Concat(kept, b.Add(b.conv(x, 32, 32, 1), x), axis=1), 64, 8, 1)), precision
+    )
