@@ -102,7 +102,7 @@ def test_a_later_shape_over_the_limit_is_refused_and_an_evicted_one_frees_its_ar
 
 def test_a_reload_that_would_pass_the_limit_for_a_while_is_refused(device):
     network = network_of(perceptron((1024, 1024)))
-    with session_of(device, network, "tf32", memory_limit=15 * MIB) as session:
+    with session_of(device, network, "tf32", memory_limit=15 * MIB, deny=("eng*",)) as session:
         with pytest.raises(ModelError, match="while the version that it replaces"):
             session.add(
                 [ModelRequest("model", network, Precision.TF32)], silent, [session.instances["model"]]

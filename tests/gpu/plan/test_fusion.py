@@ -11,6 +11,8 @@ def steps_of(device, model, **options):
 
 
 def test_the_heuristic_fuses_the_stem_the_shortcut_the_chain_and_the_head(device):
+    if device.chip.arch != 90:
+        pytest.skip("only Hopper has rules for fusing layers")
     assert steps_of(device, bottlenecks()) == [
         ("stem",), ("reduce0",), ("middle0",), ("projection", "expand0", "reduce1"),
         ("middle1",), ("expand1",), ("classifier",),

@@ -27,6 +27,7 @@ from tests.service.tasks.test_images import encoded
 from tests.task_models import TEXT, scene
 
 pytestmark = pytest.mark.browser
+on_the_cpu = pytest.mark.parametrize("task_server", ["cpu"], indirect=True)
 
 MARKUP = '</script><img src=x onerror="document.title=1">&amp;$style'
 DROP = """([box, data, name]) => {
@@ -177,6 +178,7 @@ def colour_at(locator, x, y):
     return shot.getpixel((int(x * shot.width), int(y * shot.height)))
 
 
+@on_the_cpu
 def test_each_tasks_result_is_drawn(browser, task_server):
     photo = encoded(scene())
     with opened(browser, task_server.url) as page:
@@ -211,6 +213,7 @@ def test_each_tasks_result_is_drawn(browser, task_server):
         expect(page.locator("#photo")).to_contain_text("--task")
 
 
+@on_the_cpu
 def test_the_same_file_may_be_chosen_twice(browser, task_server):
     with opened(browser, task_server.url) as page:
         page.get_by_role("button", name="v8").click()
@@ -220,6 +223,7 @@ def test_the_same_file_may_be_chosen_twice(browser, task_server):
             assert page.locator(".drop input").input_value() == ""
 
 
+@on_the_cpu
 def test_failing_traffic_shows_and_no_word_breaks_on_a_phone(browser, task_server):
     with opened(browser, task_server.url) as page:
         page.set_viewport_size({"width": 320, "height": 700})
@@ -231,6 +235,7 @@ def test_failing_traffic_shows_and_no_word_breaks_on_a_phone(browser, task_serve
         assert page.evaluate("document.documentElement.scrollWidth") == 320
 
 
+@on_the_cpu
 def test_a_latency_past_the_last_bucket_is_worded(browser, task_server):
     def slower(route):
         reading = route.fetch().json()
@@ -270,6 +275,7 @@ def test_a_frozen_server_and_a_revoked_key_are_named_within_seconds(browser, tmp
         page.close()
 
 
+@on_the_cpu
 def test_the_api_page_lists_the_routes_with_nothing_from_elsewhere(browser, task_server):
     with opened(browser, task_server.url) as page:
         page.get_by_role("link", name="API").click()
