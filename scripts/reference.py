@@ -33,6 +33,7 @@ _EXPLAINED = {
     "triton.md#shared-memory": ["client_shared_memory"],
     "metrics.md#tritons-names": ["triton_metrics"],
     "repository.md#loading-and-unloading": ["model_control", "load_model"],
+    "repository.md#loading-on-demand": ["load_on_demand", "idle_unload"],
     "operating.md#cores-and-gpus": ["workers", "device"],
     "operating.md#failures": ["stall_timeout", "max_restarts", "drain_timeout"],
     "operating.md#keys-and-tls": ["api_key_file", "tls_cert", "tls_key"],

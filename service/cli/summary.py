@@ -35,6 +35,7 @@ def start_up_summary(
         lines += ["", *describe(source, info, gpu), *_usage(info.description(source), route)]
     if not sources:
         lines += ["", "No model is loaded.", f"  try      curl -X POST {url}/v2/repository/index"]
+        lines += [f"  or       curl {url}/v2/models/NAME, under --load-on-demand"]
     if snapshot.gpu:
         lines += ["", describe_memory(snapshot.gpu.memory)]
     return "\n".join([*lines, ""])

@@ -161,6 +161,12 @@ class Settings(RunSettings):
     load_model: Annotated[tuple[str, ...], BeforeValidator(_names)] = Field(
         (), description="A repository's model to load at start-up, in place of all. Repeat it, or use commas."
     )
+    load_on_demand: bool = Field(False, description="Load a repository's model at its first request.")
+    idle_unload: Duration | None = Field(
+        None,
+        ge=1,
+        description="Unload a model that loaded on demand, once it has had no request for this long.",
+    )
     max_queue: int = Field(256, ge=1, description="Maximum unanswered requests for one model; more get 503.")
     max_body_size: Size = Field(
         "64MiB",  # type: ignore[assignment]

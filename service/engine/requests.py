@@ -37,6 +37,8 @@ class EngineRequest:
         # For each slice, the outputs that have no place in shared memory.
         self._unshared: list[dict[str, Array]] = []
         self._unshared_bytes = 0
+        # When its first batch was launched.
+        self.started = 0.0
 
     def batch_item(self, part: RequestSlice) -> BatchItem:
         """The inputs and outputs of one slice, for a runner."""

@@ -282,8 +282,9 @@ class Scheduler:
         for part, item, error in zip(launched.parts, launched.batch, launched.errors, strict=True):
             pending = self._requests[part.request.id]
             non_finite += not (error or is_finite) and became_non_finite(item)
+            pending.started = started = pending.started or launched.started
             if reply := pending.fail(model.key.name, error) if error else pending.complete(part, item):
-                replies.append(reply)
+                replies.append(reply._replace(seconds=(started - part.arrived, now - started)))
         _count(launched, now - launched.started, non_finite, on_gpu=bool(self._gpu))
         if (gpu := self._gpu) and (
             readings := GpuReadings(gpu.allocations, gpu.set_aside_bytes)

@@ -47,12 +47,16 @@ class Cancel(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """An engine's answer to a request. After it, the engine no longer touches the request's shared memory."""
+    """An engine's answer to a request. After it, the engine no longer touches the request's shared memory.
+
+    `seconds` are those that it waited for its first batch, and those from then until its last had ended.
+    """
 
     id: int
     outcome: Literal["ok", "invalid", "cancelled", "failed", "undecodable", "too_large"]
     message: str = ""
     outputs: Mapping[str, Array] = MappingProxyType({})
+    seconds: tuple[float, float] = (0, 0)
 
 
 def encode_request(message: Infer | Cancel) -> bytes:
@@ -68,7 +72,7 @@ def encode_reply(reply: Reply) -> list[bytes | memoryview]:
         parts += blob, bytes(padding := -len(blob) % _ALIGNMENT_BYTES)
         offset += len(blob) + padding
     message = reply.message and reply.message.encode(errors="replace").decode()
-    return [_head((reply.id, reply.outcome, message, layout), offset), *filter(len, parts)]
+    return [_head((reply.id, reply.outcome, message, layout, *reply.seconds), offset), *filter(len, parts)]
 
 
 class FrameDecoder:
@@ -130,9 +134,11 @@ def _tensors(named: Mapping[str, Any]) -> dict[str, Any]:
     return {name: t and SharedTensor(t[0], tuple(t[1]), *t[2:]) for name, t in named.items()}
 
 
-def _reply(blob: memoryview, number: int, outcome: Any, message: str, layout: Any) -> Reply:
+def _reply(
+    blob: memoryview, number: int, outcome: Any, message: str, layout: Any, queue: float, compute: float
+) -> Reply:
     outputs = {
         name: from_bytes(blob[offset : offset + nbytes], dtype, tuple(shape))
         for name, dtype, shape, offset, nbytes in layout
     }
-    return Reply(number, outcome, message, outputs)
+    return Reply(number, outcome, message, outputs, (queue, compute))

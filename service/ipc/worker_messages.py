@@ -73,6 +73,13 @@ class ChangeModel:
 
 
 @dataclass(frozen=True)
+class DemandModel:
+    """Asks the supervisor to load a repository's model for a request, unless it is served already."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class RegisterRegion:
     """Asks the supervisor to register a client's shared memory."""
 
@@ -90,5 +97,12 @@ class UnregisterRegion:
 
 
 SupervisorCall = (
-    Scrape | GetPlan | GetStatus | ListRepositories | ChangeModel | RegisterRegion | UnregisterRegion
+    Scrape
+    | GetPlan
+    | GetStatus
+    | ListRepositories
+    | ChangeModel
+    | DemandModel
+    | RegisterRegion
+    | UnregisterRegion
 )

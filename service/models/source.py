@@ -83,12 +83,16 @@ class ModelSource:
 
 
 def resolve_models(
-    arguments: Sequence[str], settings: Settings, unsupported: dict[str, str] | None = None
+    arguments: Sequence[str],
+    settings: Settings,
+    unsupported: dict[str, str] | None = None,
+    on_demand: bool = False,
 ) -> list[ModelSource]:
     """Resolves the MODEL arguments. With none, it takes the config file's models, or else the default one.
 
     A model whose config.pbtxt asks for what convserve lacks is left out, unless that leaves nothing to serve.
-    The reason goes into `unsupported`.
+    The reason goes into `unsupported`. Of repositories that load `on_demand`, it takes only the models that
+    --load-model names.
     """
     unsupported = {} if unsupported is None else unsupported
     configured = {name: model.source for name, model in settings.models.items() if model.source}
@@ -98,8 +102,10 @@ def resolve_models(
     if not arguments:
         named = list(configured.items()) or [_split(DEFAULT_MODEL)]
     _check_names([*(name for name, _ in named), *folders], settings)
-    named += [(name, str(folder)) for name, folder in _to_load(folders, settings, unsupported).items()]
-    if not named and not settings.model_control:
+    if settings.load_model or not on_demand:
+        named += [(name, str(folder)) for name, folder in _to_load(folders, settings, unsupported).items()]
+    may_be_empty = settings.model_control or on_demand
+    if not named and not may_be_empty:
         raise UserError(f"{arguments[0]} has no model; put one at NAME/1/model.onnx in it")
     sources, reasons = [], []
     for name, where in named:
@@ -108,7 +114,7 @@ def resolve_models(
         except UnsupportedConfigError as error:
             unsupported[name] = str(error)
             reasons.append(f"{name} cannot be served: {error}")
-    if not sources and not settings.model_control:
+    if not sources and not may_be_empty:
         raise ModelError(reasons[0])
     for reason in reasons:
         log.warning("%s.", reason)

@@ -15,6 +15,7 @@ from service.metrics.collector import MetricsCollector
 from service.protocol.errors import RequestError, unavailable
 from service.supervisor import regions
 from service.supervisor.model_control import ModelControl
+from service.supervisor.on_demand import OnDemandLoader
 from service.supervisor.process_group import ProcessGroup
 
 _MAX_PENDING_CALLS = 256
@@ -24,8 +25,11 @@ class ControlHandler:
     """Answers the workers' calls. Documents are built on a thread of their own, so that the event loop stays
     free to accept connections."""
 
-    def __init__(self, group: ProcessGroup, metrics: MetricsCollector, control: ModelControl) -> None:
+    def __init__(
+        self, group: ProcessGroup, metrics: MetricsCollector, control: ModelControl, on_demand: OnDemandLoader
+    ) -> None:
         self._group, self._metrics, self._control = group, metrics, control
+        self.on_demand = on_demand
         self._writer, self._slots = ThreadPoolExecutor(1, "documents"), asyncio.Semaphore(_MAX_PENDING_CALLS)
 
     async def handle(self, message: worker_messages.SupervisorCall) -> object:
@@ -51,6 +55,8 @@ class ControlHandler:
                 return [entry._asdict() for entry in entries if entry.state == "READY" or not only_ready]
             case worker_messages.ChangeModel(action, name):
                 await (self._control.load if action == "load" else self._control.unload)(name)
+            case worker_messages.DemandModel(name):
+                await self.on_demand.demand(name)
             case worker_messages.RegisterRegion():
                 await regions.register(self._group, message)
             case worker_messages.UnregisterRegion(name):

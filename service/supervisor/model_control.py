@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -54,10 +54,13 @@ class ModelControl:
             entries.append(IndexEntry(name, version, state, reason or "unloaded" * (state == "UNAVAILABLE")))
         return entries
 
-    async def load(self, name: str) -> None:
-        """Loads or reloads a model. Old versions serve until the new are ready, and stay if those fail."""
+    async def load(self, name: str, may_reload: bool = True) -> Collection[ModelKey]:
+        """Loads or reloads a model, and returns the new keys. Old versions serve until the new are ready, and
+        stay if those fail."""
         async with self._group.changing():
-            folder, old = await self._folder_of(name), self._catalog.versions(name)
+            folder, old = await self.folder_of(name), self._catalog.versions(name)
+            if old and not may_reload:
+                return ()
             self._states[name] = "LOADING"
             self._catalog.failures.pop(name, None)
             try:
@@ -76,13 +79,19 @@ class ModelControl:
                 del self._states[name]
             log.info("Loaded %s.", ", ".join(source.title for source in new.values()))
             await self._retire(old)
+            return new.keys()
 
-    async def unload(self, name: str) -> None:
-        """Unloads a model. It returns once the requests already read are answered, and the memory is free."""
+    async def unload(self, name: str, is_due: Callable[[], bool] = lambda: True) -> None:
+        """Unloads a model. It returns once the requests already read are answered, and the memory is free.
+
+        It does nothing unless it still `is_due` when its turn comes.
+        """
         async with self._group.changing():
+            if not is_due():
+                return
             old = self._catalog.versions(name)
             if not any(self._catalog.sources[key].versioned for key in old):
-                await self._folder_of(name)
+                await self.folder_of(name)
             self._catalog.replace(old, {})
             self._catalog.failures.pop(name, None)
             self._states[name] = "UNLOADING"
@@ -100,7 +109,7 @@ class ModelControl:
         if keys:
             await self._group.execute(UnloadModels(tuple(keys)))
 
-    async def _folder_of(self, name: str) -> Path:
+    async def folder_of(self, name: str) -> Path:
         """Finds a model's folder. The name is looked up in a listing, so it cannot leave a repository."""
         folders = await asyncio.to_thread(self._folders)
         if any(not self._catalog.sources[key].versioned for key in self._catalog.versions(name)):

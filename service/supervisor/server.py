@@ -29,6 +29,7 @@ from service.supervisor.listener import accept_connections, address_of, listen, 
 from service.supervisor.model_control import ModelControl
 from service.supervisor.monitor import ProcessMonitor
 from service.supervisor.notify import notify
+from service.supervisor.on_demand import OnDemandLoader
 from service.supervisor.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)
@@ -44,8 +45,11 @@ Summarize = Callable[[EngineSnapshot, Mapping[ModelKey, ModelSource], str, str],
 def serve(children: ChildProcesses, models: Sequence[str], settings: Settings, summarize: Summarize) -> None:
     """Runs the server until it is stopped. Raises UserError if it cannot start, or gives up on a process."""
     credentials, repositories = Credentials.read(settings), repositories_among(models)
-    if settings.model_control and not repositories:
-        raise UserError("--model-control needs a repository among the models: a folder of NAME/1/model.onnx")
+    if (settings.model_control or settings.load_on_demand) and not repositories:
+        flag = "--model-control" if settings.model_control else "--load-on-demand"
+        raise UserError(f"{flag} needs a repository among the models: a folder of NAME/1/model.onnx")
+    if settings.idle_unload and not settings.load_on_demand:
+        raise UserError("--idle-unload unloads only what a request loaded; add --load-on-demand")
     # A port that is taken is reported before a long download, not after it.
     with (
         listen(settings.host, settings.port) as http,
@@ -53,12 +57,13 @@ def serve(children: ChildProcesses, models: Sequence[str], settings: Settings, s
     ):
         shared_counters = SharedCounters(SharedMemory(children.memory_descriptor), children.layout)
         unsupported: dict[str, str] = {}
-        sources = resolve_models(models, settings, unsupported)
+        sources = resolve_models(models, settings, unsupported, settings.load_on_demand)
         catalog = Catalog(map(ModelSource.fingerprinted, sources), shared_counters)
         catalog.failures = {name: {"": reason} for name, reason in unsupported.items()}
         group = ProcessGroup(settings, catalog, children.layout.workers, credentials)
         metrics = MetricsCollector(group, shared_counters, settings.triton_metrics)
-        handler = ControlHandler(group, metrics, ModelControl(group, repositories, settings))
+        control = ModelControl(group, repositories, settings)
+        handler = ControlHandler(group, metrics, control, OnDemandLoader(group, control, shared_counters))
         monitor = ProcessMonitor(children, group, shared_counters, settings)
         uvloop.run(_Server(monitor, metrics, handler, http, grpc, summarize).run())
 
@@ -107,6 +112,8 @@ class _Server:
             yield monitor.supervise_worker(start, self.handler.handle)
         for engine in monitor.group.engines:
             yield monitor.supervise_engine(engine, self._planned)
+        if idle_seconds := monitor.settings.idle_unload:
+            yield self.handler.on_demand.unload_idle(idle_seconds)
         yield accept_connections(self.http, monitor.group, monitor.shared_counters)
 
     def _reload_credentials(self) -> None:

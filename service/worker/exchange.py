@@ -22,6 +22,7 @@ class HttpExchange:
         self._pools, self._limit_bytes, self.missing_bytes = pools, limit_bytes, declared_bytes
         self.lease, self.is_disconnected = MemoryLease(), False
         self.send_continue: Callable[[], None] | None = None
+        self.server_timing: Callable[[], str] | None = None
         self.task: asyncio.Task[Any] | None = None
         self._shared: memoryview | None = None
         self._heap: bytearray | None = bytearray()
@@ -75,7 +76,7 @@ class HttpExchange:
             self.task.cancel()
 
     def close(self) -> None:
-        self.task = self.send_continue = self._error = self._shared = self._heap = None
+        self.task = self.send_continue = self.server_timing = self._error = self._shared = self._heap = None
         self.lease.release()
 
     async def body(self) -> memoryview:

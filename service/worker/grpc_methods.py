@@ -19,9 +19,10 @@ async def model_infer(state: WorkerState, message: Any, nbytes: int, flow: Unary
     """Runs one ModelInferRequest, whose size on the wire was `nbytes`."""
     lease = flow.lease
     try:
+        await state.demand(message.model_name)
         with InferenceRequest(state, message.model_name, message.model_version or None, lease) as inference:
             state.pools.charge(nbytes, lease)
-            model, regions = inference.admit(), inference.regions
+            model, regions = await inference.admit(), inference.regions
             is_slow = nbytes > _LARGE_CONTENTS_BYTES and (
                 not message.raw_input_contents or model.interface.takes_strings
             )
@@ -59,11 +60,11 @@ async def server_metadata(state: WorkerState, message: Any) -> Document:
 
 
 async def model_metadata(state: WorkerState, message: Any) -> Document:
-    return operations.model_metadata(state, message.name, message.version or None)
+    return await operations.model_metadata(state, message.name, message.version or None)
 
 
 async def model_config(state: WorkerState, message: Any) -> Document:
-    return {"config": operations.model_config(state, message.name, message.version or None)}
+    return {"config": await operations.model_config(state, message.name, message.version or None)}
 
 
 async def model_statistics(state: WorkerState, message: Any) -> Document:

@@ -41,6 +41,7 @@ class InferenceRequest:
         self._state, self._name, self._version, self._lease = state, name, version, lease
         self._started, self._is_admitted, self._is_alone = time.perf_counter(), False, False
         self.key, self.cost = state.view.find(name, version), _NO_COST
+        self._seconds = dict.fromkeys(("read", "prepare", "queue", "compute"), 0.0)
         self.regions = RequestRegions(state) if state.settings.client_shared_memory else None
 
     def __enter__(self) -> "InferenceRequest":
@@ -68,6 +69,11 @@ class InferenceRequest:
         """Whether making the response would hold the event loop for too long."""
         return self.cost.json_bytes > _SLOW_JSON_BYTES or self.cost.classes > _SLOW_CLASSES
 
+    def server_timing(self) -> str:
+        """The value of the Server-Timing header. Of several runs, each phase has the longest."""
+        phases = self._seconds | {"total": time.perf_counter() - self._started}
+        return ", ".join(f"{name};dur={1e3 * seconds:.3f}" for name, seconds in phases.items())
+
     def check(self) -> ServedModel:
         """Returns the model, or raises if the request cannot be queued. It is also called before the body is
         read, so that a refusal is quick."""
@@ -81,12 +87,14 @@ class InferenceRequest:
             raise unavailable(f"{max_queue} requests are waiting already (--max-queue)")
         return model
 
-    def admit(self) -> ServedModel:
+    async def admit(self) -> ServedModel:
         """Takes a place in the queue, and binds the request to the current load of its model.
 
         Call it once the body is read, so that a slow upload holds neither that place nor a model that is to
         be unloaded.
         """
+        await self._state.demand(self._name)
+        self._seconds["read"] = time.perf_counter() - self._started
         self.key = self._state.view.find(self._name, self._version)
         # Counted before it is checked, so that two workers cannot both take the last place.
         self._counter_row()[counters.WAITING] += 1
@@ -167,7 +175,10 @@ class InferenceRequest:
         seconds_left = timeout_seconds and self._started + timeout_seconds - time.perf_counter()
         if seconds_left is not None and seconds_left <= 0:
             raise timed_out()
+        prepared = time.perf_counter() - self._started - self._seconds["read"]
         reply = await self._state.dispatcher.run(request, self._lease, seconds_left, self._is_alone)
+        for phase, seconds in zip(("prepare", "queue", "compute"), (prepared, *reply.seconds), strict=True):
+            self._seconds[phase] = max(self._seconds[phase], seconds)
         match reply.outcome:
             case "invalid":
                 raise InputError(reply.message)

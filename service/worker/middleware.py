@@ -92,6 +92,8 @@ class RequestMiddleware:
             if message["type"] == "http.response.start":
                 request_context.status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", str(request_id.get()).encode())]
+                if exchange.server_timing and message["status"] == 200:
+                    message["headers"].append((b"server-timing", exchange.server_timing().encode()))
             await send(message)
 
         exchange.task = asyncio.current_task()

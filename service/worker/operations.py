@@ -50,10 +50,11 @@ def server_metadata(state: WorkerState) -> Document:
     return {"name": "convserve", "version": __version__, "extensions": extensions}
 
 
-def model_metadata(state: WorkerState, name: str, version: str | None) -> Document:
+async def model_metadata(state: WorkerState, name: str, version: str | None) -> Document:
     def tensors(specs: Sequence[TensorSpec]) -> list[Document]:
         return [{"name": s.name, "datatype": DATATYPES[s.dtype], "shape": _dims(s)} for s in specs]
 
+    await state.demand(name)
     signature = state.view.model(name, version).interface.shown
     return {
         "name": name,
@@ -64,9 +65,10 @@ def model_metadata(state: WorkerState, name: str, version: str | None) -> Docume
     }
 
 
-def model_config(state: WorkerState, name: str, version: str | None) -> Document:
+async def model_config(state: WorkerState, name: str, version: str | None) -> Document:
     """Builds Triton's model configuration. As there, a model that batches has no batch axis in its `dims`,
     and any other has a `max_batch_size` of 0."""
+    await state.demand(name)
     model = state.view.model(name, version)
     interface, config, is_batched = model.interface, model.interface.config, model.interface.has_batch_axis
     has_one_row = any((spec.dims or ())[:1] == (1,) for spec in interface.required.inputs)

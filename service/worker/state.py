@@ -16,6 +16,7 @@ from service.ipc.channel import RpcChannel
 from service.ipc.counters import SharedCounters
 from service.ipc.pools import MemoryPools
 from service.ipc.view import ServedModel, ServerView
+from service.ipc.worker_messages import DemandModel
 from service.tasks.answers import task_of
 from service.tasks.task import PredictTask
 from service.worker.dispatcher import Dispatcher
@@ -46,6 +47,17 @@ class WorkerState:
     output_shapes: OutputShapes = field(default_factory=OutputShapes)
     in_flight: int = 0
     _tasks: dict[int, PredictTask] = field(default_factory=dict)
+    _demands: dict[str, asyncio.Task[object]] = field(default_factory=dict)
+
+    async def demand(self, name: str) -> None:
+        """Under --load-on-demand, waits for a model that is not served to be loaded. If that fails, the view
+        has the reason. A worker's callers share one call, and the load goes on if they leave."""
+        if not self.settings.load_on_demand or name in self.view.versions:
+            return
+        if not (task := self._demands.get(name)):
+            task = self._demands[name] = asyncio.create_task(self.supervisor.call(DemandModel(name)))
+            task.add_done_callback(lambda _: self._demands.pop(name).exception())
+        await asyncio.shield(task)
 
     def task_of(self, model: ServedModel) -> PredictTask:
         """The model's task, which is made once for each load. Raises InputError if it has none."""

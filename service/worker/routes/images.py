@@ -48,9 +48,9 @@ async def predict(
     """Runs the model on one image or several, and answers by its task: with classes, boxes, a mask, an image,
     an embedding or text."""
     state = state_of(request)
-    with inference_of(request, model) as inference:
+    with await inference_of(request, model) as inference:
         _check_parameters(request, state.task_of(inference.check()))
-        files, served = await read_images(request), inference.admit()
+        files, served = await read_images(request), await inference.admit()
         task, query = state.task_of(served), tasks.Query(state.settings, top, confidence, iou)
         as_png, effort = _wants_png(request, task, len(files)), task.effort(query)
         if isinstance(task, Classify) and task.classes > 0:
@@ -99,9 +99,9 @@ async def image(
         state_of(request),
         binary_data_output or _accepts_only(request, "application/octet-stream"),
     )
-    with inference_of(request, model) as inference:
+    with await inference_of(request, model) as inference:
         inference.check()
-        file, served = await read_file(request), inference.admit()
+        file, served = await read_file(request), await inference.admit()
         wanted = ParsedRequest({}, dict.fromkeys(served.description.outputs, OutputOptions(is_binary)))
         outputs, geometry = await ImageInference(state, inference, served, wanted).run_one(file)
         if is_binary or not _are_scores(outputs, served):

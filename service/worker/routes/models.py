@@ -45,10 +45,10 @@ async def declare_version(version: str) -> None:
 async def infer(request: Request, model: str) -> Response:
     """Runs the model on tensors: in JSON, in Triton's binary extension, or in shared memory. An image
     input may be a BYTES tensor of files."""
-    with inference_of(request, model) as inference:
+    with await inference_of(request, model) as inference:
         inference.check()
         body, header_length = await read_body(request), request.headers.get(HEADER_LENGTH)
-        served, regions = inference.admit(), inference.regions
+        served, regions = await inference.admit(), inference.regions
         text_bytes = len(body) if served.interface.takes_strings else json_length(header_length, len(body))
         parsed = await state_of(request).compute(
             lambda: parse_request(body, header_length, served.interface, regions),
@@ -65,7 +65,7 @@ async def model_metadata(request: Request, model: str) -> Any:
     if model == "stats" and model not in (state := state_of(request)).view.versions and not _version(request):
         # Triton's route for all models' statistics, which a model of that name takes over.
         return JSONResponse(operations.statistics(state, None, None))
-    return operations.model_metadata(state_of(request), model, _version(request))
+    return await operations.model_metadata(state_of(request), model, _version(request))
 
 
 @router.get("/ready")
@@ -77,7 +77,7 @@ async def model_ready(request: Request, model: str) -> dict[str, str | bool]:
 @router.get("/config")
 async def model_config(request: Request, model: str) -> dict[str, Any]:
     """What is served, in the form of Triton's model configuration."""
-    return operations.model_config(state_of(request), model, _version(request))
+    return await operations.model_config(state_of(request), model, _version(request))
 
 
 @router.get("/stats")
@@ -110,5 +110,9 @@ def _version(request: Request) -> str | None:
     return request.path_params.get("version")
 
 
-def inference_of(request: Request, model: str) -> InferenceRequest:
-    return InferenceRequest(state_of(request), model, _version(request), exchange_of(request.scope).lease)
+async def inference_of(request: Request, model: str) -> InferenceRequest:
+    state, exchange = state_of(request), exchange_of(request.scope)
+    await state.demand(model)
+    inference = InferenceRequest(state, model, _version(request), exchange.lease)
+    exchange.server_timing = inference.server_timing
+    return inference
