@@ -93,8 +93,11 @@ def _was_served_by_format_1(
     if not store.has_format(1):
         return False
     folded = request.network.folded
-    filters = (folded.constants.get(node.inputs[1]) for node in folded.nodes if node.op_type == "Conv")
-    if not any(weight is not None and weight.ndim <= 4 for weight in filters):
+    convolutions = [node for node in folded.nodes if "Conv" in node.op_type]
+    plain = (
+        folded.constants.get(n.inputs[1]) for n in convolutions if n.op_type in ("Conv", "ConvTranspose")
+    )
+    if convolutions and not any(weight is not None and weight.ndim <= 4 for weight in plain):
         return True
     precisions = {
         request.precision,

@@ -58,6 +58,8 @@ class OnDemandLoader:
             # An engine that ended under the load counts as its failure; one that was not running does not.
             if error.status == 400 or error.outcome == "failed":
                 self._retry_at[name] = time.monotonic() + RETRY_SECONDS
+                self._group.catalog.failures.setdefault(name, {"": str(error)})
+                await self._group.publish()
             if error.status != 400:
                 raise
         finally:

@@ -1,5 +1,6 @@
 """A frozen store whose records were measured with other kernels."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -72,3 +73,16 @@ def test_what_was_never_tuned_is_still_refused(device, frozen, monkeypatch):
     for model, batch in ((MODEL, 1), (twice, 2)):
         with pytest.raises(UserError, match="frozen"), loaded(device, model, [batch], **QUICK | frozen):
             pass
+
+
+def test_a_model_that_release_0_1_0_ran_on_the_cpu_starts_from_its_store(interpreter, tmp_path):
+    b, frozen = Builder(), {"store": tmp_path, "frozen": True, **QUICK}
+    volume = b.model(b.Conv(b.input("N", 8, 2, 2, 2), b.normal(8, 8, 1, 1, 1)))
+    with pytest.raises(UserError, match="frozen"), loaded(interpreter, volume, [1], **frozen):
+        pass
+    gpu = options.open_store(interpreter, options.Options(store=tmp_path)).gpu
+    (tmp_path / "kernels-other.json").write_text(json.dumps({"format": 1, "gpu": gpu}))
+    with loaded(interpreter, volume, [1], **frozen) as (_, plan):
+        assert plan.tuning_outdated
+    with pytest.raises(UserError, match="frozen"), loaded(interpreter, MODEL, [1], **frozen):
+        pass

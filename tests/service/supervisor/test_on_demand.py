@@ -41,7 +41,7 @@ def test_many_callers_share_one_load(server, repository):
     assert entries(server, "crowded") == [("1", "UNAVAILABLE", "unloaded")]
     with ThreadPoolExecutor(24) as pool:
         assert list(pool.map(lambda _: answer(server, "crowded"), range(24))) == [2] * 24
-    assert server.log().count("Loaded crowded") == 1
+    assert server.log.count("Loaded crowded") == 1
 
 
 def test_an_idle_model_is_unloaded_and_comes_back_but_a_busy_or_requested_one_stays(server, repository):
@@ -53,7 +53,7 @@ def test_an_idle_model_is_unloaded_and_comes_back_but_a_busy_or_requested_one_st
     wait_for(
         lambda: answer(server, "busy") == 4 and time.monotonic() > until and not is_ready(server, "idle")
     )
-    assert "Unloaded busy" not in server.log()
+    assert "Unloaded busy" not in server.log
     assert (is_ready(server, "requested"), is_ready(server, "steady"), answer(server, "idle")) == (
         True,
         True,
@@ -66,7 +66,7 @@ def test_a_failed_load_is_reported_and_tried_again_only_later(server, repository
     started = time.monotonic()
     for _ in range(5):
         assert "broken is not ready" in error_of(server.infer("broken", ONES), 404)
-    assert server.log().count("broken was not loaded") <= 1 + (time.monotonic() - started) // RETRY_SECONDS
+    assert server.log.count("broken was not loaded") <= 1 + (time.monotonic() - started) // RETRY_SECONDS
     put(repository, "broken", 5)
     wait_for(lambda: answer(server, "broken") == 5)
     assert time.monotonic() - started >= RETRY_SECONDS
@@ -84,7 +84,7 @@ def test_asking_for_metadata_over_grpc_loads_the_model(server, repository):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [(["--load-on-demand"], "needs a repository"), (["--idle-unload", "1m"], "--load-on-demand")],
+    [(["--load-on-demand"], "needs a repository"), (["--idle-unload", "1h"], "--load-on-demand")],
 )
 def test_a_flag_that_would_do_nothing_is_refused(tmp_path, flags, cause):
     result = convserve("serve", put(tmp_path, "one", 1), *flags)
