@@ -46,6 +46,7 @@ def private_server(settings: Settings, model: str) -> Iterator[PrivateServer]:
         own = {"host": "127.0.0.1", "port": 0, "api_key_file": Path(key_file.name), "drain_timeout": 0}
         own |= {} if "stall_timeout" in settings.model_fields_set else {"stall_timeout": _STALL_SECONDS}
         unused = dict.fromkeys(("grpc_port", "tls_cert", "tls_key", "model_control", "client_shared_memory"))
+        unused |= {"load_on_demand": False, "idle_unload": None}
         process, receiver = spawn(partial(_serve, settings.model_copy(update=own | unused), model, key))
         try:
             yield _started(receiver)

@@ -95,3 +95,11 @@ def test_what_fails_for_every_file_is_one_error(models, tmp_path, model, flags, 
 
 def test_a_folder_with_no_image_is_an_error(models, tmp_path):
     assert "there is no image in" in predict(models / "v8", tmp_path)[0].stderr
+
+
+def test_loading_on_demand_is_no_flag_here_and_a_servers_config_file_still_works(models, tmp_path):
+    scene().save(photo := tmp_path / "a.png")
+    assert "No such option" in predict(models / "reader", photo, "--load-on-demand")[0].stderr
+    (config := tmp_path / "config.toml").write_text('load_on_demand = true\nidle_unload = "1h"')
+    result, lines = predict(models / "reader", photo, "--config", config)
+    assert [line["text"] for line in lines] == [TEXT], result.stderr
