@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from gpu.device.cuda.device import CudaDevice
 
 _OLDEST_DRIVER = 13000
-_INSTALL = 'install the gpu extra: pip install -c constraints.txt ".[gpu]"'
+INSTALL_HINT = 'install the gpu extra: pip install -c constraints.txt ".[gpu]"'
 
 
 def count_gpus() -> int:
@@ -43,12 +43,14 @@ def load_libraries() -> None:
 
     for module in ("triton", "cudnn"):
         if importlib.util.find_spec(module) is None:
-            raise NoDeviceError(f"the {module} package is missing; {_INSTALL}", "missing_libraries")
+            raise NoDeviceError(f"the {module} package is missing; {INSTALL_HINT}", "missing_libraries")
     for library in ("cudart", "nvrtc", "cublasLt"):
         try:
             load_nvidia_dynamic_lib(library)
         except (RuntimeError, OSError) as error:
-            raise NoDeviceError(f"lib{library} cannot be loaded; {_INSTALL}", "missing_libraries") from error
+            raise NoDeviceError(
+                f"lib{library} cannot be loaded; {INSTALL_HINT}", "missing_libraries"
+            ) from error
     _load_cudnn()
 
 
@@ -63,7 +65,7 @@ def _load_cudnn() -> None:
             ctypes.CDLL(str(path))
     except (PackageNotFoundError, OSError) as error:
         raise NoDeviceError(
-            f"libcudnn cannot be loaded ({error}); {_INSTALL}", "missing_libraries"
+            f"libcudnn cannot be loaded ({error}); {INSTALL_HINT}", "missing_libraries"
         ) from error
     mapped = re.findall(r"(/.*/libcudnn\w*\.so[.\d]*)$", Path("/proc/self/maps").read_text(), re.MULTILINE)
     for other in sorted(set(map(Path, mapped)) - ours):

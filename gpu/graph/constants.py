@@ -13,7 +13,7 @@ from onnx import numpy_helper
 
 from gpu.errors import InputError, ModelError, UnsupportedModelError
 from gpu.graph.functions import InputTypes, function_body, inline_functions
-from gpu.graph.host import STANDARD_DOMAINS, OnnxNode
+from gpu.graph.host import OnnxNode, standard_opset
 from gpu.graph.tensors import Array
 from gpu.graph.usage import Usage, find_usage
 
@@ -39,7 +39,7 @@ class FoldedGraph:
 
     @cached_property
     def opset(self) -> int:
-        return _opset(self.opsets)
+        return standard_opset(self.opsets)
 
     @cached_property
     def usage(self) -> Usage:
@@ -71,7 +71,7 @@ def fold_constants(model: onnx.ModelProto) -> FoldedGraph:
 
 def with_usable_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     """Converts a model from before the opsets that ONNX Runtime and the importer know."""
-    if not 0 < (opset := _opset(model.opset_import)) < _OLDEST_OPSET:
+    if not 0 < (opset := standard_opset(model.opset_import)) < _OLDEST_OPSET:
         return model
     refusal = ModelError(f"its opset {opset} cannot be converted to {_OLDEST_OPSET}; export it again")
     # The converter can give a broadcast along a named axis the wrong shape.
@@ -148,7 +148,3 @@ def _dense(sparse: onnx.SparseTensorProto) -> Array:
         tuple(indices.T) if indices.ndim == 2 else indices
     ] = values
     return dense
-
-
-def _opset(opsets: Sequence[onnx.OperatorSetIdProto]) -> int:
-    return max((use.version for use in opsets if use.domain in STANDARD_DOMAINS), default=0)

@@ -11,7 +11,7 @@ import onnx.inliner
 from onnx import helper
 
 from gpu.errors import UnsupportedModelError
-from gpu.graph.host import OnnxNode
+from gpu.graph.host import OnnxNode, standard_opset
 from gpu.graph.onnx_file import all_nodes, without_weights
 
 # The type and the rank of each input that a node is given.
@@ -41,7 +41,7 @@ def function_body(
     node: OnnxNode, types: InputTypes, opsets: Sequence[onnx.OperatorSetIdProto]
 ) -> onnx.GraphProto:
     """The graph that ONNX defines a standard node as, with the inputs and outputs that the node has."""
-    call, opset = deepcopy(node.proto), max(use.version for use in opsets if use.domain in ("", "ai.onnx"))
+    call, opset = deepcopy(node.proto), standard_opset(opsets)
     call.input[:] = [f"input.{index}" if given else "" for index, given in enumerate(types)]
     call.output[:] = [name and f"output.{index}" for index, name in enumerate(node.outputs)]
     declared = onnx.defs.get_schema(node.op_type, opset).attributes.values()

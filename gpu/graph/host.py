@@ -188,3 +188,8 @@ def _brief(error: Exception) -> str:
     """An error as one line, without the status code and the C++ source location."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
     return re.sub(r"/\S+\.(?:cc|h):\d+ (?:.*?\)(?: const)? )?", "", text)[:500]
+
+
+def standard_opset(opsets: Sequence[onnx.OperatorSetIdProto]) -> int:
+    """The version of ONNX's own operators among a model's imports, or 0 if it imports none."""
+    return max((use.version for use in opsets if use.domain in STANDARD_DOMAINS), default=0)

@@ -11,6 +11,7 @@ from rich import box
 from rich.table import Table
 
 from gpu.device.compiler import compile_for
+from gpu.device.discovery import INSTALL_HINT
 from gpu.errors import UserError
 from gpu.graph.network import buckets
 from gpu.kernels.launch import H100
@@ -116,9 +117,7 @@ def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> Planned
 def compile_for_h100(plans: Sequence[ModelPlan], cache_dir: Path) -> None:
     """Compiles the plans' kernels into the cache. Raises UserError, naming the steps, if any fail."""
     if not importlib.util.find_spec("triton"):
-        raise UserError(
-            '--compile needs Triton; install the gpu extra: pip install -c constraints.txt ".[gpu]"'
-        )
+        raise UserError(f"--compile needs Triton; {INSTALL_HINT}")
     programs = [(plan.name, program) for plan in plans for program in plan.programs]
     with progress_bars() as progress:
         _, failures = compile_for(

@@ -1,7 +1,6 @@
 """The predict route, on a CPU and on a GPU. On a GPU, JPEGs take its path and PNGs take Pillow's."""
 
 import base64
-import io
 import json
 import re
 import shlex
@@ -12,6 +11,7 @@ import pytest
 from PIL import Image
 from scipy.special import expit, softmax
 
+from tests.library_answers import pixels_of
 from tests.servers import error_of, serving
 from tests.service.tasks.test_images import encoded
 from tests.task_models import DETECTORS, OTHERS, TEXT, reader, scene, write_models
@@ -35,10 +35,6 @@ def results(server, model, query="", **request):
 def result(server, model, file, query=""):
     [only] = results(server, model, query, content=file)
     return only
-
-
-def pixels_of(text):
-    return np.asarray(Image.open(io.BytesIO(base64.b64decode(text)), formats=["PNG"]))
 
 
 def is_red(image):
