@@ -1,6 +1,8 @@
 """Small ONNX models with random weights, and ONNX Runtime as their reference."""
 
 import itertools
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -184,3 +186,24 @@ def relative_error(actual, expected):
     assert np.shape(actual) == np.shape(expected)
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     return np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1)
+
+
+def quantize(model, path, samples, **options):
+    """Writes the model as ONNX Runtime's static quantizer does."""
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        remaining = iter(samples)
+
+        def get_next(self):
+            return next(self.remaining, None)
+
+    with tempfile.TemporaryDirectory() as folder:
+        quantization.quantize_static(save(model, Path(folder, "float.onnx")), path, Reader(), **options)
+    return path
+
+
+def quantized(model, folder, **options):
+    """The model quantised on random inputs, which is also written to int8.onnx."""
+    samples = [random_inputs(model, 1, seed) for seed in range(4)]
+    return onnx.load(quantize(model, folder / "int8.onnx", samples, **options))

@@ -11,6 +11,7 @@ _OPERATIONS_PER_US = {
     Math.TF32X3: 494e6,
     Math.FP16: 989e6,
     Math.BF16: 989e6,
+    Math.INT8: 1979e6,
 }
 _BYTES_PER_US = 3.35e6
 _L2_BYTES = 50 << 20

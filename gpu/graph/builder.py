@@ -11,7 +11,7 @@ import numpy as np
 from gpu.errors import InputError, UnsupportedModelError
 from gpu.graph import ir
 from gpu.graph.formula import COPY, bind
-from gpu.graph.tensors import CHANNELS_LAST, Array, Buffer, Dims, Tensor, without_repeats
+from gpu.graph.tensors import CHANNELS_LAST, Array, Buffer, Dims, Quantization, Tensor, without_repeats
 
 # A tensor depends on the model's input; an array is constant.
 Argument = Tensor | Array
@@ -109,6 +109,7 @@ class Source(NamedTuple):
 
     If it `is_exact`, a later node rounds or compares its result, so its arithmetic must be IEEE's to the last
     bit. If it `feeds_products`, only convolutions and matrix products read its result.
+    `weight_parameters` are the scale and the zero point that its weights were dequantised with.
     """
 
     name: str
@@ -118,6 +119,7 @@ class Source(NamedTuple):
     outputs: int = 1
     is_exact: bool = False
     feeds_products: bool = False
+    weight_parameters: tuple[Array, Array] | None = None
 
 
 class Builder:
@@ -132,6 +134,10 @@ class Builder:
         self.doubled: dict[Tensor, Tensor] = {}
         # The latest Concat along an axis that starts with a tensor: its parts, and its result.
         self.joined: dict[tuple[int, Tensor], tuple[list[Tensor], Tensor]] = {}
+        # The parts and the axis of each Concat's result, unless it extends an earlier one.
+        self.concatenated: dict[Tensor, tuple[list[Tensor], int]] = {}
+        # What each tensor of quantised integers stands for.
+        self.dequantized: dict[Tensor, tuple[Tensor, Quantization]] = {}
         # The model input that each buffer holds, perhaps as integers of another type.
         self.input_names: dict[Buffer, str] = {}
         self.index_inputs: list[ir.IndexInput] = []
@@ -150,6 +156,10 @@ class Builder:
         self.nodes[name] = ir.Node(name, op_type, op, reads, writes, self.source.origin)
         if isinstance(op, ir.Conv):
             self._convolved.add(writes["y"].buffer)
+        selects = isinstance(op, ir.Pack) or (isinstance(op, ir.Pool) and op.kind == "max")
+        if (selects or self.nodes[name].is_copy) and writes["y"].is_whole:
+            [x], y = reads.values(), writes["y"]
+            y.buffer.quantization, y.buffer.name = x.buffer.quantization, x.buffer.name if part else ""
 
     def new(self, shape: Dims, dtype: DType, order: Ints = (), exact: bool = False) -> Tensor:
         """A tensor in a new buffer. Unless it is `exact`, the plan decides how wide its floats are."""

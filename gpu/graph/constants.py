@@ -1,5 +1,6 @@
 """Constant folding: all that depends neither on an input nor on its shape is computed once, on the host."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -19,6 +20,7 @@ from gpu.graph.usage import Usage, find_usage
 
 # Before opset 7, operators broadcast by rules of their own.
 _OLDEST_OPSET = 7
+_SAMPLED_ELEMENTS = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,7 @@ class FoldedGraph:
     outputs: tuple[str, ...]
     memo: dict[object, Any] = field(default_factory=dict)
     own_constants: Mapping[str, Array] = field(default_factory=dict)
+    dequantized: Mapping[str, tuple[Array, Array]] = field(default_factory=dict)
 
     @cached_property
     def opset(self) -> int:
@@ -44,6 +47,25 @@ class FoldedGraph:
     @cached_property
     def usage(self) -> Usage:
         return find_usage(self.nodes, self.outputs)
+
+    @cached_property
+    def is_quantized(self) -> bool:
+        """Whether the file rounds some computed value to integers with a scale."""
+        return any(node.op_type.startswith(("Quantize", "DynamicQuantize", "QLinear")) for node in self.nodes)
+
+    @cached_property
+    def weights_digest(self) -> str:
+        """A digest of the values' names and of a sample of each constant. Plan stores hold it."""
+        digest = hashlib.sha256("\n".join(name for node in self.nodes for name in node.outputs).encode())
+        for name in sorted({name for node in self.nodes for name in node.reads if name in self.constants}):
+            values = self.constants[name]
+            if values.dtype.kind == "f":
+                digest.update(values.flat[:: values.size // _SAMPLED_ELEMENTS + 1].tobytes())
+        return digest.hexdigest()[:24]
+
+    def weight_parameters(self, node: OnnxNode) -> tuple[Array, Array] | None:
+        """The scale and the zero point, if a node's second input is a dequantised constant."""
+        return self.dequantized.get(node.inputs[1]) if len(node.inputs) > 1 else None
 
     def branch(self, node: OnnxNode, name: str) -> "FoldedGraph":
         if (node, name) not in self.memo:
@@ -127,7 +149,7 @@ def _fold(
     inputs = tuple(value.name for value in graph.input)
     hidden = {*inputs, *(name for node in graph.node for name in node.output)}
     constants = {name: value for name, value in outer.items() if name not in hidden} | own
-    nodes = []
+    nodes, dequantized = [], dict[str, tuple[Array, Array]]()
     for node in (OnnxNode(proto, opsets, constants) for proto in graph.node):
         values = None
         if all(name in constants for name in node.reads):
@@ -135,10 +157,17 @@ def _fold(
                 values = evaluate(node, constants)
         if values is None:
             nodes.append(OnnxNode(deepcopy(node.proto), opsets, constants))
+        elif node.op_type == "DequantizeLinear":
+            x, scale, *zero = (constants[name] for name in node.inputs if name)
+            dequantized[node.outputs[0]] = scale, zero[0] if zero else np.zeros((), x.dtype)
+        elif node.op_type in ("Cast", "Identity", "Reshape", "Transpose") and node.inputs[0] in dequantized:
+            dequantized[node.outputs[0]] = dequantized[node.inputs[0]]
         constants.update(values or {})
         own.update(values or {})
     outputs = tuple(output.name for output in graph.output)
-    return FoldedGraph(opsets, tuple(nodes), constants, inputs, outputs, own_constants=own)
+    return FoldedGraph(
+        opsets, tuple(nodes), constants, inputs, outputs, own_constants=own, dequantized=dequantized
+    )
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> Array:

@@ -22,6 +22,7 @@ class Formula(NamedTuple):
     Its values are its inputs, then its numbers, then the result of each step; the last is the answer.
     Kernels are compiled for the steps and take the numbers at launch, so layers share a compilation.
     `fetch(x, i, j, …)` and `take(x, i, j, …)` read input x at indices of their own, along its last axes.
+    `fake_quantize(x, scale, zero_point)` rounds x as 8 bits would. The plan replaces it with other steps.
     """
 
     inputs: int

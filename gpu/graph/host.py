@@ -25,6 +25,8 @@ _HEAVY = {
     "Attention", "Conv", "ConvTranspose", "DeformConv", "Einsum", "GridSample", "GRU", "If", "Loop", "LSTM",
     "MatMul", "RNN", "RoiAlign", "Scan",
 }  # fmt: skip
+# ONNX Runtime has these in its own domain too.
+_QUANTIZERS = {"DequantizeLinear", "QuantizeLinear"}
 RANDOM = {
     "Bernoulli",
     "Multinomial",
@@ -46,6 +48,8 @@ class HostModel:
         options.log_severity_level, options.intra_op_num_threads = 4, threads
         # Idle threads that spin would take the cores that decode the next request.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # Without VNNI, its quickest 8-bit products would saturate at 16 bits.
+        options.add_session_config_entry("session.x64quantprecision", "1")
         if sum(map(tensor_bytes, model.graph.initializer)) > _MAX_INLINE_BYTES:
             model, separate = _with_separate_weights(model)
             options.add_external_initializers(list(separate), list(separate.values()))
@@ -86,7 +90,7 @@ class OnnxNode:
     @property
     def is_foldable(self) -> bool:
         """Whether constant inputs give constant outputs."""
-        return self.is_standard and self.op_type not in RANDOM
+        return (self.is_standard and self.op_type not in RANDOM) or self.op_type in _QUANTIZERS
 
     @property
     def has_subgraphs(self) -> bool:

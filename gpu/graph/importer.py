@@ -21,6 +21,7 @@ from gpu.graph.host import OnnxNode
 from gpu.graph.onnx_file import TensorSpec
 from gpu.graph.operators import find_operator
 from gpu.graph.operators.indexing import scatter_nd
+from gpu.graph.operators.quantized import apply_operator
 from gpu.graph.tensors import Array, Buffer, Dims, Tensor
 from gpu.graph.values import OnHost, StackedIndices, TensorSequence, Value, shape_of
 
@@ -88,7 +89,7 @@ class Importer:
             self.values[spec.name] = value = OnHost(g.on_host(spec.name, dtype, dims), is_sized=True)
             return value.tensor
         self.values[spec.name] = tensor = g.new(dims, dtype, exact=True)
-        g.input_names[tensor.buffer] = spec.name
+        g.input_names[tensor.buffer] = tensor.buffer.name = spec.name
         return tensor
 
     def _output(self, name: str) -> Tensor:
@@ -107,6 +108,9 @@ class Importer:
             except InputError as error:
                 raise InputError(f"at the {node.op_type} node {node.name!r}, {error}") from None
             self.values.update(results)
+            for name, y in results.items() if len(self.values.maps) == 2 else ():
+                if isinstance(y, Tensor) and y.dtype in FLOATS and not y.buffer.name and y.is_whole:
+                    y.buffer.name = name
 
     def _add_node(self, node: OnnxNode) -> Mapping[str, Value]:
         if (scattered := self._scatter_at_stacked(node)) is not None:
@@ -161,6 +165,7 @@ class Importer:
             len(node.outputs),
             origin in usage.exact,
             origin not in usage.read_otherwise,
+            self._folded.weight_parameters(node),
         )
 
     def _on_device(self, node: OnnxNode, inputs: Sequence[Value | None]) -> list[Value]:
@@ -178,7 +183,7 @@ class Importer:
             return [next(results) if name else np.empty(0) for name in node.outputs]
         if mismatch := _mismatch(operator, len(inputs), tuple(node.attributes)):
             raise UnsupportedModelError(mismatch)
-        result = operator(self.builder, *operands, **node.attributes)
+        result = apply_operator(self.builder, node.op_type, operator, operands, node.attributes)
         return [
             OnHost(y, is_sized=False) if isinstance(y, Tensor) and y.buffer.host else y
             for y in (result if isinstance(result, list) else [result])

@@ -97,12 +97,20 @@ class Phases(NamedTuple):
     left: int = 0
 
 
+class WeightQuantization(NamedTuple):
+    """The scale and the signed zero point of each 8-bit filter."""
+
+    scale: Array
+    zero_point: Array
+
+
 @dataclass(frozen=True, eq=False)
 class Conv:
     """A convolution. `weight` is [out channels, in channels of a group, height, width].
 
     It may also read a "residual", and a "gate", [N, C], that multiplies x. It may also write "mean_y",
     the mean of y over each image. If it `has_computed_weight`, it reads "w", and `weight` is only a shape.
+    With a `weight_quantization`, the weights are numbers that 8 bits stand for.
     """
 
     weight: Array
@@ -112,6 +120,7 @@ class Conv:
     has_computed_weight: bool = False
     prologue: Prologue | None = None
     phases: Phases | None = None
+    weight_quantization: WeightQuantization | None = None
 
     @property
     def is_depthwise(self) -> bool:
@@ -317,6 +326,12 @@ def as_formula(activation: Activation, residual: bool) -> Formula:
         return activation
     text = "x + r" if residual else "x"
     return parse(text if activation == "none" else f"{activation}({text})", ("x", "r")[: 1 + residual])
+
+
+def as_activation(formula: Formula, residual: bool) -> Activation:
+    """A formula by its name, if it has one. cuDNN knows those."""
+    names: tuple[Activation, ...] = ("none", "relu", "silu")
+    return next((name for name in names if as_formula(name, residual) == formula), formula)
 
 
 def numbered(tensors: Iterable[Tensor]) -> dict[str, Tensor]:

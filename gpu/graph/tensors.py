@@ -19,17 +19,27 @@ VECTOR = 8
 MAX_ELEMENTS = 2**31 - 2**24
 
 
+class Quantization(NamedTuple):
+    """What 8-bit integers stand for: `(q - zero_point) * scale`, with q and the zero point signed."""
+
+    scale: float
+    zero_point: int
+
+
 @dataclass(eq=False, slots=True)
 class Buffer:
     """Storage for `size` elements on the device. With no `dtype` they are floats of the plan's width.
 
     A constant has `values`. A value on the host has the name `host`, and no place on the device.
+    With a `quantization`, it holds only numbers that 8 bits stand for. `name` is that of the ONNX value.
     """
 
     size: int
     dtype: str | None = None
     values: Array | None = None
     host: str | None = None
+    quantization: Quantization | None = None
+    name: str = ""
 
 
 class Tensor(NamedTuple):

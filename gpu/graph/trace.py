@@ -9,7 +9,7 @@ import numpy as np
 from gpu.graph.constants import FoldedGraph
 from gpu.graph.host import RANDOM, OnnxNode
 from gpu.graph.onnx_file import all_nodes
-from gpu.graph.probe import Tensors
+from gpu.graph.probe import Tensors, distance
 from gpu.graph.usage import is_discrete
 
 _SELECTING = {
@@ -23,6 +23,8 @@ _SELECTING = {
     "TopK",
     "Unique",
 }
+# A detector finds nothing in noise. Its scores are then all but 0, and their relative error means nothing.
+_MIN_SIGMOID = 0.05
 
 
 def trace(folded: FoldedGraph, inputs: Tensors, wanted: Collection[str]) -> dict[str, Any]:
@@ -46,7 +48,27 @@ def ancestors(nodes: Sequence[OnnxNode], names: Collection[str]) -> list[OnnxNod
     return found[::-1]
 
 
-def decisions(folded: FoldedGraph) -> list[OnnxNode]:
+def needed_decisions(folded: FoldedGraph) -> list[OnnxNode]:
+    needed = set(ancestors(folded.nodes, folded.outputs))
+    return [node for node in _decisions(folded) if node in needed]
+
+
+def compared_values(folded: FoldedGraph) -> list[str]:
+    """The outputs and the values behind each decision, by which two runs are compared."""
+    decisions = needed_decisions(folded)
+    names = [*(name for node in decisions for name in node.reads), *folded.outputs]
+    known = {*folded.constants, *(name for node in decisions for name in node.outputs)}
+    return [name for name in dict.fromkeys(names) if name not in known]
+
+
+def output_errors(folded: FoldedGraph, actual: Tensors, expected: Tensors) -> dict[str, float]:
+    sigmoids = {node.outputs[0] for node in folded.nodes if node.op_type == "Sigmoid"}
+    return {
+        name: distance(y, expected[name], _MIN_SIGMOID * (name in sigmoids)) for name, y in actual.items()
+    }
+
+
+def _decisions(folded: FoldedGraph) -> list[OnnxNode]:
     """The nodes whose outputs can change wholly with a rounding error in the data, or are random."""
     from_data, found = set(folded.inputs), []
     for node in folded.nodes:

@@ -1,12 +1,14 @@
 """The kinds of work that a convolution's kernel can do beside the convolution."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from gpu.graph.formula import Formula
 from gpu.graph.ir import Activation, Phases, Pool, Shape, Window
 from gpu.graph.tensors import Array
+from gpu.kernels.precision import Math
 from gpu.kernels.problems import ConvProblem, Fusion, Operand, nhwc
 
 STEM_WINDOW = Window((7, 7), (2, 2), (3, 3), (3, 3))
@@ -21,6 +23,27 @@ class Scale(Fusion):
 
     def operands(self, problem: ConvProblem) -> dict[str, Operand]:
         return {"scale": Operand((problem.out_channels,), "float32")}
+
+
+@dataclass(frozen=True)
+class InputZeroPoint(Fusion):
+    """Padding of an 8-bit x with its zero point, which every element of "padding" holds."""
+
+    key = "padding"
+    BYTES: ClassVar[int] = 32 * 256
+
+    def operands(self, problem: ConvProblem) -> dict[str, Operand]:
+        return {"padding": Operand((self.BYTES,), "int8")}
+
+
+@dataclass(frozen=True)
+class WeightZeroPoint(Fusion):
+    """A zero point for each 8-bit filter."""
+
+    key = "weight_zero_point"
+
+    def operands(self, problem: ConvProblem) -> dict[str, Operand]:
+        return {"w_zero": Operand((problem.out_channels,), "int32")}
 
 
 @dataclass(frozen=True)
@@ -42,7 +65,10 @@ class Gate(Fusion):
 
 @dataclass(frozen=True)
 class InputFormula(Fusion):
-    """A prologue: a formula of x and of per-channel constants, before a 1×1 convolution with no padding."""
+    """A prologue: a formula of x and of per-channel constants, before a 1×1 convolution with no padding.
+
+    With a planar input, it quantises x and its padding.
+    """
 
     key = "prologue"
     formula: Formula
@@ -124,11 +150,26 @@ class Shortcut(Fusion):
         return {
             "shortcut_x": nhwc(self.x, types.x),
             "shortcut_w": Operand((k, 1, 1, self.x.c), types.w),
-            "shortcut_bias": Operand((k,), types.w),
+            "shortcut_bias": Operand((k,), types.bias),
         }
 
     def operations(self, problem: ConvProblem, count: int) -> int:
         return count + 2 * problem.y.size * self.x.c
+
+
+@dataclass(frozen=True)
+class QuantizedShortcut(Shortcut):
+    """A shortcut in INT8. It has a scale of its own, and is the residual: in 8 bits if it `is_rounded`."""
+
+    key = "quantized_shortcut"
+    removes = ("residual",)
+    is_rounded: bool = True
+
+    def serialised(self) -> object:
+        return [list(self.x), self.stride, self.is_rounded]
+
+    def operands(self, problem: ConvProblem) -> dict[str, Operand]:
+        return super().operands(problem) | {"shortcut_scale": Operand((problem.out_channels,), "float32")}
 
 
 @dataclass(frozen=True)
@@ -146,9 +187,9 @@ class Chained(Fusion):
         types, k = problem.types, self.out_channels
         return {
             "chained_w": Operand((k, 1, 1, problem.out_channels), types.w),
-            "chained_bias": Operand((k,), types.w),
+            "chained_bias": Operand((k,), types.bias),
             "chained_y": nhwc(problem.y._replace(c=k), types.y),
-        }
+        } | ({"chained_scale": Operand((k,), "float32")} if problem.math is Math.INT8 else {})
 
     def operations(self, problem: ConvProblem, count: int) -> int:
         return count + 2 * problem.y.size * self.out_channels
@@ -189,6 +230,24 @@ class Stem(PlanarInput):
         """Reorders [K, 7, 7, C] to [7 rows, K, 4 channels, 8 taps], with the first tap zero."""
         widths = [(0, 0), (0, 0), (0, 4 - filters.shape[3]), (1, 0)]
         return np.ascontiguousarray(np.pad(filters.transpose(1, 0, 3, 2), widths))
+
+
+@dataclass(frozen=True)
+class Int8Stem(Fusion):
+    """STEM_POOL after a convolution over STEM_WINDOW of four 8-bit channels. Its filters are 8×8, with a
+    first row and a first column of zeros."""
+
+    key = "int8_stem"
+
+    def output(self, y: Shape) -> Shape:
+        return STEM_POOL.window.output(y, y.c)
+
+    def operands(self, problem: ConvProblem) -> dict[str, Operand]:
+        return {"w": Operand((problem.out_channels, 8, 8, 4), "int8")}
+
+    @staticmethod
+    def pack_filters(filters: Array) -> Array:
+        return np.pad(filters, [(0, 0), (1, 0), (1, 0), (0, 0)])
 
 
 def serialised_activation(activation: Activation) -> object:

@@ -8,7 +8,8 @@ import numpy as np
 
 from gpu.graph.formula import Formula
 from gpu.graph.ir import Shape, Window, as_formula
-from gpu.kernels.fusions import Chained
+from gpu.graph.tensors import VECTOR
+from gpu.kernels.fusions import Chained, InputFormula
 from gpu.kernels.precision import Math
 from gpu.kernels.problems import ConvProblem, Operand
 
@@ -64,7 +65,10 @@ class Launch:
 
     def prefetching(self, nbytes: int) -> "Launch":
         """The same launch, prefetching that much of the role "ahead" (later steps' weights) into the L2."""
-        return replace(self, sizes=tuple((dict(self.sizes) | {"ahead_bytes": nbytes}).items()))
+        return self.with_sizes({"ahead_bytes": nbytes})
+
+    def with_sizes(self, sizes: Mapping[str, int]) -> "Launch":
+        return replace(self, sizes=tuple({**dict(self.sizes), **sizes}.items()))
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,9 @@ def conv_launch(
         formula = as_formula(chained.activation, False)
         sizes |= numbers("chained_numbers", formula)
         constants["CHAINED_STEPS"] = formula.steps
+    if prologue := problem.fusion(InputFormula):
+        sizes |= numbers("x_numbers", prologue.formula)
+        constants["X_STEPS"] = prologue.formula.steps
     operands = {**problem.operands(), **(scratch or {}), "ahead": Operand((0,), "int32")}
     return describe(algorithm, function, grid, operands, sizes, constants, warps, stages, rereads)
 
@@ -133,6 +140,12 @@ def numbers(name: str, formula: Formula) -> dict[str, int]:
         return {}
     with np.errstate(over="ignore"):
         return listed(name, np.array(formula.numbers, np.float32).view(np.int32).tolist())
+
+
+def reciprocal(name: str, divisor: int) -> dict[str, int]:
+    """A divisor as size arguments: n // divisor is the high half of 2n × the first, shifted by the second."""
+    shift = (divisor - 1).bit_length()
+    return listed(name, [ceil_div(1 << (31 + shift), divisor) - (1 << 32), shift])
 
 
 def listed(name: str, values: Iterable[int]) -> dict[str, int]:
@@ -155,6 +168,16 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
 def arithmetic(math: Math) -> dict[str, Constant]:
     """The constant MATH: Triton's `input_precision`, which matters for float32 operands alone."""
     return {"MATH": math.value if math.startswith("tf32") else "ieee"}
+
+
+def widest_load(dtype: str) -> int:
+    """The most elements that a channel count or a pitch is promised to be a multiple of."""
+    return 2 * VECTOR if dtype == "int8" else VECTOR
+
+
+def min_depth(math: Math) -> int:
+    """The shallowest product that tensor cores take."""
+    return 32 if math is Math.INT8 else 16
 
 
 def window_constants(window: Window) -> dict[str, int]:

@@ -12,22 +12,24 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
     **{np.dtype(code).name: np.dtype(code) for code in "?bBhHiIqQefd"},
 }
+_NARROW_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "int8": "int8"}
 
 
 class Math(StrEnum):
     """The arithmetic of one step's products. TF32X3 makes each of three TF32 products, and is nearly as
-    exact as float32."""
+    exact as float32. INT8 sums in int32."""
 
     FP32 = "fp32"
     TF32 = "tf32"
     TF32X3 = "tf32x3"
     FP16 = "fp16"
     BF16 = "bf16"
+    INT8 = "int8"
 
     @property
     def dtype(self) -> str:
         """The type of the operands that it multiplies."""
-        return "float16" if self == "fp16" else "bfloat16" if self == "bf16" else "float32"
+        return _NARROW_DTYPES.get(self, "float32")
 
     @property
     def itemsize(self) -> int:
@@ -50,7 +52,11 @@ class Precision(StrEnum):
     TF32 = "tf32"
     FP16 = "fp16"
     BF16 = "bf16"
+    INT8 = "int8"
 
     @property
     def math(self) -> Math:
+        """The arithmetic of its floats. Under INT8, that is of the layers that are not quantised."""
+        if self is Precision.INT8:
+            return Math.FP16
         return Math(self.value)

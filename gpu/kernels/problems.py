@@ -10,6 +10,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple, TypeVar
 
+from gpu.graph.formula import Formula
 from gpu.graph.ir import Activation, Attention, Conv, Indexed, Map, MatMul, Pool, Shape, Softmax, Window
 from gpu.graph.tensors import Dims
 from gpu.kernels.precision import DTYPES, Math
@@ -53,16 +54,21 @@ class Pitches(NamedTuple):
 
 
 class ConvTypes(NamedTuple):
-    """A convolution's arithmetic and operand types. The bias has w's type, and the residual has y's."""
+    """A convolution's arithmetic and operand types. The residual has y's type, unless it names another."""
 
     math: Math
     x: str
     w: str
     y: str
+    residual: str = ""
 
     @classmethod
     def uniform(cls, math: Math) -> "ConvTypes":
         return cls(math, math.dtype, math.dtype, math.dtype)
+
+    @property
+    def bias(self) -> str:
+        return "float32" if self.math is Math.INT8 else self.w
 
 
 class Fusion:
@@ -73,6 +79,8 @@ class Fusion:
 
     # Its name in the plan store.
     key: ClassVar[str]
+    # The roles that the kernel then does without.
+    removes: ClassVar[tuple[str, ...]] = ()
 
     def serialised(self) -> object:
         """Its parameters in the plan store, as JSON."""
@@ -99,6 +107,7 @@ class Trait(Enum):
     PITCHED = auto()
     FORMULA = auto()
     TF32X3 = auto()
+    INT8 = auto()
     MIXED_TYPES = auto()
 
 
@@ -111,6 +120,7 @@ class ConvProblem:
     """`y = activation(conv(x, w) + bias + residual)`, and the work that is fused with it.
 
     An activation that is a formula places the residual itself. `fusions` are in the order of their keys.
+    In INT8, the integer sums are multiplied by a per-channel "scale". An 8-bit y is rounded and saturated.
     """
 
     types: ConvTypes
@@ -140,6 +150,7 @@ class ConvProblem:
             Trait.PITCHED: self.pitches is not None,
             Trait.FORMULA: not isinstance(self.activation, str),
             Trait.TF32X3: self.math is Math.TF32X3,
+            Trait.INT8: self.math is Math.INT8,
             Trait.MIXED_TYPES: self.types != ConvTypes.uniform(self.math),
         }
         return frozenset([*(trait for trait, holds in traits.items() if holds), *map(type, self.fusions)])
@@ -195,15 +206,18 @@ class ConvProblem:
         operands = {
             "x": nhwc(self.x, types.x, self.pitch.x),
             "w": Operand((*size, k) if self.is_depthwise else (k, *size, self.x.c // self.groups), types.w),
-            "bias": Operand((k,), types.w),
+            "bias": Operand((k,), types.bias),
             "y": nhwc(self.y, types.y, self.pitch.y),
         }
         if self.residual:
-            operands["residual"] = nhwc(self.y, types.y, self.pitch.residual)
+            operands["residual"] = nhwc(self.y, types.residual or types.y, self.pitch.residual)
+        if self.math is Math.INT8:
+            operands["scale"] = Operand((k,), "float32")
         if self.vectors:
             operands["vectors"] = Operand((self.vectors, k), "float32")
         for fusion in self.fusions:
             operands |= fusion.operands(self)
+            operands = {role: operand for role, operand in operands.items() if role not in fusion.removes}
         return operands
 
 
@@ -215,9 +229,18 @@ def kernel_groups(conv: Conv, channels: int) -> int:
     return next((count for count in range(limit, 1, -1) if conv.groups % count == 0), 1)
 
 
+class Requantization(NamedTuple):
+    """How a pool converts: it subtracts an 8-bit x's `zero_point`, and applies a `formula` to its result."""
+
+    zero_point: int | None
+    formula: Formula
+    y_dtype: str
+    keeps_scale: bool
+
+
 @dataclass(frozen=True)
 class PoolProblem:
-    """A pool over NHWC tensors of one type."""
+    """A pool over NHWC tensors. x has the `dtype`, and so has y unless there is a `requantization`."""
 
     dtype: str
     x: Shape
@@ -225,18 +248,21 @@ class PoolProblem:
     pool: Pool
     x_pitch: int
     y_pitch: int
+    requantization: Requantization | None = None
 
     def operands(self) -> dict[str, Operand]:
-        return {"x": nhwc(self.x, self.dtype, self.x_pitch), "y": nhwc(self.y, self.dtype, self.y_pitch)}
+        y_dtype = self.requantization.y_dtype if self.requantization else self.dtype
+        return {"x": nhwc(self.x, self.dtype, self.x_pitch), "y": nhwc(self.y, y_dtype, self.y_pitch)}
 
 
 @dataclass(frozen=True)
 class PackProblem:
-    """A conversion from NCHW with under four channels to NHWC with four."""
+    """A conversion from NCHW with under four channels to NHWC with four. A `formula` quantises it."""
 
     x: Shape
     x_dtype: str
     y_dtype: str
+    formula: Formula | None = None
 
     def operands(self) -> dict[str, Operand]:
         return {"x": Operand(tuple(self.x), self.x_dtype), "y": nhwc(self.x._replace(c=4), self.y_dtype)}

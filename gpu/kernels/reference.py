@@ -1,4 +1,5 @@
-"""The NumPy reference for a convolution problem, in float64. It shares no code with the kernels."""
+"""The NumPy reference for a convolution problem, in float64, in which the sums of 8-bit products
+are exact. It shares no code with the kernels."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -14,14 +15,16 @@ from gpu.kernels.fusions import (
     Gate,
     InputFormula,
     InputMean,
+    Int8Stem,
     Interleave,
     OutputMean,
     PlanarInput,
+    QuantizedShortcut,
     Shortcut,
     Stem,
 )
-from gpu.kernels.precision import DTYPES
-from gpu.kernels.problems import ConvProblem
+from gpu.kernels.precision import DTYPES, Math
+from gpu.kernels.problems import ConvProblem, Operand
 
 BATCHED_INPUTS = ("x", "residual", "shortcut_x", "gate")
 OUTPUTS = ("y", "chained_y", "mean_y")
@@ -41,6 +44,8 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
     "softplus": lambda x: np.logaddexp(x, 0),
+    "same": lambda x: x,
+    "saturate": lambda x: np.clip(np.rint(x), -128, 127),
 }
 
 
@@ -51,6 +56,9 @@ def random_operands(problem: ConvProblem, images: int) -> dict[str, Array]:
         if role in OUTPUTS:
             continue
         dims = (images, *operand.dims[1:]) if role in BATCHED_INPUTS else operand.dims
+        if is_quantized(problem):
+            arrays[role] = _whole_numbers(problem, role, operand._replace(dims=dims), generator)
+            continue
         values = generator.random(dims, np.float32) * np.float32(3.5) - np.float32(1.75)
         if role.endswith("w"):
             filters = dims[1] if stem else dims[-1] if problem.is_depthwise else dims[0]
@@ -58,7 +66,35 @@ def random_operands(problem: ConvProblem, images: int) -> dict[str, Array]:
         arrays[role] = problem.math.round_weights(values).astype(DTYPES[operand.dtype], copy=False)
     if stem:
         arrays["w"][..., 0] = arrays["w"][:, :, stem.channels :] = 0
+    if problem.has(Int8Stem):
+        arrays["w"][:, 0] = arrays["w"][:, :, 0] = 0
     return arrays
+
+
+def is_quantized(problem: ConvProblem) -> bool:
+    """Whether it rounds anything to whole numbers."""
+    steps = as_formula(problem.activation, problem.residual).steps
+    return "int8" in problem.types or any(step[0] == "saturate" for step in steps)
+
+
+def _whole_numbers(
+    problem: ConvProblem, role: str, operand: Operand, generator: np.random.Generator
+) -> Array:
+    """An operand of small whole numbers times a power of two, so that no sum is rounded in any arithmetic.
+    The sums are then near 30."""
+    filters = problem.operands().get(role.removesuffix("scale").removesuffix("w") + "w")
+    depth = problem.depth if role in ("w", "scale") or not filters else filters.dims[-1]
+    shrink, is_int8 = 2.0 ** -round(math.log2(depth) / 2), problem.math is Math.INT8
+    values: Array
+    if role.endswith("scale"):
+        values = generator.integers(1, 3, operand.dims) * (shrink / 256 if is_int8 else 1)
+    elif role == "padding":
+        values = np.full(operand.dims, -77)
+    elif operand.dtype == "int8" or (is_int8 and role in ("x", "w")):
+        values = generator.integers(-128, 128, operand.dims, np.int16)
+    else:
+        values = generator.integers(-8, 9, operand.dims, np.int16) * (shrink if role.endswith("w") else 1)
+    return np.asarray(values, DTYPES[operand.dtype])
 
 
 def expected_outputs(problem: ConvProblem, operands: Mapping[str, Array]) -> dict[str, Array]:
@@ -68,33 +104,49 @@ def expected_outputs(problem: ConvProblem, operands: Mapping[str, Array]) -> dic
         x, w = x.transpose(0, 2, 3, 1), w[:, :, : stem.channels, 1:].transpose(1, 0, 3, 2)
     elif planar := problem.fusion(PlanarInput):
         x, w = x.transpose(0, 2, 3, 1), w[..., : planar.channels]
+    elif problem.has(Int8Stem):
+        w = w[:, 1:, 1:]
+    padding = float(given["padding"][0]) if "padding" in given else 0
     if prologue := problem.fusion(InputFormula):
-        x = _activate(x, prologue.formula, None, *given.get("x_vectors", ()))
+        x = _stored(_activate(x, prologue.formula, None, *given.get("x_vectors", ())), problem.types.x)
+        if problem.fusion(PlanarInput):
+            padding = float(_stored(_activate(np.zeros(()), prologue.formula, None), problem.types.x))
+    if "w_zero" in given:
+        w = w - given["w_zero"][:, None, None, None]
     if problem.has(Gate):
         x = x * given["gate"]
     if problem.has(InputMean):
         x = x.mean((1, 2), keepdims=True)
     if problem.is_depthwise:
-        y = np.asarray(sum(patch * w[tap] for tap, patch in _taps(x, problem.window, 0)))
+        y = np.asarray(sum(patch * w[tap] for tap, patch in _taps(x, problem.window, padding)))
     else:
         groups = zip(np.split(x, problem.groups, 3), np.split(w, problem.groups), strict=True)
-        y = np.concatenate([_convolve(*group, problem.window) for group in groups], 3)
+        y = np.concatenate([_convolve(*group, problem.window, padding) for group in groups], 3)
     y = y * given.get("scale", 1) + given["bias"]
     if shortcut := problem.fusion(Shortcut):
         window = Window(stride=(shortcut.stride,) * 2)
-        y += _convolve(given["shortcut_x"], given["shortcut_w"], window) + given["shortcut_bias"]
+        added = _convolve(given["shortcut_x"], given["shortcut_w"], window)
+        added = added * given.get("shortcut_scale", 1) + given["shortcut_bias"]
+        if isinstance(shortcut, QuantizedShortcut):
+            given["residual"] = _stored(added, "int8") if shortcut.is_rounded else added
+        else:
+            y += added
     vectors = list(given.get("vectors", ()))
     if interleave := problem.fusion(Interleave):
         y, *vectors = (_interleaved(np.broadcast_to(each, y.shape), interleave) for each in (y, *vectors))
-    y = _activate(y, problem.activation, given.get("residual"), *vectors)
-    if stem:
+    y = _stored(_activate(y, problem.activation, given.get("residual"), *vectors), problem.types.y)
+    if stem or problem.has(Int8Stem):
         y = np.max([patch for _, patch in _taps(y, STEM_POOL.window, -np.inf)], axis=0)
     if problem.has(OutputMean):
         return {"y": y, "mean_y": y.mean((1, 2), keepdims=True)}
     if not (chained := problem.fusion(Chained)):
         return {"y": y}
-    sums = _convolve(y, given["chained_w"], Window()) + given["chained_bias"]
-    return {"y": y, "chained_y": _activate(sums, chained.activation, None)}
+    sums = _convolve(y, given["chained_w"], Window()) * given.get("chained_scale", 1) + given["chained_bias"]
+    return {"y": y, "chained_y": _stored(_activate(sums, chained.activation, None), problem.types.y)}
+
+
+def _stored(values: Array, dtype: str) -> Array:
+    return _FUNCTIONS["saturate"](values) if dtype == "int8" else values
 
 
 def _interleaved(y: Array, interleave: Interleave) -> Array:
@@ -103,9 +155,9 @@ def _interleaved(y: Array, interleave: Interleave) -> Array:
     return whole[:, top : top + interleave.height, left : left + interleave.width]
 
 
-def _convolve(x: Array, w: Array, window: Window) -> Array:
+def _convolve(x: Array, w: Array, window: Window, padding: float = 0) -> Array:
     products = (
-        np.tensordot(patch, w[:, row, column], (3, 1)) for (row, column), patch in _taps(x, window, 0)
+        np.tensordot(patch, w[:, row, column], (3, 1)) for (row, column), patch in _taps(x, window, padding)
     )
     total = next(products)
     for product in products:

@@ -9,24 +9,27 @@ import numpy as np
 
 from gpu.graph.constants import FoldedGraph
 from gpu.graph.host import OnnxNode
-from gpu.graph.probe import Tensors, distance
-from gpu.graph.trace import ancestors, decisions, floats, trace, variant
+from gpu.graph.probe import Tensors
+from gpu.graph.trace import (
+    ancestors,
+    compared_values,
+    floats,
+    needed_decisions,
+    output_errors,
+    trace,
+    variant,
+)
+from gpu.kernels.precision import Math
 from gpu.kernels.problems import Problem
 from gpu.plan.kernel_selection.heuristic import by_rule, heuristic_ranking
 from gpu.providers.interface import Ranking
 from gpu.runtime.model import ModelInstance
+from gpu.tuning.emulation import Emulator, layer_roundings
 
-# A detector finds nothing in noise. Its scores are then all but 0, and their relative error means nothing.
-_MIN_SIGMOID = 0.05
 # Each round of the search for a layer compares this many nodes, since each needs memory of its own.
 _SAMPLED_NODES = 32
-
-
-def output_errors(folded: FoldedGraph, actual: Tensors, expected: Tensors) -> dict[str, float]:
-    sigmoids = {node.outputs[0] for node in folded.nodes if node.op_type == "Sigmoid"}
-    return {
-        name: distance(y, expected[name], _MIN_SIGMOID * (name in sigmoids)) for name, y in actual.items()
-    }
+# About half of an 8-bit step.
+_NUDGE = 4e-3
 
 
 @dataclass
@@ -58,6 +61,27 @@ class Diagnosis:
             )
         moved, own = (floats(trace(graph, inputs, graph.outputs)) for inputs in (nudged, self._inputs))
         return max(output_errors(graph, moved, own).values(), default=0.0)
+
+    def quantization_error(self) -> float:
+        """How far rounding to 8 bits alone can move the results.
+
+        A value that rounds the other way changes others by a whole step, and so on through the layers. So two
+        right runs of a quantised file differ about as they do when its inputs move a little.
+        """
+        emulator, generator = Emulator(self._folded), np.random.default_rng(0)
+        reference, request = emulator.reference(self._inputs), self.instance.request
+        if request.scales:
+            roundings = layer_roundings(request).values()
+            return emulator.error(reference, (each for each in roundings if each.math is Math.INT8))
+        moved = {
+            name: (x * generator.uniform(1 - _NUDGE, 1 + _NUDGE, x.shape)).astype(x.dtype)
+            for name, x in floats(self._inputs).items()
+        }
+        actual, expected = (
+            floats({name: values[name] for name in self._compared})
+            for values in (emulator.reference({**self._inputs, **moved}), reference)
+        )
+        return max(output_errors(self._folded, actual, expected).values(), default=0.0)
 
     def first_wrong_layer(self, tolerance: float) -> str:
         """Names the first node whose output is off, or else the last, if no variant shows the error."""
@@ -95,21 +119,13 @@ class Diagnosis:
         return {name: x[:1] if network.buckets else x for name, x in network.probe.inputs.items()}
 
     @cached_property
-    def _decisions(self) -> Sequence[OnnxNode]:
-        needed = set(ancestors(self._folded.nodes, self._folded.outputs))
-        return [node for node in decisions(self._folded) if node in needed]
-
-    @cached_property
     def _fixed(self) -> Mapping[str, Any]:
-        return trace(
-            self._folded, self._inputs, {name for node in self._decisions for name in node.outputs if name}
-        )
+        names = {name for node in needed_decisions(self._folded) for name in node.outputs if name}
+        return trace(self._folded, self._inputs, names)
 
     @cached_property
     def _compared(self) -> Sequence[str]:
-        names = [*(name for node in self._decisions for name in node.reads), *self._folded.outputs]
-        known = {*self._folded.constants, *self._fixed}
-        return [name for name in dict.fromkeys(names) if name not in known]
+        return compared_values(self._folded)
 
     def _errors(self, names: Collection[str]) -> dict[str, float]:
         """The errors of those values that are floats, with the model's own kernels where they apply."""

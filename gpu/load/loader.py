@@ -10,9 +10,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from gpu.errors import DeviceError, ModelError, OutOfMemoryError, RejectedModelError
+from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem, Problem
 from gpu.load.accuracy import WIDER, check_model, describe_failure, judge
 from gpu.load.kernel_failures import Failed, FailedStepsError, plan_around, uncompiled, unlaunchable
+from gpu.load.layer_precision import LayerWidener
 from gpu.load.memory_limit import Planner, fit_memory_limit
 from gpu.load.options import Options
 from gpu.plan.budget import MemoryRequirement, footprint, mebibytes
@@ -65,7 +67,8 @@ class ModelLoader:
         Raises RejectedModelError for a model that no kernels or precision can serve.
         """
         tuner = self._tuner()
-        wanted = {request.name: request for request in requests}
+        widener = LayerWidener({request.name: request for request in requests}, self.store, self.progress)
+        wanted = {name: widener.stored(name) for name in widener.asked}
         failed: dict[str, tuple[AccuracyCheck, ...]] = dict.fromkeys(wanted, ())
         while True:
             with ExitStack() as undo:
@@ -82,11 +85,15 @@ class ModelLoader:
                     continue
                 if wrong := {name: own[0] for name, own in checks.items() if own and not own[0].passed}:
                     for name, check in wrong.items():
-                        wanted[name], failed[name] = _widened(wanted[name], check), (*failed[name], check)
+                        wanted[name] = widener.next_attempt(wanted[name], check) or _widened(
+                            wanted[name], check
+                        )
+                        failed[name] += (check,)
                     continue
                 if tuner and not self._are_stable(instances, tuner):
                     continue
                 for instance in instances:
+                    widener.keep(instance.request)
                     every = failed[instance.request.name] + checks[instance.request.name]
                     instance.model = replace(instance.model, checks=every, profiles=self._profile(instance))
                 undo.pop_all()
@@ -232,7 +239,14 @@ def _widened(request: ModelRequest, failed: AccuracyCheck) -> ModelRequest:
     log.warning(
         "%s runs in %s instead, since %s.", request.name, WIDER[request.precision], describe_failure(failed)
     )
-    return replace(request, precision=WIDER[request.precision])
+    kept = {
+        name: precision
+        for name, precision in request.layer_precisions.items()
+        if request.layer_reasons.get(name, "configured") == "configured" and precision is not Precision.INT8
+    }
+    return replace(
+        request, precision=WIDER[request.precision], layer_precisions=kept, layer_reasons={}, scales={}
+    )
 
 
 @contextmanager

@@ -9,25 +9,29 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from gpu.graph.ir import Shape, Window
+from gpu.graph.ir import Conv, Shape, Window
 from gpu.kernels.fusions import (
     STEM_POOL,
     STEM_WINDOW,
     Chained,
+    InputFormula,
     InputMean,
+    InputZeroPoint,
+    Int8Stem,
     OutputCast,
     PlanarInput,
+    QuantizedShortcut,
     Scale,
     Shortcut,
     Stem,
 )
-from gpu.kernels.problems import ConvProblem, PackProblem, PoolProblem, Trait
+from gpu.kernels.problems import ConvProblem, PackProblem, Pitches, PoolProblem, Trait
 from gpu.plan.tasks import Task
 from gpu.plan.weights import Weight
 
 _Value = TypeVar("_Value")
 # The features that change neither what a step reads nor what it writes.
-_ARITHMETIC = {Trait.FORMULA, Trait.TF32X3}
+_ARITHMETIC = {Trait.FORMULA, Trait.TF32X3, Trait.INT8}
 
 
 def shortcut_into_last_convolution(first: Task, second: Task, only_reader: bool) -> Task | None:
@@ -36,16 +40,17 @@ def shortcut_into_last_convolution(first: Task, second: Task, only_reader: bool)
         return None
     stride = a.window.stride[0]
     projects = a.window == Window(stride=(stride, stride)) and not a.residual and a.activation == "none"
-    if (
-        a.features
-        or b.features
-        or a.types != b.types
-        or not projects
-        or second.tensors.get("residual") != first.tensors["y"]
-    ):
+    if a.types != b.types or not projects or second.tensors.get("residual") != first.tensors["y"]:
+        return None
+    if not a.features and not b.features:
+        problem = replace(b, residual=False).fusing(Shortcut(a.x, stride))
+    elif a.features == b.features - {Trait.FORMULA} == {Trait.INT8}:
+        # A quantised file's own rounding is kept.
+        is_rounded = isinstance(first.main.op, Conv) and first.main.op.weight_quantization is not None
+        problem = b.fusing(QuantizedShortcut(a.x, stride, is_rounded))
+    else:
         return None
     tensors = {"x": second.tensors["x"], "y": second.tensors["y"], "shortcut_x": first.tensors["x"]}
-    problem = replace(b, residual=False).fusing(Shortcut(a.x, stride))
     weights = {**second.weights, **_prefixed("shortcut", first.weights)}
     return _joined(first, second, second, problem=problem, tensors=tensors, weights=weights)
 
@@ -54,7 +59,10 @@ def expansion_into_reduction(first: Task, second: Task, only_reader: bool) -> Ta
     a, b = first.problem, second.problem
     if not (isinstance(a, ConvProblem) and isinstance(b, ConvProblem) and a.is_pointwise and b.is_pointwise):
         return None
-    if a.features - {Shortcut, Trait.FORMULA} or max(a.x.c, b.out_channels) >= a.out_channels:
+    if (
+        a.features - {Shortcut, QuantizedShortcut, Trait.FORMULA, Trait.INT8}
+        or max(a.x.c, b.out_channels) >= a.out_channels
+    ):
         return None
     return _chained(first, second, a, b)
 
@@ -105,26 +113,37 @@ def input_into_first_convolution(first: Task, second: Task, only_reader: bool) -
     a, b = first.problem, second.problem
     if not (isinstance(a, PackProblem) and isinstance(b, ConvProblem) and only_reader):
         return None
-    problem = b.fusing(PlanarInput(a.x.c, a.x_dtype))
-    return _joined(
-        first, second, second, problem=problem, tensors={**second.tensors, "x": first.tensors["x"]}
-    )
+    problem, weights = b.fusing(PlanarInput(a.x.c, a.x_dtype)), dict(second.weights)
+    if a.formula:
+        # The padding is then quantised with the image.
+        kept = tuple(fusion for fusion in problem.fusions if fusion != InputZeroPoint())
+        problem = replace(problem, fusions=kept).fusing(InputFormula(a.formula))
+        weights.pop("padding", None)
+    tensors, sizes = {**second.tensors, "x": first.tensors["x"]}, {**first.sizes, **second.sizes}
+    return _joined(first, second, second, problem=problem, tensors=tensors, weights=weights, sizes=sizes)
 
 
 def pool_into_stem(first: Task, second: Task, only_reader: bool) -> Task | None:
     a, b = first.problem, second.problem
     if not (isinstance(a, ConvProblem) and isinstance(b, PoolProblem) and only_reader):
         return None
-    if not (planar := a.fusion(PlanarInput)) or a.features != {PlanarInput}:
+    if a.residual or a.activation == "silu" or a.window != STEM_WINDOW or b.pool != STEM_POOL:
         return None
-    if a.residual or a.activation == "silu" or a.window != STEM_WINDOW:
+    stem: Stem | Int8Stem
+    if (planar := a.fusion(PlanarInput)) and a.features == {PlanarInput} and not b.requantization:
+        stem = Stem(planar.channels, planar.dtype)
+    elif _is_int8_stem(first, a, b):
+        stem = Int8Stem()
+    else:
         return None
-    problem = replace(a, fusions=(Stem(planar.channels, planar.dtype),))
-    if (b.pool, b.y, b.y_pitch) != (STEM_POOL, problem.y, b.y.c) or second.tensors["x"] != first.tensors["y"]:
+    pitches = None if b.y_pitch == b.y.c else Pitches(a.x.c, b.y.c, b.y_pitch)
+    others = tuple(fusion for fusion in a.fusions if fusion != planar)
+    problem = replace(a, fusions=others, pitches=pitches).fusing(stem)
+    if b.y != problem.y or second.tensors["x"] != first.tensors["y"]:
         return None
     plain = first.weights["w"]
     packed = Weight(
-        (plain.key, "stem"), problem.operands()["w"].nbytes, lambda: Stem.pack_filters(plain.values())
+        (plain.key, "stem"), problem.operands()["w"].nbytes, lambda: stem.pack_filters(plain.values())
     )
     tensors, weights = {"x": first.tensors["x"], "y": second.tensors["y"]}, {**first.weights, "w": packed}
     return _joined(first, second, first, problem=problem, tensors=tensors, weights=weights)
@@ -178,6 +197,13 @@ def cheapest_cover(choices: Sequence[Sequence[Task]], cost: Callable[[Task], flo
     return steps
 
 
+def _is_int8_stem(first: Task, a: ConvProblem, b: PoolProblem) -> bool:
+    if a.features - {InputZeroPoint} != {Trait.INT8} or a.x.c != 4 or a.x.w % 2:
+        return False
+    is_rising = isinstance(first.main.op, Conv) and bool((first.main.op.epilogue.scale > 0).all())
+    return is_rising and bool(b.requantization and b.requantization.keeps_scale)
+
+
 def _chained(first: Task, second: Task, a: ConvProblem, b: ConvProblem) -> Task | None:
     if a.types != b.types or b.features - _ARITHMETIC:
         return None
@@ -186,7 +212,8 @@ def _chained(first: Task, second: Task, a: ConvProblem, b: ConvProblem) -> Task 
     problem = a.fusing(Chained(b.out_channels, b.activation))
     tensors = {**first.tensors, "chained_y": second.tensors["y"]}
     weights = {**first.weights, **_prefixed("chained", second.weights)}
-    return _joined(first, second, first, problem=problem, tensors=tensors, weights=weights)
+    sizes = {**first.sizes, **_prefixed("chained", second.sizes)}
+    return _joined(first, second, first, problem=problem, tensors=tensors, weights=weights, sizes=sizes)
 
 
 def _joined(first: Task, second: Task, main: Task, **changes: Any) -> Task:

@@ -30,12 +30,9 @@ def place_program(
     """Lays out the activations, and points each step at its operands."""
     graph, dtypes = typed.graph, typed.dtypes
     orders = order_steps(selection.tasks)
-    if _workspace_starts(selection, orders)[-1] > max_workspace_bytes:
-        orders = in_sequence(len(orders))
-    starts, lifetimes = (
-        _workspace_starts(selection, orders),
-        _lifetimes(typed, selection.tasks, orders, keep_inputs),
-    )
+    if (starts := _workspace_starts(selection, orders))[-1] > max_workspace_bytes:
+        orders, starts = in_sequence(len(orders)), [0]
+    lifetimes = _lifetimes(typed, selection.tasks, orders, keep_inputs)
     offsets, activation_bytes = lay_out(lifetimes)
     stored = {key: place for arena in arenas for key, place in arena.places.items()}
 
@@ -48,6 +45,8 @@ def place_program(
         buffers = {role: stored[weight.key] for role, weight in task.weights.items()}
         buffers |= {role: place(x, buffers.get(role)) for role, x in task.tensors.items()}
         choice = selection.choices[task.problem]
+        if choice.launch and task.sizes:
+            choice = replace(choice, launch=choice.launch.with_sizes(task.sizes))
         if choice.launch and choice.launch.counters:
             buffers["arrivals"] = Placement("counters", order.branch * 4 * MAX_COUNTERS, 4 * MAX_COUNTERS)
         main, ranking = task.main, selection.rankings.get(task.problem, ())

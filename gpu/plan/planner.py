@@ -12,12 +12,13 @@ from gpu.graph.network import Network
 from gpu.kernels.precision import Precision
 from gpu.plan.budget import Concessions, Footprint, MemoryRequirement
 from gpu.plan.fusion import fusion_options
+from gpu.plan.int8_storage import Scales
 from gpu.plan.kernel_selection.heuristic import by_rule
 from gpu.plan.kernel_selection.selector import KernelSelector
 from gpu.plan.l2.policy import L2Policy
 from gpu.plan.l2.schemes import L2Demand
 from gpu.plan.placement import place_program
-from gpu.plan.program import ModelPlan, Program, staging_bytes
+from gpu.plan.program import LayerPrecision, LayerReason, ModelPlan, Program, staging_bytes
 from gpu.plan.tasks import Task, build_tasks
 from gpu.plan.types import TypedGraph, assign_types
 from gpu.plan.weight_arena import WeightArena, lay_out_constants, lay_out_weights
@@ -30,7 +31,8 @@ class ModelRequest:
     """A model to plan and load, with its own settings.
 
     With no `tolerance`, the precision's own applies. `max_shapes` bounds the shapes that come after load.
-    `layer_precisions` names the graph nodes that do not have the model's precision.
+    `layer_precisions` names the graph nodes that do not have the model's precision, and `layer_reasons`
+    says why. `scales` are those that calibration has found, for INT8.
     """
 
     name: str
@@ -40,6 +42,14 @@ class ModelRequest:
     max_shapes: int = 64
     l2_priority: int = 0
     layer_precisions: Mapping[str, Precision] = field(default_factory=dict)
+    layer_reasons: Mapping[str, LayerReason] = field(default_factory=dict)
+    scales: Scales = field(default_factory=dict)
+
+    def with_layers(self, precisions: Mapping[str, Precision], reason: LayerReason) -> "ModelRequest":
+        """The request with a precision for more layers. Those that have one keep it."""
+        added = {name: each for name, each in precisions.items() if name not in self.layer_precisions}
+        reasons = {**self.layer_reasons, **dict.fromkeys(added, reason)}
+        return replace(self, layer_precisions={**self.layer_precisions, **added}, layer_reasons=reasons)
 
 
 @dataclass(frozen=True)
@@ -93,6 +103,10 @@ class PlannedModel:
             failed_kernels=self.failed_kernels,
             concessions=self.concessions,
             has_outdated_kernels=self.has_outdated_kernels,
+            layer_precisions={
+                name: LayerPrecision(precision.value, self.request.layer_reasons.get(name, "configured"))
+                for name, precision in self.request.layer_precisions.items()
+            },
         )
 
 
@@ -130,11 +144,18 @@ def lower(request: ModelRequest, shapes: InputShapes) -> tuple[TypedGraph, list[
     The result is kept for the network's own shapes, which the tuner plans many times.
     """
     network = request.network
-    key = (shapes, request.precision, tuple(request.layer_precisions.items()), *network.on_host)
+    key = (
+        shapes,
+        request.precision,
+        *(tuple(each.items()) for each in (request.layer_precisions, request.scales)),
+        *network.on_host,
+    )
     memo, is_own = network.folded.memo, shapes in network.graphs
     lowered: tuple[TypedGraph, list[list[Task]]] | None = memo.get(key) if is_own else None
     if not lowered:
-        typed = assign_types(network.graph(shapes), request.precision, request.layer_precisions)
+        typed = assign_types(
+            network.graph(shapes), request.precision, request.layer_precisions, request.scales
+        )
         try:
             lowered = typed, fusion_options(build_tasks(typed, memo))
         except InputError as error:

@@ -20,6 +20,16 @@ MIN_STAGED_BYTES = 1 << 20
 ArenaName = Literal["activations", "weights", "constants", "counters"]
 
 
+LayerReason = Literal["configured", "sensitive", "slower"]
+
+
+class LayerPrecision(NamedTuple):
+    """The precision of a layer that does not have its model's, and why."""
+
+    precision: str
+    reason: LayerReason
+
+
 class Placement(NamedTuple):
     """Where an operand lies: from its first element to the end of its buffer."""
 
@@ -166,6 +176,7 @@ class ModelPlan:
     profiles: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
     later_programs: tuple[Program, ...] = ()
     has_outdated_kernels: bool = False
+    layer_precisions: Mapping[str, LayerPrecision] = field(default_factory=dict)
 
     @property
     def tuning_outdated(self) -> bool:

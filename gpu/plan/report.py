@@ -18,6 +18,7 @@ def plan_document(plan: ModelPlan) -> dict[str, Any]:
         "device": plan.device,
         "precision": plan.precision,
         "precision_checks": [_check(check) for check in plan.checks],
+        "layer_precisions": {name: layer._asdict() for name, layer in plan.layer_precisions.items()},
         "planner": plan.planner,
         "tuning_outdated": plan.tuning_outdated,
         "failed_kernels": dict(plan.failed_kernels),

@@ -31,7 +31,7 @@ class Weight(NamedTuple):
 
 
 def constant_weight(layer: str, values: Array, dtype: str) -> Weight:
-    identity = _content(values) if values.nbytes <= _MAX_HASHED_BYTES else _identity(values)
+    identity = content_key(values) if values.nbytes <= _MAX_HASHED_BYTES else identity_key(values)
     nbytes = values.size * DTYPES[dtype].itemsize
     return Weight((layer, dtype, identity), nbytes, partial(np.asarray, values, DTYPES[dtype], "C"))
 
@@ -39,18 +39,22 @@ def constant_weight(layer: str, values: Array, dtype: str) -> Weight:
 def unfolded_scale(layer: str, conv: Conv, memo: dict[object, Any]) -> Array | None:
     """The per-channel scale to keep out of float16 weights, if they would overflow or be subnormal with it.
 
-    Each filter is then stored with a peak of 1. Finding the peaks takes a pass over the weights, so `memo`
-    keeps them for later shapes.
+    Each filter is then stored with a peak of 1.
     """
-    known = memo.get((layer, "peaks"))
-    if known is None or _identity(known[0]) != _identity(conv.weight):
-        own = np.maximum(conv.weight.max((1, 2, 3)), -conv.weight.min((1, 2, 3)))
-        known = memo[layer, "peaks"] = conv.weight, own
-    peaks = known[1] * np.abs(conv.epilogue.scale)
+    peaks = filter_peaks(layer, conv, memo) * np.abs(conv.epilogue.scale)
     peak = peaks.max()
     if not np.isfinite(peak) or peak == 0 or _FLOAT16_PEAKS[0] <= peak <= _FLOAT16_PEAKS[1]:
         return None
     return np.where(peaks > 0, peaks, 1)
+
+
+def filter_peaks(layer: str, conv: Conv, memo: dict[object, Any]) -> Array:
+    """Each filter's largest magnitude. That takes a pass over the weights, so `memo` keeps it."""
+    known = memo.get((layer, "peaks"))
+    if known is None or identity_key(known[0]) != identity_key(conv.weight):
+        own = np.maximum(conv.weight.max((1, 2, 3)), -conv.weight.min((1, 2, 3)))
+        known = memo[layer, "peaks"] = conv.weight, own
+    return np.asarray(known[1])
 
 
 def conv_weights(layer: str, conv: Conv, problem: ConvProblem, scale: Array | None) -> dict[str, Weight]:
@@ -59,45 +63,47 @@ def conv_weights(layer: str, conv: Conv, problem: ConvProblem, scale: Array | No
     weights = {}
     if not conv.has_computed_weight:
         folded = epilogue.scale if scale is None else epilogue.scale / scale
-        key = (layer, _identity(conv.weight), _content(folded), problem.x.c, math)
+        key = (layer, identity_key(conv.weight), content_key(folded), problem.x.c, math)
         nbytes = problem.out_channels * problem.depth * math.itemsize
         weights["w"] = Weight(key, nbytes, partial(_filters, layer, conv, folded, problem))
     if scale is not None:
-        weights["scale"] = _vector(layer, "scale", scale, Math.FP32)
+        weights["scale"] = vector_weight(layer, "scale", scale, Math.FP32)
     # A bias is never multiplied, so it has no need of TF32's rounding.
-    weights["bias"] = _vector(layer, "bias", epilogue.bias, Math.FP32 if math is Math.TF32 else math)
+    weights["bias"] = vector_weight(layer, "bias", epilogue.bias, Math.FP32 if math is Math.TF32 else math)
     if epilogue.vectors:
-        weights["vectors"] = _vector(layer, "vectors", np.stack(epilogue.vectors), Math.FP32)
+        weights["vectors"] = vector_weight(layer, "vectors", np.stack(epilogue.vectors), Math.FP32)
     if conv.prologue and conv.prologue.vectors:
-        weights["x_vectors"] = _vector(layer, "x_vectors", np.stack(conv.prologue.vectors), Math.FP32)
+        weights["x_vectors"] = vector_weight(layer, "x_vectors", np.stack(conv.prologue.vectors), Math.FP32)
     return weights
 
 
-def _vector(layer: str, role: str, values: Array, math: Math) -> Weight:
-    key = (layer, role, _content(values))
+def vector_weight(layer: str, role: str, values: Array, math: Math) -> Weight:
+    key = (layer, role, content_key(values))
     return Weight(key, values.size * math.itemsize, partial(_narrow, layer, values, math))
 
 
 def _filters(layer: str, conv: Conv, scale: Array, problem: ConvProblem) -> Array:
-    """The filters as the kernels read them, with the scale folded in float64 before any rounding.
-
-    Input channels that a filter lacks (a fourth, or those of groups merged with its own) get zeros.
-    """
-    scaled = conv.weight.transpose(0, 2, 3, 1) * scale[:, None, None, None]
+    """The filters with the scale folded in, in float64 before any rounding."""
     math = Math.FP32 if problem.math is Math.TF32 and problem.is_depthwise else problem.math
+    return _narrow(
+        layer, lay_out_filters(conv.weight * scale[:, None, None, None], conv.groups, problem), math
+    )
+
+
+def lay_out_filters(weight: Array, groups: int, problem: ConvProblem) -> Array:
+    """Filters as the kernels read them. Input channels that a filter lacks (a fourth, or those of groups
+    merged with its own) get zeros."""
+    filters = weight.transpose(0, 2, 3, 1)
     if problem.is_depthwise:
-        return _narrow(layer, scaled[..., 0].transpose(1, 2, 0), math)
-    own, width = scaled.shape[3], problem.x.c // problem.groups
+        return filters[..., 0].transpose(1, 2, 0)
+    own, width = filters.shape[3], problem.x.c // problem.groups
     if own == width:
-        return _narrow(layer, scaled, math)
-    wide, each = np.zeros((*scaled.shape[:3], width)), len(scaled) // conv.groups
-    for group in range(conv.groups):
-        filters, first = (
-            slice(group * each, (group + 1) * each),
-            group % (conv.groups // problem.groups) * own,
-        )
-        wide[filters, ..., first : first + own] = scaled[filters]
-    return _narrow(layer, wide, math)
+        return filters
+    wide, each = np.zeros((*filters.shape[:3], width), weight.dtype), len(filters) // groups
+    for group in range(groups):
+        taken, first = slice(group * each, (group + 1) * each), group % (groups // problem.groups) * own
+        wide[taken, ..., first : first + own] = filters[taken]
+    return wide
 
 
 def _narrow(layer: str, values: Array, math: Math) -> Array:
@@ -107,10 +113,10 @@ def _narrow(layer: str, values: Array, math: Math) -> Array:
     return stored
 
 
-def _content(values: Array) -> Hashable:
+def content_key(values: Array) -> Hashable:
     return values.dtype.char, hash(values.tobytes())
 
 
-def _identity(values: Array) -> Hashable:
+def identity_key(values: Array) -> Hashable:
     """An array's address and layout. That identifies its values for as long as a weight keeps it alive."""
     return values.__array_interface__["data"][0], values.shape, values.strides

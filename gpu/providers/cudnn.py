@@ -18,8 +18,10 @@ _BANNED_NOTES = {
 }
 # On float32 tensors, a tensor core means TF32.
 _BANNED_IN_FP32 = {"TENSOR_CORE": "uses_tf32"} | _BANNED_NOTES
-# cuDNN compiles each engine that has SiLU or LeakyReLU, for 0.35 s. Smaller layers would not repay that.
-_MIN_COMPILED_OPERATIONS = 20e9
+# cuDNN compiles each engine that has INT8, SiLU or LeakyReLU, for 0.35 s. Smaller layers would not repay it.
+_MIN_COMPILED_OPERATIONS = 15e9
+_COMPILED_ENGINE = "eng4_"
+_FEATURES = {Trait.PITCHED, Trait.FORMULA, Trait.INT8}
 
 
 class CudnnProvider(Provider):
@@ -32,16 +34,23 @@ class CudnnProvider(Provider):
         return 2 if is_faster(problem) or not has_rules(problem, chip) else -1
 
     def candidates(self, problem: Problem, target: Target) -> Iterable[Candidate]:
-        if not isinstance(problem, ConvProblem) or problem.features - {Trait.PITCHED, Trait.FORMULA}:
+        if not isinstance(problem, ConvProblem) or problem.features - _FEATURES:
+            return ()
+        if problem.math is Math.INT8 and problem.residual:
             return ()
         # Some engines accept a residual with strides of its own, and read it with the output's.
         if problem.residual and problem.pitch.residual != problem.pitch.y:
             return ()
         if problem.has(Trait.FORMULA) and leaky_slope(problem) is None:
             return ()
-        if problem.activation not in ("none", "relu") and problem.operations < _MIN_COMPILED_OPERATIONS:
+        is_compiled = problem.math is Math.INT8 or problem.activation not in ("none", "relu")
+        if is_compiled and problem.operations < _MIN_COMPILED_OPERATIONS and not _is_thin_slice(problem):
             return ()
-        return [Candidate("cudnn", engine.algorithm) for engine in target.cudnn_engines(problem)]
+        names = [engine.algorithm for engine in target.cudnn_engines(problem)]
+        if _is_thin_slice(problem):
+            compiled = [name for name in names if name.startswith(_COMPILED_ENGINE)]
+            names = compiled if compiled or problem.math.itemsize == 2 else names
+        return [Candidate("cudnn", name) for name in names]
 
     def examine(self, problem: Problem, candidate: Candidate, target: Target, probe_nan: bool) -> Candidate:
         assert isinstance(problem, ConvProblem)
@@ -55,7 +64,8 @@ class CudnnProvider(Provider):
             built = target.screen(problem, replace(candidate, workspace_bytes=engine.workspace_bytes()))
             if built.rejected:
                 return built
-            if probe_nan and problem.activation != "none" and not engine.keeps_nan():
+            has_nan = problem.activation != "none" and problem.math is not Math.INT8
+            if probe_nan and has_nan and not engine.keeps_nan():
                 return candidate.rejecting("drops_nan")
             is_exact = problem.math is Math.TF32 and not engine.has_any_note(["TENSOR_CORE"])
         except DeviceError as error:
@@ -81,15 +91,29 @@ def is_faster(problem: ConvProblem) -> bool:
     and streams less well."""
     if problem.activation == "silu":
         return False
-    if problem.x.c == 4:
+    c, k, work = problem.x.c, problem.out_channels, problem.operations * max(1, problem.math.itemsize // 2)
+    if problem.math is Math.INT8:
+        return c >= (256 if problem.window.taps > 1 else 1024) and k >= 256
+    if c == 4 or _is_thin_slice(problem):
         return True
-    work = problem.operations * (problem.math.itemsize // 2)
+    is_16_bit = problem.math.itemsize == 2
     if problem.window.taps > 1:
-        # Its engines for few output channels are slow if those do not fill a tile, or are a slice.
-        if problem.out_channels < 128 and problem.x.c > 64 and (problem.pitches or problem.out_channels % 64):
+        # Its precompiled engines are slow if few output channels do not fill a tile, or are a slice.
+        if k < 16 or (k <= 96 and c > 64 and (problem.pitches or k % 64)):
             return False
-        return work >= (10e9 if problem.x.c <= 64 else 1.5e9)
-    return work >= 6e9 and min(problem.x.c, problem.out_channels) >= 256
+        return work >= (10e9 if c <= 64 else 1.5e9) and not (
+            is_16_bit and c < 64 and problem.has(Trait.FORMULA)
+        )
+    if not is_16_bit and not problem.pitches and work >= 4e9 and c >= 256 and k >= 128:
+        return True
+    return work >= 6e9 and (min(c, k) >= 256 or (c >= 512 and k > 128 and not problem.pitches))
+
+
+def _is_thin_slice(problem: ConvProblem) -> bool:
+    """Whether a large image gets a few more channels, as in a dense block, where compiled engines win."""
+    is_thin = problem.window.taps > 1 and 32 <= problem.out_channels <= 64 <= problem.x.c
+    is_float = problem.math not in (Math.INT8, Math.FP32) and problem.activation != "silu"
+    return is_thin and is_float and bool(problem.pitches) and problem.y.pixels >= 1 << 17
 
 
 PROVIDER = CudnnProvider()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpu.graph.tensors import VECTOR
-from gpu.kernels.fusions import ComputedWeights, OutputMean, Scale
+from gpu.kernels.fusions import ComputedWeights, InputZeroPoint, OutputMean, Scale
 from gpu.kernels.launch import (
     MAX_COUNTERS,
     Chip,
@@ -76,7 +76,7 @@ def launch(problem: ConvProblem, tiling: DepthwiseTiling) -> Launch:
 
 
 def tilings(problem: ConvProblem) -> Iterator[DepthwiseTiling]:
-    y, each = problem.y, 16 // problem.math.itemsize
+    y, each = problem.y, 16 // max(2, problem.math.itemsize)
     few_taps = problem.window.taps <= 25
     tall = problem.window.dilation[0] == 1 and 1 < problem.window.size[0] <= 7
     for c in dict.fromkeys(block_for(y.c, 2, largest) for largest in (16, 32, 64)):
@@ -118,5 +118,9 @@ def _cost(problem: ConvProblem, tiling: DepthwiseTiling, chip: Chip) -> float:
 
 
 PROVIDER = TritonConvProvider(
-    launches, {Trait.DEPTHWISE, Trait.PITCHED, Trait.FORMULA, Scale, OutputMean, ComputedWeights}
-)
+    launches,
+    {
+        Trait.DEPTHWISE, Trait.PITCHED, Trait.FORMULA, Trait.INT8, Trait.MIXED_TYPES,
+        Scale, OutputMean, ComputedWeights, InputZeroPoint,
+    },
+)  # fmt: skip

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from gpu.graph.ir import Window
-from gpu.kernels.launch import Chip, Launch, arithmetic, block_for, ceil_div, conv_launch
+from gpu.kernels.fusions import InputZeroPoint
+from gpu.kernels.launch import Chip, Launch, arithmetic, block_for, ceil_div, conv_launch, min_depth
 from gpu.kernels.precision import Math
 from gpu.kernels.problems import ConvProblem, Trait
 from gpu.providers.interface import TritonConvProvider
@@ -30,11 +31,21 @@ def launches(problem: ConvProblem, chip: Chip) -> list[Launch]:
     if problem.window != WINDOW or x.h < 16:
         return []
     m, n = (32, 32) if is_fp32 else (64, block_for(y.c, 16, 64))
-    c = block_for(x.c, 16, 16 if is_fp32 else 128 // problem.math.itemsize)
-    bands = max(1, 2 * chip.multiprocessors // (ceil_div(x.n * (x.w + 1), m - 2) * ceil_div(y.c, n)))
-    return [
-        launch(problem, DirectTiling(m, n, c, 4, 1, ceil_div(x.h, bands), rotate)) for rotate in (False, True)
-    ]
+    c = block_for(x.c, min_depth(problem.math), 16 if is_fp32 else 128 // problem.math.itemsize)
+    bank_bytes, row_bytes = 9 * c * n * problem.math.itemsize, 3 * m * c * problem.math.itemsize
+
+    def resident(stages: int) -> int:
+        return min(2, chip.shared_bytes // (bank_bytes + stages * row_bytes + (8 << 10)))
+
+    def tiling(stages: int, blocks: int, rotate: bool) -> DirectTiling:
+        columns = ceil_div(x.n * (x.w + rotate), m - 2 * rotate) * ceil_div(y.c, n)
+        rows = ceil_div(x.h, max(1, blocks * chip.multiprocessors // columns))
+        return DirectTiling(m, n, c, 4, stages, rows, rotate)
+
+    # Rows are loaded ahead if the taps stay in shared memory.
+    stages = max((3, 2), key=resident) if x.c <= c and not is_fp32 and resident(2) else 1
+    tilings = [tiling(stages, max(1, resident(stages)), False), tiling(1, 2, True)]
+    return [launch(problem, each) for each in tilings]
 
 
 def launch(problem: ConvProblem, tiling: DirectTiling) -> Launch:
@@ -69,7 +80,12 @@ def launch(problem: ConvProblem, tiling: DirectTiling) -> Launch:
 def _is_bound_by_loads(problem: ConvProblem, chip: Chip) -> bool:
     """Whether a large image has so few filters that an implicit GEMM's time goes to reading it nine times."""
     fits_one_block = 32 < problem.x.c * problem.math.itemsize <= 128
-    return fits_one_block and problem.out_channels <= 8 and problem.x.pixels >= 1024 * chip.multiprocessors
+    most = 64 if problem.math is Math.INT8 and problem.x.c <= 64 else 8
+    return fits_one_block and problem.out_channels <= most and problem.x.pixels >= 512 * chip.multiprocessors
 
 
-PROVIDER = TritonConvProvider(launches, {Trait.PITCHED, Trait.FORMULA}, _is_bound_by_loads)
+PROVIDER = TritonConvProvider(
+    launches,
+    {Trait.PITCHED, Trait.FORMULA, Trait.INT8, Trait.MIXED_TYPES, InputZeroPoint},
+    _is_bound_by_loads,
+)

@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpu.graph.tensors import VECTOR
+from gpu.graph.ir import as_formula
 from gpu.kernels.fusions import (
     ComputedWeights,
     Gate,
     InputFormula,
     InputMean,
+    InputZeroPoint,
     Interleave,
     OutputCast,
     Scale,
     Shortcut,
+    WeightZeroPoint,
 )
 from gpu.kernels.launch import (
     MAX_COUNTERS,
@@ -27,7 +29,9 @@ from gpu.kernels.launch import (
     conv_launch,
     image_sizes,
     listed,
-    numbers,
+    min_depth,
+    reciprocal,
+    widest_load,
     window_constants,
 )
 from gpu.kernels.precision import Math
@@ -54,13 +58,14 @@ class GemmTiling(NamedTuple):
     flat: bool = False
 
 
-# For 16-bit operands; with 32 bits, k is halved. The first two are for a classifier's few rows.
+# For 16-bit operands; with 32 bits, k is halved, and with 8 it is doubled.
+# The first two are for a classifier's few rows.
 _TILINGS = (
     GemmTiling(16, 32, 128, 4, 6), GemmTiling(32, 32, 128, 4, 6),
     GemmTiling(64, 16, 64, 4, 8), GemmTiling(64, 32, 64, 4, 6), GemmTiling(64, 32, 128, 4, 4),
     GemmTiling(64, 64, 64, 4, 2), GemmTiling(64, 64, 64, 4, 4), GemmTiling(64, 64, 64, 4, 6),
     GemmTiling(64, 128, 64, 4, 4), GemmTiling(64, 128, 64, 8, 6), GemmTiling(128, 64, 64, 4, 3),
-    GemmTiling(128, 128, 64, 8, 3), GemmTiling(128, 128, 64, 8, 5), GemmTiling(256, 128, 64, 8, 4),
+    GemmTiling(128, 128, 64, 8, 3), GemmTiling(128, 128, 64, 8, 5),
     GemmTiling(64, 128, 64, 4, 2), GemmTiling(128, 32, 64, 4, 2), GemmTiling(128, 32, 64, 4, 3),
     GemmTiling(128, 64, 64, 4, 2),
 )  # fmt: skip
@@ -76,6 +81,7 @@ def launches(problem: ConvProblem, chip: Chip) -> Iterator[Launch]:
     if problem.has(Scale) and problem.has(Shortcut):
         return
     ranked = [tiling for _, tiling in sorted(costed_tilings(problem, chip), key=lambda pair: pair[0])]
+    ranked = [*_for_many_tiles(problem, ranked[0], chip), *ranked] if ranked else []
     unsplit = [tiling for tiling in ranked if tiling.splits == 1]
     for tiling in dict.fromkeys(ranked[:_SHORTLIST] + unsplit[:1]):
         programs, twin = _tiles(problem, tiling) * tiling.splits, tiling._replace(early=True)
@@ -88,6 +94,38 @@ def launches(problem: ConvProblem, chip: Chip) -> Iterator[Launch]:
         yield from (launch(problem, form) for form in forms)
 
 
+def _for_many_tiles(problem: ConvProblem, cheapest: GemmTiling, chip: Chip) -> list[GemmTiling]:
+    """The tilings that beat the cost's choice where tiles fill the GPU, the best first.
+
+    A block of eight warps has a multiprocessor to itself once it needs over 128 registers. Nothing then hides
+    its waits, and Triton waits for each product of 8-bit operands or of operands in registers.
+    """
+    pixels, k, is_16_bit = (
+        problem.sums.pixels,
+        problem.out_channels // problem.groups,
+        problem.math.itemsize == 2,
+    )
+    if chip.arch != 90 or problem.math is Math.FP32 or problem.has(InputMean) or cheapest.splits > 1:
+        return []
+    if 16 < k <= 32 and is_16_bit and problem.window.taps > 1 and pixels >= 7 * 128 * chip.multiprocessors:
+        return [cheapest._replace(m=256, warps=8, stages=3)]
+    if k <= 64 or ceil_div(pixels, 64) * ceil_div(k, 128) * problem.groups < 1.4 * chip.multiprocessors:
+        return []
+    is_shallow = problem.math is Math.INT8 and problem.depth <= 256
+    depth = min(cheapest.k, 128 // problem.math.itemsize)
+    small = GemmTiling(64, 128, depth, 4, 2 if is_shallow else 3, flat=cheapest.flat)
+    large = small._replace(m=128, stages=3)
+    has_more_operands = problem.has(InputFormula) or (is_16_bit and problem.has(Shortcut))
+    if problem.has(Gate):
+        return [large, small] if is_16_bit and problem.x.h * problem.x.w >= 192 else [cheapest, small]
+    if has_more_operands or (problem.math is Math.INT8 and problem.residual):
+        return (
+            [large, small] if ceil_div(pixels, 128) * ceil_div(k, 128) >= chip.multiprocessors else [cheapest]
+        )
+    has_long_epilogue = len(as_formula(problem.activation, problem.residual).steps) > 3
+    return [small, large] if has_long_epilogue or not is_16_bit else [cheapest, large, small]
+
+
 def launch(problem: ConvProblem, tiling: GemmTiling) -> Launch:
     x, y, window, shortcut, pitch = (
         problem.x,
@@ -97,30 +135,36 @@ def launch(problem: ConvProblem, tiling: GemmTiling) -> Launch:
         problem.pitch,
     )
     c, k, tiles = x.c // problem.groups, y.c // problem.groups, _tiles(problem, tiling)
+    types = problem.types
     c_unit, k_unit = (
         math.gcd(c, shortcut.x.c if shortcut else 0, tiling.k),
         math.gcd(problem.y.c // problem.groups, tiling.n),
     )
     # Short of a whole tile, which needs no mask, a unit beyond the widest load would only be one more kernel.
-    c_unit = c_unit if c_unit == tiling.k else min(c_unit, VECTOR)
-    k_unit = k_unit if k_unit == tiling.n else min(k_unit, VECTOR)
+    x_load, y_load = widest_load(types.x), widest_load(types.y)
+    c_unit = c_unit if c_unit == tiling.k else min(c_unit, x_load)
+    k_unit = k_unit if k_unit == tiling.n else min(k_unit, y_load)
     scratch = {}
     if tiling.splits > 1:
-        scratch["workspace"] = Operand((tiles, tiling.splits, tiling.m, tiling.n), "float32")
+        sums = "int32" if problem.math is Math.INT8 else "float32"
+        scratch["workspace"] = Operand((tiles, tiling.splits, tiling.m, tiling.n), sums)
         scratch["arrivals"] = Operand((tiles,), "int32")
     sizes = image_sizes(x, y, window) | {
         "pixels": x.pixels if problem.has(InputMean) else y.pixels,
         "c_units": c // c_unit,
         "k_units": k // k_unit,
-        "x_units": pitch.x // min(c_unit, VECTOR),
-        "residual_units": pitch.residual // min(k_unit, VECTOR),
-        "y_units": pitch.y // min(k_unit, VECTOR),
+        "x_units": pitch.x // min(c_unit, x_load),
+        "residual_units": pitch.residual // min(k_unit, widest_load(types.residual or types.y)),
+        "y_units": pitch.y // min(k_unit, y_load),
         "early": int(tiling.early),
     }
     if problem.groups > 1:
         sizes["groups"] = problem.groups
     if gather := not problem.is_pointwise:
         sizes |= {name.lower(): value for name, value in window_constants(window).items()}
+        sizes |= reciprocal("per_chunks", ceil_div(c, tiling.k)) | reciprocal("per_taps_w", window.size[1])
+    if gather or shortcut or problem.has(Interleave):
+        sizes |= reciprocal("per_width", y.w) | reciprocal("per_height", y.h)
     if shortcut:
         sizes |= {"shortcut_units": shortcut.x.c // c_unit, "shortcut_stride": shortcut.stride}
         sizes |= {"shortcut_height": shortcut.x.h, "shortcut_width": shortcut.x.w}
@@ -135,8 +179,7 @@ def launch(problem: ConvProblem, tiling: GemmTiling) -> Launch:
     if problem.has(ComputedWeights):
         constants["COMPUTED_W"] = True
     if prologue := problem.fusion(InputFormula):
-        sizes |= numbers("x_numbers", prologue.formula)
-        constants |= {"X_STEPS": prologue.formula.steps, "X_VECTORS": prologue.formula.inputs - 1}
+        constants["X_VECTORS"] = prologue.formula.inputs - 1
     if interleave := problem.fusion(Interleave):
         sizes |= listed("kept", [*interleave.phases[2:], interleave.height, interleave.width])
         constants["PHASES"] = tuple(interleave.phases[:2])
@@ -161,9 +204,6 @@ def costed_tilings(problem: ConvProblem, chip: Chip) -> Iterator[tuple[float, Ge
         must_cover = problem.has(InputMean) or (m < 64 and problem.math is not Math.FP32)
         if (must_cover and rows > m) or m > max(64, 2 * rows) or shared_bytes > chip.shared_bytes:
             continue
-        # The largest tile has a multiprocessor to itself, so nothing hides its start and its end.
-        if m > 128 and (problem.residual or k < 512 or steps < 6):
-            continue
         tiles = _tiles(problem, tiling)
         together = max(1, min(chip.shared_bytes // shared_bytes, 65536 // (3 * m * n // 2 + 1024 * warps)))
         for splits in _SPLITS:
@@ -186,12 +226,12 @@ def _fitted(products: Math, c: int, k: int, taps: int, shortcut_c: int) -> list[
     found = {}
     for given in _FP32_TILINGS if products is Math.FP32 else _TILINGS:
         deepest, n = given.k * 2 // products.itemsize, block_for(k, 16, given.n)
-        if n < given.n and given.warps > 4:
+        if given.warps > 4 and (n < given.n or products is Math.INT8):
             continue
-        depth = block_for(min(c, shortcut_c or c), 16, deepest)
+        depth = block_for(min(c, shortcut_c or c), min_depth(products), deepest)
         steps = taps * ceil_div(c, depth) + ceil_div(shortcut_c, depth)
         found[given._replace(n=n, k=depth)] = steps
-        flat_depth = block_for(taps * c, 16, deepest)
+        flat_depth = block_for(taps * c, min_depth(products), deepest)
         if not shortcut_c and (flat_steps := ceil_div(taps * c, flat_depth)) < 0.8 * steps:
             found[given._replace(n=n, k=flat_depth, flat=True)] = flat_steps
     return list(found.items())
@@ -207,7 +247,8 @@ def _tiles(problem: ConvProblem, tiling: GemmTiling) -> int:
 PROVIDER = TritonConvProvider(
     launches,
     {
-        Trait.GROUPED, Trait.PITCHED, Trait.FORMULA, Trait.TF32X3,
+        Trait.GROUPED, Trait.PITCHED, Trait.FORMULA, Trait.TF32X3, Trait.INT8, Trait.MIXED_TYPES,
         ComputedWeights, Gate, InputFormula, InputMean, Interleave, OutputCast, Scale, Shortcut,
+        InputZeroPoint, WeightZeroPoint,
     },
 )  # fmt: skip

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpu.kernels.fusions import PlanarInput
+from gpu.kernels.fusions import InputFormula, PlanarInput
 from gpu.kernels.launch import (
     Chip,
     Launch,
@@ -11,6 +11,7 @@ from gpu.kernels.launch import (
     ceil_div,
     conv_launch,
     image_sizes,
+    min_depth,
     window_constants,
 )
 from gpu.kernels.precision import Math
@@ -38,11 +39,14 @@ def launch(problem: ConvProblem, block_m: int) -> Launch:
         (ceil_div(y.pixels, block_m), ceil_div(y.c, block_n)),
         {"pixels": y.pixels} | image_sizes(x, y, window),
         {"C": channels, "K": y.c, "Y_PITCH": problem.pitch.y, "BLOCK_M": block_m, "BLOCK_N": block_n}
-        | {"BLOCK_K": block_for(channels * window.taps, 16, 32)}
+        | {"BLOCK_K": block_for(channels * window.taps, min_depth(problem.math), 32)}
         | window_constants(window)
         | arithmetic(problem.math),
         rereads=True,
     )
 
 
-PROVIDER = TritonConvProvider(launches, {PlanarInput, Trait.FORMULA, Trait.PITCHED, Trait.TF32X3})
+PROVIDER = TritonConvProvider(
+    launches,
+    {PlanarInput, Trait.FORMULA, Trait.PITCHED, Trait.TF32X3, Trait.INT8, Trait.MIXED_TYPES, InputFormula},
+)

@@ -1,12 +1,12 @@
-"""The provider of the fused stem."""
+"""The provider of the fused stems."""
 
 import math
 from dataclasses import dataclass
 
-from gpu.kernels.fusions import Stem
+from gpu.kernels.fusions import InputZeroPoint, Int8Stem, Stem
 from gpu.kernels.launch import Chip, Launch, arithmetic, block_for, ceil_div, conv_launch
 from gpu.kernels.precision import Math
-from gpu.kernels.problems import ConvProblem
+from gpu.kernels.problems import ConvProblem, Trait
 from gpu.providers.interface import TritonConvProvider
 
 
@@ -44,6 +44,7 @@ def launch(problem: ConvProblem, tiling: StemTiling) -> Launch:
         {
             "C": operands["x"].dims[1],
             "K": y.c,
+            "Y_PITCH": problem.pitch.y,
             "WIDTH_UNIT": width_unit,
             "BLOCK_M": tiling.m,
             "BLOCK_N": block_n,
@@ -53,4 +54,27 @@ def launch(problem: ConvProblem, tiling: StemTiling) -> Launch:
     )
 
 
-PROVIDER = TritonConvProvider(launches, {Stem})
+def int8_launches(problem: ConvProblem, chip: Chip) -> list[Launch]:
+    if not problem.has(Int8Stem):
+        return []
+    y = problem.y
+    columns = y.n * ceil_div(y.w, 31) * ceil_div(y.c, 64)
+    bands = (max(1, resident * chip.multiprocessors // columns) for resident in (2, 4))
+    return list(dict.fromkeys(int8_launch(problem, ceil_div(y.h, count), 3) for count in bands))
+
+
+def int8_launch(problem: ConvProblem, rows: int, stages: int) -> Launch:
+    x, y, block_n = problem.x, problem.y, block_for(problem.y.c, 16, 64)
+    return conv_launch(
+        problem,
+        f"stem_64x{block_n}_s{stages}_rows{rows}",
+        ".stem.int8_stem",
+        (y.n * ceil_div(y.w, 31) * ceil_div(y.h, rows), ceil_div(y.c, block_n)),
+        {"height": x.h, "half_width": x.w // 2, "rows_each": rows},
+        {"K": y.c, "Y_PITCH": problem.pitch.y, "BLOCK_M": 64, "BLOCK_N": block_n},
+        stages=stages,
+    )
+
+
+PROVIDER = TritonConvProvider(launches, {Stem, Trait.PITCHED})
+INT8_PROVIDER = TritonConvProvider(int8_launches, {Int8Stem, InputZeroPoint, Trait.INT8, Trait.PITCHED})

@@ -22,6 +22,7 @@ from gpu.providers.interface import Candidate, Provider, Target
 
 PROVIDERS: tuple[Provider, ...] = (
     stem.PROVIDER,
+    stem.INT8_PROVIDER,
     planar.PROVIDER,
     depthwise.PROVIDER,
     matvec.PROVIDER,

@@ -12,12 +12,15 @@ from gpu.graph.tensors import Array
 from gpu.kernels.launch import Launch, ceil_div, describe
 from gpu.kernels.precision import Math
 from gpu.kernels.problems import ConvProblem, Operand
-from gpu.kernels.reference import BATCHED_INPUTS, expected_outputs, random_operands
+from gpu.kernels.reference import BATCHED_INPUTS, expected_outputs, is_quantized, random_operands
 from gpu.plan.memory import align
 from gpu.providers.interface import Candidate
 
 # The most that any one element may be off, as a share of its own size plus the output's typical size.
 _TOLERANCE = {Math.FP32: 2e-5, Math.TF32: 4e-3, Math.TF32X3: 4e-3, Math.FP16: 4e-3, Math.BF16: 3e-2}
+_TOLERANCE[Math.INT8] = _TOLERANCE[Math.FP32]
+# An 8-bit output counts as having this size, and may be off by one, since its scale is applied in float32.
+_INT8_SIZE = 256
 # The batch repeats this many different images, so that the reference is quick and still covers every
 # element. No tile size is a multiple of it.
 _PERIOD = 3
@@ -30,7 +33,8 @@ _REPEATS = 5
 
 @dataclass(frozen=True)
 class ReferenceData:
-    """Operands and results for `period` images, and after them for the first image with one NaN in it."""
+    """Operands and results for `period` images, and after them for the first image with one NaN in it.
+    A quantised problem has no NaN."""
 
     problem: ConvProblem
     period: int
@@ -43,8 +47,9 @@ class ReferenceData:
         operands = random_operands(problem, period + 1)
         for role in operands.keys() & BATCHED_INPUTS:
             operands[role][period] = operands[role][0]
-        # In the middle, and on an even row and column so that a stride of 2 meets it.
-        operands["x"][(period, *(length // 4 * 2 for length in operands["x"].shape[1:]))] = np.nan
+        if not is_quantized(problem):
+            # In the middle, and on an even row and column so that a stride of 2 meets it.
+            operands["x"][(period, *(length // 4 * 2 for length in operands["x"].shape[1:]))] = np.nan
         expected = {
             role: array.astype(np.float32) for role, array in expected_outputs(problem, operands).items()
         }
@@ -52,6 +57,8 @@ class ReferenceData:
 
 
 def tolerance(problem: ConvProblem) -> float:
+    if problem.types.y == "int8":
+        return 1.01 / _INT8_SIZE
     narrowed = problem.operands()["y"].dtype == "float16"
     return max(_TOLERANCE[problem.math], _TOLERANCE[Math.FP16] if narrowed else 0)
 
@@ -96,7 +103,9 @@ class KernelHarness:
             self._addresses[role] = stack.enter_context(
                 device.memory(self._operands[role].nbytes + _GUARD_BYTES)
             )
-            floor = np.array([np.sqrt(np.mean(np.square(array[0]))) or 1], np.float32)
+            is_int8 = self._operands[role].dtype == "int8"
+            size = _INT8_SIZE if is_int8 else np.sqrt(np.mean(np.square(array[0])))
+            floor = np.array([size or 1], np.float32)
             self._expected[role] = {
                 "expected": self._upload(self._with_gaps(role, array)),
                 "floor": self._upload(floor),
@@ -154,9 +163,8 @@ class KernelHarness:
     def _with_gaps(self, role: str, array: Array) -> Array:
         """An array with NaN in the channels of other tensors, which must be neither read nor written."""
         gap = self._operands[role].dims[-1] - array.shape[-1]
-        return (
-            np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, gap)], constant_values=np.nan) if gap else array
-        )
+        fill = np.uint8(NAN_BYTE).view(np.int8) if self._operands[role].dtype == "int8" else np.nan
+        return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, gap)], constant_values=fill) if gap else array
 
     def _upload(self, array: Array, nbytes: int = 0) -> int:
         """Uploads an array, repeated on the device until it fills `nbytes`."""

@@ -13,13 +13,13 @@ import numpy as np
 from gpu.device.interface import NAN_BYTE, Device
 from gpu.device.streams import Call
 from gpu.errors import DeviceError
-from gpu.kernels.precision import DTYPES
+from gpu.kernels.precision import DTYPES, Math
 from gpu.kernels.problems import ConvProblem, Operand
 from gpu.providers.cudnn import leaky_slope
 from gpu.providers.interface import Candidate
 
-_UIDS = {"x": 1, "w": 2, "bias": 3, "residual": 4, "y": 5}
-_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16"}
+_UIDS = {"x": 1, "w": 2, "bias": 3, "residual": 4, "y": 5, "scale": 6}
+_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16", "int8": "INT8"}
 _PROBED_ELEMENTS = 1 << 16
 
 
@@ -173,8 +173,10 @@ def _operation_graph(problem: ConvProblem, handle: Any) -> Any:
     )
 
     def tensor(role: str) -> Any:
-        return graph.tensor(*_dims_and_strides(operands[role]), uid=_UIDS[role])
+        own = getattr(cudnn.data_type, _TYPES[operands[role].dtype])
+        return graph.tensor(*_dims_and_strides(operands[role]), data_type=own, uid=_UIDS[role])
 
+    sums = cudnn.data_type.INT32 if problem.math is Math.INT8 else wide
     y = graph.conv_fprop(
         image=tensor("x"),
         weight=tensor("w"),
@@ -182,7 +184,10 @@ def _operation_graph(problem: ConvProblem, handle: Any) -> Any:
         post_padding=list(window.pad_after),
         stride=list(window.stride),
         dilation=list(window.dilation),
+        compute_data_type=sums,
     )
+    if problem.math is Math.INT8:
+        y = graph.mul(a=y.set_data_type(sums), b=tensor("scale"))
     # The precompiled engines match this order: residual, bias, activation.
     if problem.residual:
         y = graph.add(a=y, b=tensor("residual"))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -35,7 +36,8 @@ def conv(
             for i, axis in enumerate(axes, 2)
         ]
     bias = constant_bias(b, w.shape[0])
-    y = _conv_of_doubled(g, source, w, axes, bias) if source in g.doubled and group == 1 else None
+    is_doubled = source in g.doubled and group == 1 and not g.source.weight_parameters
+    y = _conv_of_doubled(g, source, w, axes, bias) if is_doubled else None
     return with_computed_bias(g, y or _conv(g, source, w, axes, bias, group), b)
 
 
@@ -76,6 +78,9 @@ def convolve(
     op = ir.Conv(
         weight, window, ir.Epilogue(np.ones(len(weight)), bias), groups, isinstance(w, Tensor), phases=phases
     )
+    if not isinstance(w, Tensor) and (parameters := g.source.weight_parameters):
+        quantization = g.derived(w, "quantization", lambda: _weight_quantization(weight, *parameters))
+        op = replace(op, weight_quantization=quantization)
     few_channels = x.shape[1] < 4 and groups == 1 and window.taps > 1 and not op.has_computed_weight
     reads = {"x": g.four_channels(x) if few_channels else g.channels_last(x)}
     if isinstance(w, Tensor):
@@ -99,6 +104,28 @@ def with_computed_bias(g: Builder, y: Tensor, b: Argument | None) -> Tensor:
 
 def misfit(x: Argument, weight: Argument) -> str:
     return f"weights of {list(weight.shape)} do not fit an input of {list(x.shape)}"
+
+
+def _weight_quantization(filters: Array, scale: Array, zero: Array) -> ir.WeightQuantization | None:
+    """The filters' own scales, if a file's are for each filter and make 8-bit integers of them all."""
+    if len(filters) % scale.size or not (scale > 0).all():
+        return None
+    scales = np.resize(scale.astype(np.float32), len(filters))
+    steps = filters.reshape(len(filters), -1) / scales[:, None]
+    whole, stated = (
+        np.rint(steps),
+        np.resize(zero.astype(np.int32) - 128 * (zero.dtype == np.uint8), len(filters)),
+    )
+    # Weights that were dequantised to 16 bits are off by a little.
+    if np.abs(steps - whole).max() <= 0.125:
+        for zeros in (np.zeros_like(stated), stated):
+            if (
+                (whole.min(1) + zeros >= -128).all()
+                and (whole.max(1) + zeros <= 127).all()
+                and abs(zeros).max() <= 128
+            ):
+                return ir.WeightQuantization(scales, zeros)
+    return None
 
 
 def _conv(g: Builder, x: Tensor, w: Argument, axes: Sequence[WindowAxis], bias: Array, groups: int) -> Tensor:

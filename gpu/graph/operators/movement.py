@@ -115,6 +115,10 @@ def concat(g: Builder, *operands: Argument, axis: int) -> Tensor:
     for x in parts:
         g.copy(x, y.sliced(axis, range(start, start := start + x.shape[axis])))
     g.joined[axis, given[0]] = given, y
+    if len(others) + 1 == len(given):
+        g.concatenated[y] = given, axis
+    if len({x.buffer.quantization for x in given}) == 1:
+        y.buffer.quantization = lead.buffer.quantization
     return y
 
 

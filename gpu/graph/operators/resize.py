@@ -7,10 +7,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpu.graph.builder import Argument, Builder, Ints, along, axis_of, constant, fits, integers, require
-from gpu.graph.tensors import Array, Tensor
+from gpu.graph.builder import (
+    FLOAT32,
+    Argument,
+    Builder,
+    Ints,
+    along,
+    axis_of,
+    constant,
+    fits,
+    integers,
+    require,
+)
+from gpu.graph.tensors import VECTOR, Array, Tensor
 
 _MAX_TAPS = 16
+_MIN_SEPARATED_ELEMENTS = 1 << 15
 _COORDINATES = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
     "tf_half_pixel_for_nn",
@@ -115,6 +127,9 @@ def _resample(
     require(all(size > 0 for _, size, _ in targets), "its output is empty")
     if all(size == x.shape[axis] for axis, size, _ in targets):
         return x
+    if method.mode == "linear" and x.dtype.kind in "iu" and x.dtype.itemsize == 1:
+        y = _resample(g, g.map("float32(x)", FLOAT32, x=x), method, targets)
+        return g.map(f"{x.dtype.name}(y)", x.dtype, y=y)
     x = x if method.mode == "nearest" else g.floats(x)
     tables = [
         (axis, *method.taps(x.shape[axis], size, scale))
@@ -124,6 +139,17 @@ def _resample(
     taps = max(len(index) for _, index, _ in tables)
     require(taps <= _MAX_TAPS, f"each output has over {_MAX_TAPS} sources along an axis")
     source, together = x, 2 if taps <= 2 else 1
+    # Channels that no wide load covers are class scores as a rule. One axis at a time, a row of them takes
+    # its indices once, where each element would take its own.
+    is_enlarged = all(index.shape[1] >= 4 * x.shape[axis] for axis, index, _ in tables)
+    if (
+        taps == 2
+        and x.ndim == 4
+        and x.shape[1] % VECTOR
+        and is_enlarged
+        and x.size >= _MIN_SEPARATED_ELEMENTS
+    ):
+        x, tables, together = g.row_major(x), tables[::-1], 1
     for first in range(0, len(tables), together):
         part, named, terms = tables[first : first + together], {}, []
         for chosen in itertools.product(*(range(len(index)) for _, index, _ in part)):
@@ -134,6 +160,7 @@ def _resample(
             factors = "".join(f" * w{tag}" for tag in tags if taps > 1)
             terms.append(f"fetch(x, {', '.join(f'i{tag}' for tag in tags)}){factors}")
         x = g.fetch(x, [axis for axis, _, _ in part], " + ".join(terms), **named)
+    x.buffer.quantization = source.buffer.quantization if method.mode == "nearest" else None
     doubled = [a for a, index, _ in tables if np.array_equal(index, [np.arange(2 * source.shape[a]) // 2])]
     if x.ndim == 4 and len(tables) == 2 and sorted(doubled) == [2, 3]:
         g.doubled[x] = source

@@ -7,6 +7,7 @@ from gpu.graph.passes.attention import fuse_attention
 from gpu.graph.passes.elementwise import fuse_formulas, fuse_into_movement, fuse_row_reductions
 from gpu.graph.passes.epilogues import fold_scales, fuse_epilogues
 from gpu.graph.passes.in_place import write_in_place
+from gpu.graph.passes.pools import pool_after_reduction
 from gpu.graph.passes.prologues import fuse_prologues
 from gpu.graph.passes.schedule import schedule
 from gpu.graph.passes.split_axes import split_copied_axes
@@ -15,6 +16,7 @@ from gpu.graph.passes.squeeze_excite import fuse_squeeze_excite
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
     schedule,
     fold_scales,
+    pool_after_reduction,
     fuse_formulas,
     fuse_epilogues,
     fuse_squeeze_excite,

@@ -6,16 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from gpu.graph.formula import Composer, Formula
-from gpu.graph.ir import Activation, Conv, Graph, Map, Node, as_formula
+from gpu.graph.ir import Conv, Graph, Map, Node, as_activation
 from gpu.graph.tensors import Array, Buffer, Tensor
 
-# cuDNN knows these by name.
-_NAMES: tuple[Activation, ...] = ("none", "relu", "silu")
-_NAMED = {as_formula(name, residual): name for name in _NAMES for residual in (False, True)}
 # The tuner checks an epilogue on random sums, so it must neither leave its domain nor magnify rounding.
 _SMOOTH = {
     "add", "sub", "mul", "neg", "abs", "minimum", "maximum", "relu", "leaky", "elu", "sigmoid", "silu",
-    "tanh", "erf", "softplus",
+    "tanh", "erf", "softplus", "fake_quantize",
 }  # fmt: skip
 _LARGEST_NUMBER = 256
 MAX_VECTORS = 4
@@ -112,7 +109,7 @@ def _fuse(conv: Node, op: Conv, formula: Formula, inputs: list[Tensor], y: Tenso
         return None
     composer = Composer([*sums, *others, *vectors])
     formula, _ = composer.finish(composer.apply(formula, [composer.input(x) for x in inputs]))
-    activation = formula if vectors else _NAMED.get(formula, formula)
+    activation = formula if vectors else as_activation(formula, bool(others))
     epilogue = op.epilogue._replace(activation=activation, vectors=tuple(vectors.values()))
     reads = {**conv.reads, **dict(zip(["residual"], others, strict=False))}
     return conv._replace(op=replace(op, epilogue=epilogue), reads=reads, writes={"y": y})

@@ -17,6 +17,9 @@ def write_in_place(graph: Graph) -> Graph:
         if x.buffer in ports or x.buffer.values is not None or not x.is_whole:
             continue
         others = touching[x.buffer] - {name}
+        # A convolution could no longer tell that what it reads is quantised.
+        if x.buffer.quantization not in (None, y.buffer.quantization) and len(others) > 1:
+            continue
         moved = [new for other in others if (new := _moved(nodes[other], x, y))]
         if len(moved) == len(others):
             nodes.update((node.name, node) for node in moved)

@@ -18,6 +18,8 @@ def fuse_prologues(graph: Graph) -> Graph:
         if not isinstance(op := node.op, Map) or op.axes or not op.formula.steps or not is_smooth(op.formula):
             continue
         y, inputs = node.writes["y"], list(node.reads.values())
+        if y.buffer.quantization or any(step[0] == "fake_quantize" for step in op.formula.steps):
+            continue
         if y.ndim != 4 or len(readers[y.buffer]) != 1 or len(writers[y.buffer]) != 1:
             continue
         conv = nodes[readers[y.buffer][0].name]

@@ -13,6 +13,8 @@ def fuse_squeeze_excite(graph: Graph) -> Graph:
     for node in graph.nodes:
         if not isinstance(node.op, Map) or len(writers[(y := node.writes["y"]).buffer]) > 1:
             continue
+        if any(x.buffer.quantization for x in node.reads.values()):
+            continue
         if node.is_global_mean:
             conv = _only(nodes, writers[(x := node.reads["x.0"]).buffer])
             if conv and isinstance(conv.op, Conv) and conv.op.is_depthwise and conv.writes == {"y": x}:

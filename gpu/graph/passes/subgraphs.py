@@ -15,7 +15,7 @@ from gpu.graph.tensors import Array, Buffer, Tensor
 
 HEAVY = {
     "Attention", "Conv", "ConvTranspose", "DeformConv", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul",
-    "Gemm", "MatMul", "RoiAlign",
+    "ConvInteger", "Gemm", "MatMul", "QLinearConv", "RoiAlign",
 }  # fmt: skip
 # These follow a heavy node into its subgraph, where they are fused or make its result smaller.
 _TAILS = {

@@ -60,11 +60,18 @@ def operand(values: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
 
 
 @jit
+def multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
+    """total + a · b, in total's type."""
+    return tl.dot(a, b, total, input_precision=MATH, out_dtype=total.dtype)
+
+
+@jit
 def wait_for_product(total: tl.tensor) -> tl.tensor:
     """Finishes a product within its loop iteration. If one of several is left running into the next,
     ptxas makes every tensor-core instruction of the kernel wait for the one before."""
     if COMPILED:
-        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, False, 1)
+        REGISTERS: tl.constexpr = "=r,r" if total.dtype == tl.int32 else "=f,f"
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", REGISTERS, [total], total.dtype, False, 1)
     return total
 
 

@@ -4,12 +4,13 @@ import triton.language as tl
 
 from gpu.kernels.jit.common import arrives_last, await_inputs, jit, prefetch, start_next, within
 from gpu.kernels.jit.formula import epilogue
+from gpu.kernels.jit.int8 import to_float
 
 
 @jit
 def depthwise(
     x: tl.tensor, w: tl.tensor, scale: tl.tensor, bias: tl.tensor, vectors: tl.tensor, residual: tl.tensor,
-    y: tl.tensor, mean_y: tl.tensor, workspace: tl.tensor, arrivals: tl.tensor,
+    y: tl.tensor, mean_y: tl.tensor, workspace: tl.tensor, arrivals: tl.tensor, padding: tl.tensor,
     ahead: tl.tensor, ahead_bytes: tl.tensor, numbers: tl.tensor,
     height: tl.tensor, width: tl.tensor, out_height: tl.tensor, out_width: tl.tensor,
     pad_h: tl.tensor, pad_w: tl.tensor, c_units: tl.tensor, x_units: tl.tensor, residual_units: tl.tensor,
@@ -25,6 +26,8 @@ def depthwise(
     input that a lane loads serves all the rows of its band that it belongs to. A program takes BLOCK_C
     channels of one image and `tiles` tiles of lanes. Several programs of one image leave their sums for
     `mean_y` in the workspace, and the last to arrive adds them in their order.
+    Outside the image, x is 0 or the first element of `padding`. With an 8-bit x, w has whole numbers, whose
+    sums in float32 are exact.
     """
     SPAN: tl.constexpr = (ROWS - 1) * STRIDE_H + (TAPS_H - 1) * DILATION_H + 1
     C = c_units * UNIT
@@ -38,6 +41,7 @@ def depthwise(
     wanted = channel < C
     shift = tl.load(bias + channel, wanted, 0.0).to(tl.float32)
     sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    fill = 0.0 if padding is None else tl.load(padding)
     prefetch(ahead, ahead_bytes, DEPENDENT)
     await_inputs(DEPENDENT)
     # Weights that were hoisted out of this loop would fill the registers.
@@ -54,7 +58,7 @@ def depthwise(
             inputs = ()
             for row in tl.static_range(SPAN):
                 at = x + (corner + (row * width + tap_w * DILATION_W) * (x_units * UNIT))
-                inputs += (tl.load(at, inside & within(top + row, height), 0.0).to(tl.float32),)
+                inputs += (to_float(tl.load(at, inside & within(top + row, height), fill)),)
             totals = _add_column(
                 totals, inputs, w, tap_w * C + channel, wanted, TAPS_W * C, TAPS_H, STRIDE_H, DILATION_H
             )

@@ -2,14 +2,24 @@
 
 import triton.language as tl
 
-from gpu.kernels.jit.common import await_inputs, jit, operand, prefetch, start_next, wait_for_product, within
+from gpu.kernels.jit.common import (
+    await_inputs,
+    jit,
+    multiply_add,
+    operand,
+    prefetch,
+    start_next,
+    wait_for_product,
+    within,
+)
 from gpu.kernels.jit.formula import epilogue
+from gpu.kernels.jit.int8 import filter_order, in_channel_order, load_padded, zero_sums
 
 
 @jit
 def direct(
     x: tl.tensor, w: tl.tensor, bias: tl.tensor, vectors: tl.tensor, residual: tl.tensor, y: tl.tensor,
-    ahead: tl.tensor, ahead_bytes: tl.tensor, numbers: tl.tensor,
+    scale: tl.tensor, padding: tl.tensor, ahead: tl.tensor, ahead_bytes: tl.tensor, numbers: tl.tensor,
     images: tl.tensor, height: tl.tensor, width: tl.tensor, rows_each: tl.tensor,
     C: tl.constexpr, K: tl.constexpr, X_PITCH: tl.constexpr, RESIDUAL_PITCH: tl.constexpr,
     Y_PITCH: tl.constexpr, ROTATE: tl.constexpr, STEPS: tl.constexpr, VECTORS: tl.constexpr,
@@ -24,6 +34,7 @@ def direct(
 
     With ROTATE the row's left and right neighbours come from shifting it on the chip, which costs the
     tile's two edge columns and a blank one between images. Without, they are loaded from the cache.
+    Outside the image, x is 0 or is read from `padding`.
     """
     EDGE: tl.constexpr = 1 if ROTATE else 0
     tiles_n, pitch = tl.cdiv(K, BLOCK_N), width + EDGE
@@ -33,45 +44,53 @@ def direct(
     real = (position >= 0) & (image < images) & (column < width)
     top = image * height * width + column
     channel = tl.program_id(0) % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    own_filter = tl.program_id(0) % tiles_n * BLOCK_N + filter_order(BLOCK_N, y)
     stored = real & (lane >= EDGE) & (lane < BLOCK_M - EDGE) & (channel < K)
     first_row = tl.program_id(1) * rows_each
     shift = tl.load(bias + channel, channel < K).to(tl.float32)
+    factor = None if scale is None else tl.load(scale + channel, channel < K)
     if C <= BLOCK_C:
-        bank = _taps(w, channel, 0, C, K, BLOCK_C)
+        bank = _taps(w, own_filter, 0, C, K, BLOCK_C)
 
     prefetch(ahead, ahead_bytes, DEPENDENT)
     await_inputs(DEPENDENT)
-    zeros = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    zeros = zero_sums(BLOCK_M, BLOCK_N, w)
     near, far = zeros, zeros
     for row in range(first_row - 1, tl.minimum(first_row + rows_each, height) + 1):
         pointers, inside = x + (top + row * width) * X_PITCH, real & within(row, height)
         done, near, far = near, far, zeros
         if C <= BLOCK_C:
-            views = _views(pointers, inside, column, width, 0, C, X_PITCH, ROTATE, MATH, BLOCK_C)
+            views = _views(pointers, inside, padding, column, width, 0, C, X_PITCH, ROTATE, MATH, BLOCK_C)
             done, near, far = _accumulate(views, bank, done, near, far, MATH)
         else:
             for start in range(0, C, BLOCK_C):
-                views = _views(pointers, inside, column, width, start, C, X_PITCH, ROTATE, MATH, BLOCK_C)
+                views = _views(
+                    pointers, inside, padding, column, width, start, C, X_PITCH, ROTATE, MATH, BLOCK_C
+                )
                 done, near, far = _accumulate(
-                    views, _taps(w, channel, start, C, K, BLOCK_C), done, near, far, MATH
+                    views, _taps(w, own_filter, start, C, K, BLOCK_C), done, near, far, MATH
                 )
         pixel, finished, added = top + (row - 1) * width, stored & (row > first_row), None
         if residual is not None:
             added = tl.load(residual + pixel * RESIDUAL_PITCH + channel, finished)
-        result = epilogue(done + shift, added, vectors, numbers, y, channel, K, STEPS, VECTORS)
+        sums = in_channel_order(done, y).to(tl.float32)
+        if scale is not None:
+            sums *= factor
+        result = epilogue(sums + shift, added, vectors, numbers, y, channel, K, STEPS, VECTORS)
         tl.store(y + pixel * Y_PITCH + channel, result, finished)
     start_next(DEPENDENT)
 
 
 @jit
 def _views(
-    pointers: tl.tensor, inside: tl.tensor, column: tl.tensor, width: tl.tensor, start: tl.tensor,
-    C: tl.constexpr, PITCH: tl.constexpr, ROTATE: tl.constexpr, MATH: tl.constexpr, BLOCK_C: tl.constexpr,
+    pointers: tl.tensor, inside: tl.tensor, padding: tl.tensor, column: tl.tensor, width: tl.tensor,
+    start: tl.tensor, C: tl.constexpr, PITCH: tl.constexpr, ROTATE: tl.constexpr, MATH: tl.constexpr,
+    BLOCK_C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The row as the left, middle and right taps see it."""
     along = start + tl.arange(0, BLOCK_C)[None, :]
     pointers, inside = pointers + along, inside & (along < C)
-    middle = operand(tl.load(pointers, inside, 0.0), MATH)
+    middle = _row(pointers, inside, padding, MATH)
     if ROTATE:
         LANES: tl.constexpr = middle.shape[0]
         lane = tl.broadcast_to(tl.arange(0, LANES)[:, None], (LANES, BLOCK_C))
@@ -80,9 +99,14 @@ def _views(
             tl.gather(middle, (lane + 1) % LANES, 0),
         )
     else:
-        left = operand(tl.load(pointers - PITCH, inside & (column > 0), 0.0), MATH)
-        right = operand(tl.load(pointers + PITCH, inside & (column < width - 1), 0.0), MATH)
+        left = _row(pointers - PITCH, inside & (column > 0), padding, MATH)
+        right = _row(pointers + PITCH, inside & (column < width - 1), padding, MATH)
     return left, middle, right
+
+
+@jit
+def _row(pointers: tl.tensor, inside: tl.tensor, padding: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
+    return operand(load_padded(pointers, inside, padding), MATH)
 
 
 @jit
@@ -109,7 +133,7 @@ def _accumulate(
     views: tl.tensor, bank: tl.tensor, done: tl.tensor, near: tl.tensor, far: tl.tensor, MATH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     for tap in tl.static_range(3):
-        near = tl.dot(views[tap], bank[1][tap], near, input_precision=MATH)
-        far = tl.dot(views[tap], bank[0][tap], far, input_precision=MATH)
-        done = tl.dot(views[tap], bank[2][tap], done, input_precision=MATH)
+        near = multiply_add(views[tap], bank[1][tap], near, MATH)
+        far = multiply_add(views[tap], bank[0][tap], far, MATH)
+        done = multiply_add(views[tap], bank[2][tap], done, MATH)
     return wait_for_product(done), wait_for_product(near), wait_for_product(far)

@@ -4,12 +4,13 @@ import triton.language as tl
 from triton.language.extra.cuda import libdevice
 
 from gpu.kernels.jit.common import COMPILED, jit, maximum
+from gpu.kernels.jit.int8 import saturate, to_float, to_int8
 
 
 @jit
 def evaluate(values: tl.tensor, numbers: tl.tensor, STEPS: tl.constexpr, NARROW: tl.constexpr) -> tl.tensor:
     """A formula's result, from its inputs `values` and the bits of its `numbers`. A NARROW result is about
-    to be rounded to 16 bits."""
+    to be rounded to 16 bits or fewer."""
     values = with_numbers(values, numbers)
     for i in tl.static_range(len(STEPS)):
         values += (apply_step(values, STEPS[i], NARROW),)
@@ -29,14 +30,20 @@ def epilogue(
     total: tl.tensor, added: tl.tensor, vectors: tl.tensor, numbers: tl.tensor, y: tl.tensor,
     channel: tl.tensor, channels: tl.tensor, STEPS: tl.constexpr, VECTORS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A convolution's activation. `added` is its residual or None, and `vectors` is [VECTORS, channels]."""
+    """A convolution's activation. `added` is its residual or None, and `vectors` is [VECTORS, channels].
+
+    For an 8-bit y, the result is rounded and saturated.
+    """
     values = (total,)
     if added is not None:
-        values += (added.to(tl.float32),)
+        values += (to_float(added),)
     if vectors is not None:
         for i in tl.static_range(VECTORS):
             values += (tl.load(vectors + i * channels + channel, channel < channels, 0.0),)
-    return evaluate(values, numbers, STEPS, y.dtype.element_ty.primitive_bitwidth == 16)
+    result = evaluate(values, numbers, STEPS, y.dtype.element_ty.primitive_bitwidth <= 16)
+    if y.dtype.element_ty == tl.int8:
+        result = to_int8(result)
+    return result
 
 
 @jit
@@ -186,6 +193,8 @@ def _of_one(NAME: tl.constexpr, a: tl.tensor, NARROW: tl.constexpr) -> tl.tensor
         # From 2²³ on a float32 has no fraction, so the sum rounds, with ties to even.
         whole = tl.where(tl.abs(a) < 8388608.0, tl.abs(a) + 8388608.0 - 8388608.0, tl.abs(a))
         result = tl.where(a < 0, -whole, whole)
+    elif NAME == "saturate":
+        result = saturate(a)
     elif NAME == "opposite":
         result = a == 0
     elif NAME == "bool":

@@ -6,13 +6,14 @@ from gpu.kernels.jit.common import (
     arrives_last,
     await_inputs,
     jit,
-    locate,
+    multiply_add,
     operand,
     prefetch,
     start_next,
     within,
 )
 from gpu.kernels.jit.formula import epilogue
+from gpu.kernels.jit.int8 import filter_order, in_channel_order, load_padded, pitch_of, zero_sums
 
 _GROUP = tl.constexpr(8)
 
@@ -29,7 +30,9 @@ def implicit_gemm(
     dilation_h: tl.tensor, dilation_w: tl.tensor,
     shortcut_units: tl.tensor, shortcut_height: tl.tensor, shortcut_width: tl.tensor,
     shortcut_stride: tl.tensor, early: tl.tensor, x_vectors: tl.tensor, x_numbers: tl.tensor,
-    kept: tl.tensor, X_STEPS: tl.constexpr, X_VECTORS: tl.constexpr, PHASES: tl.constexpr,
+    kept: tl.tensor, padding: tl.tensor, w_zero: tl.tensor,
+    per_width: tl.tensor, per_height: tl.tensor, per_chunks: tl.tensor, per_taps_w: tl.tensor,
+    X_STEPS: tl.constexpr, X_VECTORS: tl.constexpr, PHASES: tl.constexpr,
     C_UNIT: tl.constexpr, K_UNIT: tl.constexpr, GATHER: tl.constexpr, FLAT: tl.constexpr, MEAN: tl.constexpr,
     STEPS: tl.constexpr, VECTORS: tl.constexpr, MATH: tl.constexpr, MAX_SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, COMPUTED_W: tl.constexpr,
@@ -44,12 +47,14 @@ def implicit_gemm(
     With MEAN or a gate, a tile's rows are of one image. With MEAN they are all of it, and y has their mean.
     X_STEPS is a prologue. With PHASES, y is the interleaved image, of which `kept` is the top, the left, the
     height and the width.
+    Outside the image, x is 0 or is read from `padding`. `w_zero` has the zero point of each 8-bit filter.
     The grid's second axis splits the depth; see `_sum_splits`.
     If `early`, the next kernel may start before this one's product instead of after it.
     """
     C, K = c_units * C_UNIT, k_units * K_UNIT
-    OUT_UNIT: tl.constexpr = K_UNIT if K_UNIT < 8 else 8
-    x_pitch = x_units * (C_UNIT if C_UNIT < 8 else 8)
+    x_pitch = pitch_of(x_units, C_UNIT, x)
+    if residual is not None:
+        residual_pitch = pitch_of(residual_units, K_UNIT, residual)
     depth, chunks, tiles_m, tiles_n = C, tl.cdiv(C, BLOCK_K), tl.cdiv(pixels, BLOCK_M), tl.cdiv(K, BLOCK_N)
     own_steps = chunks
     if GATHER:
@@ -66,21 +71,27 @@ def implicit_gemm(
     else:
         pixel = tile_m * BLOCK_M + lane
         real = pixel < pixels
-    channel = (tile_n if groups is None else tile_n % tiles_n) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    wanted = (channel < K) | (K_UNIT == BLOCK_N)
+    base = (tile_n if groups is None else tile_n % tiles_n) * BLOCK_N
+    channel, own_filter = base + tl.arange(0, BLOCK_N)[None, :], base + filter_order(BLOCK_N, y)
+    wanted, has_filter = (channel < K) | (K_UNIT == BLOCK_N), (own_filter < K) | (K_UNIT == BLOCK_N)
     if groups is not None:
-        x, channel, K = x + tile_n // tiles_n * C, tile_n // tiles_n * K + channel, groups * K
+        group = tile_n // tiles_n
+        x, channel, own_filter, K = x + group * C, group * K + channel, group * K + own_filter, groups * K
 
     if GATHER or shortcut_x is not None or PHASES is not None:
-        image, out_row, out_column = locate(pixel, out_height, out_width)
+        out_line = _divide(pixel, per_width)
+        image = _divide(out_line, per_height)
+        out_row, out_column = out_line - image * out_height, pixel - out_line * out_width
     if GATHER:
         top, left = out_row * stride_h - pad_h, out_column * stride_w - pad_w
         corner = ((image * height + top) * width + left) * x_pitch
-        per_chunks, per_taps_w = _reciprocal(chunks), _reciprocal(taps_w)
     else:
         corner = pixel * x_pitch
     steps = own_steps
-    shift = tl.load(bias + channel, wanted).to(tl.float32)
+    # Float32 biases would take too many registers from an 8-bit product.
+    LATE_BIAS: tl.constexpr = w.dtype.element_ty == tl.int8 and BLOCK_M * BLOCK_N > 4096
+    if not LATE_BIAS:
+        shift = tl.load(bias + channel, wanted).to(tl.float32)
     if shortcut_x is not None:
         shortcut_c = shortcut_units * C_UNIT
         steps += tl.cdiv(shortcut_c, BLOCK_K)
@@ -100,11 +111,11 @@ def implicit_gemm(
     EARLY_RESIDUAL: tl.constexpr = residual is not None and BLOCK_M * BLOCK_N <= 8192 and PHASES is None
     early_added = None
     if EARLY_RESIDUAL:
-        early_added = tl.load(residual + pixel * (residual_units * OUT_UNIT) + channel, real & wanted)
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        early_added = tl.load(residual + pixel * residual_pitch + channel, real & wanted)
+    total, x_sums = zero_sums(BLOCK_M, BLOCK_N, w), zero_sums(BLOCK_M, 1, w)
     along = tl.arange(0, BLOCK_K)
     for step in range(first, last):
-        start, at, inside, filter_at = step * BLOCK_K, corner, real, channel * depth
+        start, at, inside, filter_at = step * BLOCK_K, corner, real, own_filter * depth
         source, filters, channels = x, w, C
         if FLAT is not None:
             index = start + along[None, :]
@@ -126,12 +137,12 @@ def implicit_gemm(
                 start = tl.where(own, start, (step - own_steps) * BLOCK_K)
                 source, filters = tl.where(own, x, shortcut_x), tl.where(own, w, shortcut_w)
                 at = tl.where(own, at, shortcut_corner)
-                filter_at = tl.where(own, filter_at, channel * shortcut_c)
+                filter_at = tl.where(own, filter_at, own_filter * shortcut_c)
                 inside, channels = tl.where(own, inside, real), tl.where(own, C, shortcut_c)
             source, at = source + start, at + along[None, :]
             deep = (start + along < channels) | (C_UNIT == BLOCK_K)
-        a = tl.load(source + at, inside & deep[None, :], 0.0)
-        b = tl.load(filters + start + (filter_at + along[:, None]), wanted & deep[:, None], 0.0)
+        a = load_padded(source + at, inside & deep[None, :], padding)
+        b = tl.load(filters + start + (filter_at + along[:, None]), has_filter & deep[:, None], 0.0)
         if X_STEPS is not None:
             a = epilogue(
                 a.to(tl.float32), None, x_vectors, x_numbers, x, start + along[None, :], C, X_STEPS, X_VECTORS
@@ -140,9 +151,14 @@ def implicit_gemm(
             a *= tl.load(gate + own_image * C + start + along[None, :], deep[None, :], 0.0)
         if COMPUTED_W:  # constant weights were rounded when they were packed
             b = operand(b, MATH)
-        total = tl.dot(operand(a, MATH), b, total, input_precision=MATH)
+        if w_zero is not None:
+            x_sums += tl.sum(tl.where(deep[None, :], a.to(tl.int32), 0), 1, keep_dims=True)
+        total = multiply_add(operand(a, MATH), b, total, MATH)
     start_next(DEPENDENT)
 
+    if w_zero is not None:
+        total -= x_sums * tl.load(w_zero + own_filter, has_filter)
+    total = in_channel_order(total, y)
     if MEAN:
         total = tl.sum(tl.where(real, total, 0.0), 0, keep_dims=True) / plane
         pixel = tl.full((1, 1), 0, tl.int32) + tile_m
@@ -151,8 +167,11 @@ def implicit_gemm(
     if workspace is not None:
         total, finished = _sum_splits(total, real, workspace, arrivals, MAX_SPLITS)
     if finished:
+        sums = total.to(tl.float32)
         if scale is not None:
-            total *= tl.load(scale + channel, wanted)
+            sums *= tl.load(scale + channel, wanted)
+        if LATE_BIAS:
+            shift = tl.load(bias + channel, wanted)
         added = early_added
         target, own_channel, stored = pixel, channel, real & wanted
         if PHASES is not None:
@@ -163,9 +182,9 @@ def implicit_gemm(
             target = (image * kept[2] + row) * kept[3] + column
             stored &= within(row, kept[2]) & within(column, kept[3])
         if residual is not None and not EARLY_RESIDUAL:
-            added = tl.load(residual + target * (residual_units * OUT_UNIT) + own_channel, stored)
-        result = epilogue(total + shift, added, vectors, numbers, y, channel, K, STEPS, VECTORS)
-        tl.store(y + target * (y_units * OUT_UNIT) + own_channel, result, stored)
+            added = tl.load(residual + target * residual_pitch + own_channel, stored)
+        result = epilogue(sums + shift, added, vectors, numbers, y, channel, K, STEPS, VECTORS)
+        tl.store(y + target * pitch_of(y_units, K_UNIT, y) + own_channel, result, stored)
 
 
 @jit
@@ -189,7 +208,7 @@ def _sum_splits(
     parts = workspace + tile * splits * (ROWS * COLUMNS) + cells
     tl.store(parts + tl.program_id(1) * (ROWS * COLUMNS), part, real, cache_modifier=".cg")
     is_last = arrives_last(arrivals + tile, splits)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    total = tl.zeros((ROWS, COLUMNS), part.dtype)
     if is_last:
         for split in tl.static_range(MAX_SPLITS):
             total += tl.load(
@@ -199,11 +218,10 @@ def _sum_splits(
 
 
 @jit
-def _reciprocal(divisor: tl.tensor) -> tl.tensor:
-    return tl.cdiv(1 << 30, divisor)
-
-
-@jit
 def _divide(value: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
-    """Divides in one multiplication instead of twenty instructions. Exact while value × divisor < 2³⁰."""
-    return tl.umulhi(tl.cast(value * 4, tl.int32), reciprocal)
+    """Divides by a `launch.reciprocal`, in one multiplication instead of twenty instructions."""
+    doubled, multiplier = (
+        tl.cast(value, tl.uint32) * 2,
+        tl.cast(reciprocal[0], tl.int32).to(tl.uint32, bitcast=True),
+    )
+    return (tl.umulhi(doubled, multiplier) >> tl.cast(reciprocal[1], tl.uint32)).to(tl.int32)

@@ -3,11 +3,13 @@
 import triton.language as tl
 
 from gpu.kernels.jit.common import await_inputs, jit, locate, maximum, start_next, within
+from gpu.kernels.jit.formula import epilogue
+from gpu.kernels.jit.int8 import to_float
 
 
 @jit
 def pool(
-    x: tl.tensor, y: tl.tensor,
+    x: tl.tensor, y: tl.tensor, zero_point: tl.tensor, numbers: tl.tensor, STEPS: tl.constexpr,
     pixels: tl.tensor, height: tl.tensor, width: tl.tensor, out_height: tl.tensor, out_width: tl.tensor,
     pad_h: tl.tensor, pad_w: tl.tensor, pad_bottom: tl.tensor, pad_right: tl.tensor,
     C: tl.constexpr, X_PITCH: tl.constexpr, Y_PITCH: tl.constexpr,
@@ -15,7 +17,10 @@ def pool(
     STRIDE_H: tl.constexpr, STRIDE_W: tl.constexpr, DILATION_H: tl.constexpr, DILATION_W: tl.constexpr,
     BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, UNROLL: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The maximum or mean of each window. With ceil_mode a window may reach past the padding."""
+    """The maximum or mean of each window. With ceil_mode a window may reach past the padding.
+
+    An 8-bit x is counted from its `zero_point`. STEPS takes the result to y's scale.
+    """
     await_inputs(DEPENDENT)
     start_next(DEPENDENT)
     pixel = (tl.program_id(0) * BLOCK_P + tl.arange(0, BLOCK_P))[:, None]
@@ -30,7 +35,11 @@ def pool(
         column = out_column * STRIDE_W - pad_w + tap % TAPS_W * DILATION_W
         inside = within(row, height) & within(column, width)
         at = ((image * height + row) * width + column) * X_PITCH + channel
-        value = tl.load(x + at, real & inside, NEUTRAL).to(tl.float32)
+        if zero_point is None:
+            value = tl.load(x + at, real & inside, NEUTRAL).to(tl.float32)
+        else:
+            fill = tl.cast(-128 if KIND == "max" else zero_point, tl.int8)
+            value = to_float(tl.load(x + at, real & inside, fill)) - zero_point
         if KIND == "max":
             result = maximum(result, value)
         else:
@@ -40,4 +49,6 @@ def pool(
             count += inside.to(tl.float32)
     if KIND != "max":
         result /= tl.maximum(count, 1.0)
+    if STEPS is not None:
+        result = epilogue(result, None, None, numbers, y, None, None, STEPS, 0)
     tl.store(y + pixel * Y_PITCH + channel, result, real)

@@ -9,8 +9,9 @@ import math
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 
-from gpu.kernels.fusions import Chained, InputMean, Shortcut
+from gpu.kernels.fusions import STEM_WINDOW, Chained, InputMean, PlanarInput, QuantizedShortcut, Shortcut
 from gpu.kernels.launch import Chip
+from gpu.kernels.precision import Math
 from gpu.kernels.problems import ConvProblem, Problem
 from gpu.plan.kernel_selection.selector import KernelSelector, usable
 from gpu.plan.tasks import Task
@@ -63,7 +64,11 @@ def _is_worth_fusing(problem: ConvProblem, chip: Chip) -> bool:
         return False
     if problem.has(Chained) and not _chain_pays(problem, chip):
         return False
+    if problem.math is Math.INT8 and problem.has(PlanarInput) and problem.window == STEM_WINDOW:
+        return False
     if problem.has(InputMean) and problem.x.n > 4:
+        return False
+    if problem.has(QuantizedShortcut) and problem.out_channels > 256 and not problem.has(Chained):
         return False
     # A deep 3×3, or a very large 1×1, is faster in cuDNN even with its shortcut as a step of its own.
     is_deep = problem.window.taps > 1 or problem.operations >= 150e9
@@ -78,5 +83,8 @@ def _chain_pays(problem: ConvProblem, chip: Chip) -> bool:
         return problem.x.c * problem.out_channels * max(32, problem.x.n) <= 1 << 20
     if problem.out_channels <= 256:
         return True
+    if problem.math is Math.INT8:
+        least = 128 if problem.has(QuantizedShortcut) else 512
+        return problem.out_channels <= 512 and problem.y.pixels >= least * chip.multiprocessors
     row_bytes = problem.out_channels * problem.math.itemsize
     return row_bytes <= 1024 and not problem.has(Shortcut) and problem.y.pixels >= 128 * chip.multiprocessors

@@ -5,17 +5,28 @@ from functools import partial
 from typing import Any, TypeVar
 
 from gpu.graph.ir import InputShapes, format_shapes
+from gpu.graph.network import Network
 from gpu.kernels.fingerprint import digest
 from gpu.kernels.fusions import serialised_activation
 from gpu.kernels.launch import Launch
 from gpu.kernels.precision import Math, Precision
 from gpu.kernels.problems import ConvProblem, Problem, Trait
+from gpu.plan.calibration import Calibration
 from gpu.plan.kernel_selection.tuned import RULED_OUT
 from gpu.plan.l2.policy import SchemeResult
 from gpu.plan.planner import ModelRequest, lower
 from gpu.plan.program import Program
 from gpu.plan.store import version_1
-from gpu.plan.store.records import KERNELS, L2_RESULTS, TUNED_MODELS, WINNERS, RecordKey, RecordKind
+from gpu.plan.store.records import (
+    CALIBRATIONS,
+    KERNELS,
+    L2_RESULTS,
+    LAYER_PRECISIONS,
+    TUNED_MODELS,
+    WINNERS,
+    RecordKey,
+    RecordKind,
+)
 from gpu.providers import table
 from gpu.providers.interface import Candidate, Ranking, Target
 
@@ -64,6 +75,24 @@ def tuned_model_key(request: ModelRequest, shapes: InputShapes, target: Target) 
     return RecordKey(TUNED_MODELS, subject, _all_launches(problems, target))
 
 
+def layer_precisions_key(request: ModelRequest) -> RecordKey[dict[str, Precision]]:
+    """The key of the layers that a model needs wider, to pass its check."""
+    network = request.network
+    subject = _model(network) | {
+        "precision": request.precision.value,
+        "tolerance": request.tolerance,
+        "configured": {name: precision.value for name, precision in request.layer_precisions.items()},
+        "shape": format_shapes(network.probe.shapes),
+        "on_sample": network.probe.is_users,
+    }
+    return RecordKey(LAYER_PRECISIONS, subject)
+
+
+def calibration_key(network: Network) -> RecordKey[Calibration]:
+    """The key of a model's ranges. They hold on any GPU."""
+    return RecordKey(CALIBRATIONS, _model(network))
+
+
 def program_key(kind: RecordKind[_Value], program: Program, precision: Precision) -> RecordKey[_Value]:
     """The key of something that was measured of one program as it runs."""
     return RecordKey(
@@ -101,6 +130,10 @@ def is_about_same_models(stored: Any, wanted: Any) -> bool:
     )
 
 
+def _model(network: Network) -> dict[str, object]:
+    return {"structure": network.structure, "weights": network.folded.weights_digest}
+
+
 def _convolution(problem: ConvProblem) -> dict[str, object]:
     """A problem's subject. What it lacks is left out, so that a new feature renames no other record."""
     window, types, is_compensated = problem.window, problem.types, problem.math is Math.TF32X3
@@ -108,6 +141,7 @@ def _convolution(problem: ConvProblem) -> dict[str, object]:
         "precision": "tf32" if is_compensated else problem.math.value,
         "compensated": is_compensated,
         "types": problem.has(Trait.MIXED_TYPES) and {"x": types.x, "w": types.w, "y": types.y},
+        "residual_type": types.residual,
         "x": list(problem.x),
         "out_channels": problem.out_channels,
         "window": {

@@ -25,6 +25,8 @@ from gpu.errors import UserError
 from gpu.files import write_atomically
 from gpu.kernels.fingerprint import digest, launches_fingerprint
 from gpu.kernels.launch import Launch
+from gpu.kernels.precision import Precision
+from gpu.plan.calibration import Calibration
 from gpu.plan.l2.policy import SchemeResult
 from gpu.plan.store import version_1
 from gpu.providers.interface import Candidate
@@ -51,6 +53,8 @@ WINNERS = RecordKind("winners", TypeAdapter(tuple[str, ...]))
 REPLAYS = RecordKind("replays", TypeAdapter(int))
 TUNED_MODELS = RecordKind("model", TypeAdapter(str))
 L2_RESULTS = RecordKind("l2", TypeAdapter(tuple[SchemeResult, ...]))
+LAYER_PRECISIONS = RecordKind("precisions", TypeAdapter(dict[str, Precision]))
+CALIBRATIONS = RecordKind("calibration", TypeAdapter(Calibration))
 PROFILES = RecordKind("profile", TypeAdapter(tuple[float, ...]))
 
 

@@ -27,7 +27,8 @@ from tests.devices import compile_ahead, session_of
 ON_THE_HOST = {
     "triu_zero", "tril_zero", "with_argmax", "select_last_index", "training", "tf_crop_and_resize", "empty",
     "zero_size", "allowzero", "int8", "int16", "int32", "int64", "float64", "to_double", "bool_inputs",
-    "string", "test_scan_sum", "local_window_gqa_rank4_mask",
+    "string", "test_scan_sum", "local_window_gqa_rank4_mask", "blocked",
+    "e4m3", "e5m2", "float4", "int4", "int2",
 }  # fmt: skip
 # Where scale × length is not whole, ONNX's reference aligns the last corner with a pixel that does not exist.
 # ONNX Runtime and PyTorch use the output's own last pixel, and `test_operators` holds convserve to that.

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from gpu.graph.operators import resize
+from gpu.graph.passes import pools
 from gpu.kernels.fusions import InputFormula, Interleave
 from tests.devices import assert_matches_reference, network_of, plan_of, run
 from tests.onnx_models import Builder, reference
@@ -157,3 +159,40 @@ def test_patches_that_several_reshapes_unfold_take_one_copy(device):
     x = b.Reshape(b.Transpose(x, perm=[0, 3, 2, 1]), np.array([-1, 6, 16]))
     steps = assert_matches_reference(device, b.model(b.MatMul(x, b.normal(16, 8))), "fp16")
     assert algorithms(steps[1:4]) == ["conv", "copy", "conv"]
+
+
+@precisions
+@pytest.mark.parametrize("count_include_pad", [0, 1])
+def test_an_average_pool_moves_behind_the_reduction_that_reads_it(
+    device, monkeypatch, precision, count_include_pad
+):
+    monkeypatch.setattr(pools, "_MIN_POOLED_ELEMENTS", 0)
+    b = Builder()
+    x = b.conv(b.input("N", 8, 4, 5), 8, 32)
+    x = b.AveragePool(x, kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=count_include_pad)
+    steps = inner_steps(device, b.model(b.conv(b.Relu(b.norm(b.conv(x, 32, 8, 1), 8)), 8, 8)), precision)
+    assert [step.problem.x.c for step in steps if step.op_type == "AveragePool"] == [8]
+
+
+def test_class_scores_are_enlarged_one_axis_at_a_time(device, monkeypatch):
+    monkeypatch.setattr(resize, "_MIN_SEPARATED_ELEMENTS", 0)
+    b = Builder()
+    y = b.Resize(b.conv(b.input("N", 8, 3, 5), 8, 21, 1), "", np.array([1.0, 1, 4, 4]), mode="linear")
+    steps = assert_matches_reference(device, b.model(y), "fp32")
+    assert [step.problem.operands()["y"].dims[2:] for step in steps[-2:]] == [(3, 20), (12, 20)]
+
+
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+def test_a_stem_writes_into_a_slice_of_a_concat(device, precision):
+    b = Builder()
+    x = b.MaxPool(
+        b.Relu(b.conv(b.input("N", 3, 12, 12), 3, 16, 7, 2)),
+        kernel_shape=[3, 3],
+        strides=[2, 2],
+        pads=[1] * 4,
+    )
+    steps = assert_matches_reference(
+        device, b.model(b.conv(b.Concat(x, b.conv(x, 16, 8), axis=1), 24, 8)), precision
+    )
+    if device.chip.arch == 90:
+        assert (steps[0].choice.algorithm[:4], len(steps)) == ("stem", 4)

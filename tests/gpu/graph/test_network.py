@@ -58,12 +58,8 @@ def test_a_model_that_takes_no_probe_shape_is_left_to_the_cpu_until_one_is_named
 
 def test_a_model_whose_convolutions_all_need_the_host_is_left_to_the_cpu():
     b = Builder()
-    model = b.model(
-        b.Relu(
-            b.ConvInteger(b.input("N", 2, 3, 3, dtype="uint8"), np.ones((2, 2, 1, 1), "uint8"), name="whole")
-        ),
-        dtype="int32",
-    )
+    too_many_images = b.input(1 << 16, 4, 1, 2)
+    model = b.model(b.Relu(b.Conv(too_many_images, b.normal(4, 2, 1, 2), group=2, name="whole")))
     with pytest.raises(UnsupportedModelError, match="'whole' needs the host") as refusal:
         network_of(model)
     assert refusal.value.reason == "unsupported_operator"

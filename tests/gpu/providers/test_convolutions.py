@@ -304,13 +304,12 @@ def first_of_each_kind(problem, chip):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize("precision", [each for each in Precision if each is not Precision.INT8])
 def test_every_provider_on_the_gpu(cuda, precision):
     cases = {problem: first_of_each_kind(problem, cuda.chip) for problem in gpu_problems(precision)}
     kernels = {launch.kernel for launches in cases.values() for launch in launches}
-    assert len({kernel.function for kernel in kernels}) == sum(
-        isinstance(each, TritonConvProvider) for each in PROVIDERS
-    )
+    providers = [each for each in PROVIDERS if isinstance(each, TritonConvProvider)]
+    assert len({kernel.function for kernel in kernels}) == len(providers) - 1  # all but the 8-bit stem
     cuda.require(kernels, silent)
     for problem, launches in cases.items():
         assert_right(cuda, problem, launches)
