@@ -26,7 +26,9 @@ def run_bench(
 
         if against_torch:
             require_torch()
-        request = open_model(source).request(batches or buckets(source.settings.max_batch_size))
+        request = open_model(source).request(
+            batches or buckets(source.settings.max_batch_size), settings, progress
+        )
         planned = {dims[0] for shapes in request.network.graphs for dims in shapes[:1] if dims}
         if batches and not request.network.buckets and set(batches) != planned:
             raise UserError(f"{source.name} does not run in buckets; leave --batch out, or name a --shape")

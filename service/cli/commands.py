@@ -40,6 +40,10 @@ _PREDICTING_FLAGS = (
     "stall_timeout",
 )
 _PLANNING_FLAGS = [name for name in FLAGS if name not in _SERVING_FLAGS]
+_CHECKING_FLAGS = (
+    "precision", "calibration", "calibration_method", "tolerance", "shape", "device", "deny", "plan_store",
+    "cache_dir",
+)  # fmt: skip
 Model = Annotated[str, typer.Argument(help=_MODEL_HELP)]
 Models = Annotated[list[str] | None, typer.Argument(help=_MODEL_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
@@ -184,6 +188,23 @@ def bench(
     with progress_bars() as progress:
         rows = run_bench(source, settings, list(map(int, sizes)), against is BenchPeer.TORCH, progress)
     report(as_json, rows, bench_table(rows))
+
+
+@app.command()
+@with_settings(_CHECKING_FLAGS)
+def check(
+    settings: Settings,
+    model: Model,
+    data: Annotated[Path, typer.Option(metavar="FOLDER", help="Real images, .npy or .npz files.")],
+    as_json: AsJson = False,
+) -> None:
+    """Show a precision's error on real inputs, and the layers that cause it. With no GPU, it is emulated."""
+    from service.cli.check import check_report, run_check
+    from service.models.source import resolve_one
+
+    with progress_bars() as progress:
+        found = run_check(resolve_one(model, settings, "check"), settings, data, progress)
+    report(as_json, found, *check_report(found))
 
 
 @app.command()

@@ -10,7 +10,7 @@ from rich.table import Table
 from gpu.errors import UserError
 from gpu.graph.ir import Activation, Shape, Window
 from gpu.graph.tensors import MAX_ELEMENTS
-from gpu.kernels.precision import Precision
+from gpu.kernels.precision import Math, Precision
 from gpu.kernels.problems import ConvProblem, ConvTypes
 from gpu.plan.report import candidate_document
 from gpu.progress import Progress
@@ -40,9 +40,10 @@ def describe_problem(
     if channels[0] % groups or channels[1] % groups:
         raise UserError("--groups must divide --channels and --out-channels")
     x = Shape(batch, channels[0], *size)
-    problem = ConvProblem(
-        ConvTypes.uniform(precision.math), x, channels[1], window, residual, activation, groups=groups
-    )
+    types = ConvTypes.uniform(Math(precision.value))
+    if types.math is Math.INT8 and 1 < groups == channels[0] == channels[1]:
+        types = types._replace(w="float16")
+    problem = ConvProblem(types, x, channels[1], window, residual, activation, groups=groups)
     if min(problem.y) < 1:
         raise UserError("the filter is larger than the padded input; raise --size or --pad")
     if any(operand.size > MAX_ELEMENTS for operand in problem.operands().values()):

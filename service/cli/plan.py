@@ -99,7 +99,10 @@ def plan_models(sources: Sequence[ModelSource], settings: Settings) -> PlannedMo
 def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> PlannedModels:
     """Plans the models for an H100 without using a GPU, and so with no cuDNN, check or measurement."""
     options, opened = session_options(settings), [open_model(source) for source in sources]
-    requests = [each.request(buckets(each.source.settings.max_batch_size)) for each in opened]
+    with progress_bars() as progress:
+        requests = [
+            each.request(buckets(each.source.settings.max_batch_size), settings, progress) for each in opened
+        ]
 
     def plan(request: ModelRequest, limits: Limits) -> PlannedModel:
         return plan_model(request, Target(H100, limits))

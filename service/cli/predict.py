@@ -16,7 +16,6 @@ import orjson
 
 from gpu.errors import InputError, UserError
 from service.cli.drawing import drawn
-from service.cli.image_files import FoundImage, find_images
 from service.cli.predict_client import PredictClient
 from service.cli.private_server import private_server
 from service.config.logs import printable, progress_bars, say
@@ -25,6 +24,7 @@ from service.config.units import format_size
 from service.ipc.layout import ServerLayout
 from service.models.source import repositories_among
 from service.protocol.errors import RequestError
+from service.tasks.image_files import FoundImage, find_images
 from service.tasks.images import decode
 
 # A request has up to this many files, unless they are large.

@@ -99,6 +99,7 @@ def describe(source: ModelSource, info: ModelInfo, gpu: str) -> list[str]:
         f"  batches  {batching}",
         *_shapes(info),
         *_kernels(plan),
+        *_layers(plan),
         *_host_nodes(plan),
         *map(_check, plan.checks),
         f"  L2       {_l2(plan)}",
@@ -149,6 +150,12 @@ def _shapes(info: ModelInfo) -> list[str]:
         return []
     planned = dict.fromkeys(format_shapes(dims[first:] for dims in p.shapes) for p in info.plan.programs)
     return [f"  shapes   {' and '.join(planned)} now; others as they come (--shape names them ahead)"]
+
+
+def _layers(plan: ModelPlan) -> list[str]:
+    counts = Counter(plan.layer_precisions.values())
+    listed = [f"{count} in {precision} ({reason})" for (precision, reason), count in counts.items()]
+    return [f"  layers   {', '.join(listed)}"] if listed else []
 
 
 def _host_nodes(plan: ModelPlan) -> list[str]:

@@ -68,8 +68,16 @@ class _Strict(BaseModel):
 class RunSettings(_Strict):
     """The settings that each model can override."""
 
-    precision: Literal["auto", "fp32", "tf32", "fp16", "bf16"] = Field(
-        "auto", description="Arithmetic on a GPU. auto is fp16 for an FP16 file, else tf32."
+    precision: Literal["auto", "fp32", "tf32", "fp16", "bf16", "int8"] = Field(
+        "auto",
+        description="Arithmetic on a GPU. auto is int8 for a quantised file, fp16 for FP16, else tf32.",
+    )
+    calibration: Folder | None = Field(
+        None, description="A folder of real images, .npy or .npz files, from which int8 takes its ranges."
+    )
+    calibration_method: Literal["minmax", "percentile", "entropy"] | None = Field(
+        None,
+        description="minmax, percentile or entropy. By default, that of the stored ranges, or percentile.",
     )
     task: TaskName = Field(
         "auto", description="What the predict route answers. auto finds it from the model's files."
@@ -108,6 +116,7 @@ class ModelSettings(RunSettings):
     labels: Path | list[str] | None = None
     image: ImageSettings = ImageSettings()
     l2_priority: int = 0
+    layer_precisions: dict[str, Literal["fp32", "tf32", "fp16", "bf16", "int8"]] = {}
 
 
 class Settings(RunSettings):
@@ -304,13 +313,22 @@ def _read_config(path: Path) -> dict[str, Any]:
     models = values.get("models", {})
     if not isinstance(models, dict) or not all(isinstance(model, dict) for model in models.values()):
         raise UserError(f"{path}: give each model a table of its own, such as [models.resnet]")
-    for key in ("cache_dir", "plan_store", "sample_input", "api_key_file", "tls_cert", "tls_key"):
+    for key in (
+        "cache_dir",
+        "plan_store",
+        "sample_input",
+        "calibration",
+        "api_key_file",
+        "tls_cert",
+        "tls_key",
+    ):
         anchor(values, key)
     for name in models:
         models[name] = model = _underscored(models[name], path)
         anchor(model, "source")
         anchor(model, "labels")
         anchor(model, "sample_input")
+        anchor(model, "calibration")
         if isinstance(model.get("image"), dict):
             model["image"] = _underscored(model["image"], path)
     return values

@@ -111,7 +111,7 @@ class EngineLoader:
         placed: dict[ModelKey, EngineModel | _GpuPlacement] = {}
         for key, source in sources.items():
             try:
-                placed[key] = self._place(open_model(source))
+                placed[key] = self._place(open_model(source), progress)
             except ModelError as error:
                 if not skip_broken:
                     raise
@@ -205,13 +205,13 @@ class EngineLoader:
             raise NoDeviceError(f"--device {self._settings.device} cannot be used: {error}") from error
         return error
 
-    def _place(self, opened: OpenedModel) -> EngineModel | _GpuPlacement:
+    def _place(self, opened: OpenedModel, progress: Progress) -> EngineModel | _GpuPlacement:
         """Loads a model on the CPU, or prepares its request for the GPU."""
         source, cause = opened.source, self._no_gpu()
         if not self.gpu:
             return self._on_cpu(opened, cause)
         try:
-            request = opened.request(buckets(source.settings.max_batch_size))
+            request = opened.request(buckets(source.settings.max_batch_size), self._settings, progress)
         except UnsupportedModelError as error:
             if self._settings.device != "auto":
                 advice = "--device auto would serve it on the CPU"

@@ -12,11 +12,13 @@ from gpu.graph.constants import with_usable_opset
 from gpu.graph.host import HostModel
 from gpu.graph.ir import InputShapes
 from gpu.graph.network import build_network
-from gpu.graph.onnx_file import DYNAMIC, Signature, file_precision, signature
+from gpu.graph.onnx_file import DYNAMIC, Signature, signature
 from gpu.graph.probe import Probe, Tensors, probe_model, probe_shapes
 from gpu.graph.tensors import MAX_ELEMENTS
-from gpu.kernels.precision import Precision
 from gpu.plan.planner import ModelRequest
+from gpu.progress import Progress, silent
+from service.config.settings import Settings
+from service.engine.precision import calibrated, model_precision, with_configured_layers
 from service.models import samples
 from service.models.source import ModelSource
 from service.protocol.errors import RequestError
@@ -35,12 +37,12 @@ class OpenedModel:
     shapes: Sequence[InputShapes]
     probe: Probe | None
 
-    def request(self, batch_sizes: Sequence[int]) -> ModelRequest:
-        """Builds the request to load it on a GPU. Raises UnsupportedModelError if the CPU suits it better."""
+    def request(
+        self, batch_sizes: Sequence[int], server: Settings | None = None, progress: Progress = silent
+    ) -> ModelRequest:
+        """Builds the request to load it on a GPU, calibrating it if need be. Raises UnsupportedModelError if
+        the CPU suits it better."""
         settings = self.source.settings
-        precision: str = settings.precision
-        if precision == "auto":
-            precision = "fp16" if file_precision(self.model) == "fp16" else "tf32"
         with _naming(self.source):
             network = build_network(self.model, self.probe, batch_sizes, self.shapes)
         if network.buckets and network.buckets[-1] < max(batch_sizes):
@@ -50,14 +52,18 @@ class OpenedModel:
             )
         others = [shapes for shapes in self.shapes if shapes != network.probe.shapes]
         network = replace(network, other_probes=tuple(probe_shapes(self.on_host, network.signature, others)))
-        return ModelRequest(
+        request = ModelRequest(
             self.source.title,
             network,
-            Precision(precision),
+            model_precision(settings, self.model, network),
             settings.tolerance,
             settings.max_shapes,
             settings.l2_priority,
         )
+        with _naming(self.source):
+            return calibrated(
+                with_configured_layers(request, settings), self.source, server or Settings(), progress
+            )
 
 
 def open_model(source: ModelSource) -> OpenedModel:

@@ -45,7 +45,9 @@ def _of_model(model: tuple[str, str], info: ModelInfo) -> Iterator[Sample]:
     for reason in FAILURES:
         yield ("rejected_kernels", *model, reason), plan.failed_kernels.get(reason, 0)
     yield ("cached_shapes", *model), len(plan.later_programs)
-    yield ("precision_fallback", *model), len(plan.checks) > 1
+    yield ("precision_fallback", *model), any(check.precision != plan.precision for check in plan.checks)
+    for layer, (precision, reason) in plan.layer_precisions.items():
+        yield ("layer_precision_info", *model, layer, precision, reason), 1
     for check in plan.checks:
         yield ("precision_error", *model, check.precision), check.error
 

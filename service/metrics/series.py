@@ -47,6 +47,9 @@ PLANS = {
         (*MODEL, "precision"),
     ),
     "precision_fallback": Series("1 if it runs in a wider precision because the one asked for failed", MODEL),
+    "layer_precision_info": Series(
+        "A layer that does not have its model's precision, and why", (*MODEL, "layer", "precision", "reason")
+    ),
     "tuning_outdated": Series(
         "1 if the frozen plans were tuned with other kernels or libraries; tune again", _PLACED
     ),

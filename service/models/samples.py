@@ -32,6 +32,38 @@ def is_tensor_file(path: Path) -> bool:
 
 def read_tensors(path: Path, signature: Signature) -> dict[str, Array]:
     """Reads a sample: an .npy file for a model with one input, or an .npz file with each input by name."""
+    arrays = _read_arrays(path, signature)
+    return {spec.name: _as_input(arrays[spec.name], spec, path) for spec in signature.inputs}
+
+
+def read_rows(path: Path, signature: Signature) -> list[Mapping[str, Array]]:
+    """Reads a file of one sample, or of several along a first axis, as inputs of the smallest batch."""
+    arrays, specs = _read_arrays(path, signature), signature.inputs
+    dims, first = specs[0].dims or (), arrays[specs[0].name]
+    if dims and first.ndim == len(dims) + 1 and _share_rows(arrays):
+        parts = [{name: x[row] for name, x in arrays.items()} for row in range(len(first))]
+    elif (
+        dims
+        and first.ndim == len(dims) > 1
+        and len(first) % (step := max(1, dims[0])) == 0
+        and _share_rows(arrays)
+    ):
+        parts = [
+            {name: x[row : row + step] for name, x in arrays.items()} for row in range(0, len(first), step)
+        ]
+    else:
+        parts = []
+    return [
+        {spec.name: _as_input(part[spec.name], spec, path) for spec in specs}
+        for part in parts or [dict(arrays)]
+    ]
+
+
+def _share_rows(arrays: Mapping[str, Array]) -> bool:
+    return len({x.shape[:1] for x in arrays.values()}) == 1
+
+
+def _read_arrays(path: Path, signature: Signature) -> Mapping[str, Array]:
     specs = signature.inputs
     try:
         with path.open("rb") as file:
@@ -51,7 +83,7 @@ def read_tensors(path: Path, signature: Signature) -> dict[str, Array]:
         raise ModelError(
             f"the sample {path} lacks the inputs {missing}; save each by its name with numpy.savez"
         )
-    return {spec.name: _as_input(arrays[spec.name], spec, path) for spec in specs}
+    return {spec.name: arrays[spec.name] for spec in specs}
 
 
 def _as_input(array: Array, spec: TensorSpec, path: Path) -> Array:

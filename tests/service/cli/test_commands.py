@@ -27,7 +27,7 @@ def failure(*arguments):
     return result.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize("command", ["serve", "plan", "tune", "conv", "bench", "doctor"])
+@pytest.mark.parametrize("command", ["serve", "plan", "tune", "conv", "bench", "check", "doctor"])
 def test_each_command_has_help(command):
     result = CliRunner().invoke(app, [command, "--help"])
     assert (result.exit_code, "--cache-dir" in result.stdout) == (0, True)

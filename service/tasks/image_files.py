@@ -21,19 +21,19 @@ class FoundImage(NamedTuple):
 def find_images(arguments: Sequence[Path], leave_out: Path | None = None) -> list[FoundImage]:
     """Lists each file that is named, and the images at any depth of each folder in the order of their names.
     Hidden entries and the folder to `leave_out` are skipped."""
-    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS}
     found = []
     for argument in arguments:
         if not argument.is_dir():
             found.append(FoundImage(argument, Path(argument.name)))
             continue
-        files = sorted(_files(argument, leave_out and leave_out.resolve()))
-        images = (path for path in files if path.suffix.lower() in suffixes or _has_image_header(path))
+        images = filter(is_image, sorted(list_files(argument, leave_out and leave_out.resolve())))
         found += (FoundImage(path, path.relative_to(argument)) for path in images)
     return found
 
 
-def _files(folder: Path, leave_out: Path | None) -> Iterator[Path]:
+def list_files(folder: Path, leave_out: Path | None = None) -> Iterator[Path]:
+    """The files at any depth that are not hidden."""
+
     def fail(error: OSError) -> None:
         raise UserError(f"cannot read {error.filename}: {error.strerror}")
 
@@ -46,7 +46,10 @@ def _files(folder: Path, leave_out: Path | None) -> Iterator[Path]:
         yield from (path for path in paths if path.is_file() or not path.exists())
 
 
-def _has_image_header(path: Path) -> bool:
+def is_image(path: Path) -> bool:
+    """Whether a file has an image's suffix or header."""
+    if Image.registered_extensions().get(path.suffix.lower()) in FORMATS:
+        return True
     try:
         with Image.open(path, formats=FORMATS):
             return True
