@@ -36,6 +36,7 @@ from tests.servers import serving
 
 ROUNDS = 100
 BUCKET_ROUNDS = 25
+INT8, INT8_BATCHES = "resnet50-int8", (1, 8)
 # The first of a pair has priority, and is the one that is reported.
 CASES = [
     ("resnet18",),
@@ -49,8 +50,8 @@ CASES = [
 class Bench:
     """Models in one session, whose own pinning is paused so that any scheme can be timed."""
 
-    def __init__(self, stack, gpu, folder, names, max_rows=1, mode="auto"):
-        requests = [request_for(folder, name, max_rows, int(name == names[0])) for name in names]
+    def __init__(self, stack, gpu, folder, names, max_rows=1, mode="auto", batches=()):
+        requests = [request_for(folder, name, max_rows, int(name == names[0]), batches) for name in names]
         started = time.monotonic()
         self.session = session = stack.enter_context(open_session(gpu, requests, Options(l2_mode=mode)))
         self.load_seconds, self.policy, self.gpu, self._stack = (
@@ -303,19 +304,24 @@ def part_profiled(gpu, folder):
             bench = Bench(stack, gpu, folder, names, mode="off")
             programs, send, disturb = bench.between(names)
             for scheme in (None, bench.forced(None), bench.both):
-                with bench.under(scheme, programs):
-                    for is_last in (False, False, False, True):
-                        disturb()
-                        send()
-                        gpu.synchronize()
-                        if is_last:
-                            cu.cuProfilerStart()
-                        programs[names[0]].graph.replay()
-                    gpu.synchronize()
-                    cu.cuProfilerStop()
+                profile_replay(bench, scheme, programs, send, disturb)
 
 
-def part_dram(gpu, folder):
+def profile_replay(bench, scheme, programs, send, disturb):
+    with bench.under(scheme, programs):
+        for is_last in (False, False, False, True):
+            disturb()
+            send()
+            bench.gpu.synchronize()
+            if is_last:
+                cu.cuProfilerStart()
+            next(iter(programs.values())).graph.replay()
+        bench.gpu.synchronize()
+        cu.cuProfilerStop()
+
+
+def megabytes_read(folder, part):
+    """What each replay that a part profiles reads from DRAM."""
     command = [
         "ncu",
         "--graph-profiling",
@@ -327,11 +333,15 @@ def part_dram(gpu, folder):
         "--csv",
     ]
     command += ["--profile-from-start", "off", "--metrics", "dram__bytes_read.sum", "--print-units", "base"]
-    command += [sys.executable, "-m", "scripts.bench_l2", folder, "profiled"]
+    command += [sys.executable, "-m", "scripts.bench_l2", folder, part]
     lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
-    read = [
+    return [
         float(row[-1].replace(",", "")) / 1e6 for row in csv.reader(lines) if "dram__bytes_read.sum" in row
     ]
+
+
+def part_dram(gpu, folder):
+    read = megabytes_read(folder, "profiled")
     rows = [
         (
             title_of(names),
@@ -341,6 +351,40 @@ def part_dram(gpu, folder):
         for names, (off, *pinned) in zip(CASES, np.reshape(read, (-1, 3)), strict=True)
     ]
     print_table("MB read from DRAM in one replay", ["case", "off", "on", "both"], rows)
+
+
+def int8_cases(gpu, folder):
+    """INT8 ResNet-50's batch, its program, the call that sends its inputs, and its bench."""
+    with ExitStack() as stack:
+        bench = Bench(stack, gpu, folder, [INT8], mode="off", batches=INT8_BATCHES)
+        for rows in INT8_BATCHES:
+            loaded, send = bench.program(INT8, rows)
+            yield rows, {INT8: loaded}, send, bench
+
+
+def part_int8_profiled(gpu, folder):
+    for _, programs, send, bench in int8_cases(gpu, folder):
+        for scheme in (None, bench.forced(None)):
+            for disturb in (in_order(), bench.timer.sweep):
+                profile_replay(bench, scheme, programs, send, disturb)
+
+
+def part_int8(gpu, folder):
+    times = {}
+    for rows, programs, send, bench in int8_cases(gpu, folder):
+        timed = partial(bench.warm_and_disturbed_us, programs=programs, send=send, disturb=bench.timer.sweep)
+        times[rows] = interleaved(
+            {"off": partial(timed, None), "on": partial(timed, bench.forced(None))}, ROUNDS // 2
+        )
+    table, read = [], np.reshape(megabytes_read(folder, "int8_profiled"), (-1, 2, 2))
+    for (rows, arms), megabytes in zip(times.items(), read, strict=True):
+        for cache, title in enumerate(("warm", "swept")):
+            off, on = arms["off"][:, cache], arms["on"][:, cache]
+            cells = f"{median(off):.1f}", f"{median(on):.1f}", effect(100 * (1 - on / off))
+            table.append((rows, title, *cells, *(f"{each:.2f}" for each in megabytes[:, cache])))
+    print_table(
+        "INT8 ResNet-50", ["batch", "cache", "off µs", "on µs", "gain, %", "MB from DRAM, off", "on"], table
+    )
 
 
 def part_live(gpu, folder):
@@ -368,6 +412,7 @@ PARTS = {
     "buckets": part_buckets,
     "switch": part_switch,
     "dram": part_dram,
+    "int8": part_int8,
     "live": part_live,
 }
 
@@ -375,4 +420,6 @@ if __name__ == "__main__":
     with open_gpu(0, load_settings({}, os.environ, None).cache_dir) as device:
         print(device.description)
         for part in sys.argv[2:] or PARTS:
-            (PARTS | {"profiled": part_profiled})[part](device, sys.argv[1])
+            (PARTS | {"profiled": part_profiled, "int8_profiled": part_int8_profiled})[part](
+                device, sys.argv[1]
+            )

@@ -3,7 +3,7 @@
 A request is one of a few images, with its own number written into the first pixels. The model hands those
 pixels back beside its logits, which must be nearest to ONNX Runtime's for that image.
 
-Usage: python -m scripts.bench_soak REQUESTS, for a small model on the CPU. bench_serving runs it on a GPU.
+Usage: python -m scripts.bench_soak REQUESTS [DEVICE], for a small model. bench_serving runs it on ResNet-50.
 """
 
 import multiprocessing
@@ -174,6 +174,6 @@ def _insist(caller, request, counts, retries):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         small = with_stamp(save(_small_network(), Path(folder, "net.onnx")))
-        flags = ("--device", "cpu", "--workers", 2)
+        flags = ("--device", (*sys.argv, "cpu")[2], "--workers", 2)
         with serving(f"net={small}", *bench_hostile.serve_arguments(folder), *flags) as running:
             soak(running, "net", small, int(sys.argv[1]))

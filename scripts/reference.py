@@ -20,6 +20,7 @@ _BLOCK = re.compile(r"(<!-- scripts/reference.py: (\w+) -->\n)(?:\|.*\n)*")
 # Where the manual says more of a setting.
 _EXPLAINED = {
     "planning.md#precision": ["precision"],
+    "int8.md#float-files": ["calibration", "calibration_method"],
     "planning.md#the-check-at-load": ["sample_input", "tolerance"],
     "planning.md#tuning": ["planner", "tune_budget"],
     "planning.md#the-plan-store": ["plan_store", "frozen_plans"],

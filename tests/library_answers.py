@@ -1,7 +1,7 @@
 """Compares the predict route with answers that a model's own library gave.
 
 A case is a folder with a model and its side files, photo.jpg, and expected.json: a query and a result.
-tests/libraries makes the cases, and leaves those that are small in FOLDER for a machine with a GPU.
+tests/libraries makes the cases, and leaves them in FOLDER for a machine with a GPU.
 """
 
 import base64

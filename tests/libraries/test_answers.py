@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from tests.libraries import cases
 from tests.library_answers import FOLDER, assert_agrees
@@ -31,7 +32,13 @@ def test_a_librarys_architecture_gets_that_librarys_answer(name):
         ("facebook/detr-resnet-50", "object-detection"),
     ],
 )
-def test_a_trained_model_from_the_hub_gets_its_pipelines_answer(tmp_path, repo, task):
-    cases.pipeline_answer(tmp_path, task, repo, cases.write_photo(tmp_path))
+def test_a_trained_model_from_the_hub_gets_its_pipelines_answer(cache_dir, repo, task):
+    shutil.rmtree(folder := FOLDER / repo.partition("/")[2], ignore_errors=True)
+    folder.mkdir(parents=True)
+    cases.pipeline_answer(folder, task, repo, cases.write_photo(folder))
     with serving(f"model=hf:{repo}", "--device", "cpu") as server:
-        print(f"\n{repo}: {assert_agrees(server, 'model', tmp_path)}")
+        print(f"\n{repo}: {assert_agrees(server, 'model', folder)}")
+    exported = next(cache_dir.glob(f"exports/{repo.replace('/', '--')}/*/model.onnx"), None)
+    shutil.copy(exported or hf_hub_download(repo, "model.safetensors"), folder)
+    for name in ("config.json", "preprocessor_config.json"):
+        shutil.copy(hf_hub_download(repo, name), folder)
