@@ -38,8 +38,8 @@ def pool(
         if zero_point is None:
             value = tl.load(x + at, real & inside, NEUTRAL).to(tl.float32)
         else:
-            fill = tl.cast(-128 if KIND == "max" else zero_point, tl.int8)
-            value = to_float(tl.load(x + at, real & inside, fill)) - zero_point
+            # Triton fills a vector of 8-bit numbers wrongly from a negative constant.
+            value = tl.where(inside, to_float(tl.load(x + at, real & inside, 0)) - zero_point, NEUTRAL)
         if KIND == "max":
             result = maximum(result, value)
         else:
