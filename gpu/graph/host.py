@@ -64,6 +64,7 @@ class HostModel:
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise ModelError(f"ONNX Runtime refuses it: {_brief(error)}") from error
         self._outputs = [output.name for output in model.graph.output]
+        self.is_quantized = any(node.op_type == "QuantizeLinear" for node in model.graph.node)
 
     def run(self, feeds: Mapping[str, Array], outputs: Sequence[str] = ()) -> dict[str, Array]:
         names = list(outputs or self._outputs)

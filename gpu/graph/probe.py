@@ -21,6 +21,8 @@ PROBE_LENGTHS = (224, 256, 48, 32, 64, 128, 512, 16000)
 _MAX_PROBED_ELEMENTS = 1 << 22
 # A row alone and in a batch may go through different sums.
 _ROW_TOLERANCE = {2: 2e-3, 4: 1e-4, 8: 1e-4}
+# In a quantised model, one value that then rounds the other way moves the results by 1% or so.
+_QUANTIZED_ROW_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -130,10 +132,27 @@ def _rows_are_independent(model: HostModel, specs: Sequence[TensorSpec], inputs:
         if not all(array.shape[:1] == (len(rows),) for array in together.values()):
             return False
         alone = [model.run(row) for row in rows]
+        if not _rows_match(together, alone) and not (
+            model.is_quantized
+            and _rows_match(together, alone, _QUANTIZED_ROW_TOLERANCE)
+            and _rows_match(together, _among_copies(model, rows))
+        ):
+            return False
     except InputError:
         return False
-    for name, array in together.items():
-        most = _ROW_TOLERANCE[array.itemsize] if array.dtype.kind == "f" else 0
-        if any(distance(array[i : i + 1], outputs[name]) > most for i, outputs in enumerate(alone)):
-            return False
     return any(distance(array[1:], array[:-1]) > 0 for array in together.values())
+
+
+def _among_copies(model: HostModel, rows: Sequence[Tensors]) -> list[Tensors]:
+    """Each row's outputs at its own place in a batch of its copies, where its sums go in the same order."""
+    batches = ({name: np.concatenate([x] * len(rows)) for name, x in row.items()} for row in rows)
+    return [{name: y[i : i + 1] for name, y in model.run(batch).items()} for i, batch in enumerate(batches)]
+
+
+def _rows_match(together: Tensors, apart: Sequence[Tensors], tolerance: float = 0) -> bool:
+    return all(
+        distance(y[i : i + 1], outputs[name])
+        <= (tolerance or (_ROW_TOLERANCE[y.itemsize] if y.dtype.kind == "f" else 0))
+        for name, y in together.items()
+        for i, outputs in enumerate(apart)
+    )

@@ -40,6 +40,22 @@ def test_rows_are_merged_only_if_they_are_shown_to_be_independent(case):
     assert not probe_of(b.model(ROWS_THAT_CANNOT_BE_MERGED[case](b, b.input("N", 4)))).mergeable
 
 
+@pytest.mark.parametrize(
+    ("drift", "mergeable"),
+    [
+        (lambda b, x: b.Mul(batch_size(b, x), np.array(1e-3)), True),
+        (batch_size, False),
+        (lambda b, x: b.Mul(b.ReduceSum(x), np.array(1e-5)), False),
+    ],
+    ids=["as sums in another order do", "with the batch's size", "with the other rows"],
+)
+def test_a_quantised_files_rows_may_round_another_way_in_a_batch(drift, mergeable):
+    b, scale = Builder(), np.array(1 / 200)
+    x = b.input("N", 400)
+    rounded = b.DequantizeLinear(b.QuantizeLinear(b.Add(x, drift(b, x)), scale), scale)
+    assert probe_of(b.model(rounded)).mergeable == mergeable
+
+
 def test_rows_may_leave_the_first_axis_on_their_way():
     assert probe_of(recurrent_network()).mergeable
 
