@@ -16,6 +16,7 @@ from statistics import median
 from typing import get_args
 
 import numpy as np
+from onnxruntime.quantization import quant_pre_process
 
 from gpu.bench.measure import REPEATS, ROUNDS
 from gpu.graph.host import HostModel
@@ -33,7 +34,7 @@ from service.engine.datasets import Dataset
 from service.engine.loading import open_device
 from service.engine.opened import open_model
 from service.models.source import resolve_one
-from tests.onnx_models import quantize
+from tests.onnx_models import quantize, save
 
 FORMS = {"fp16": "resnet50", "calibrated": "resnet50-int8", "QDQ file": "resnet50-qdq"}
 
@@ -118,7 +119,9 @@ def peer_accuracy(source, arguments, path, per_channel):
         Dataset(folder, "the folder", signature(opened.model), source.image).inputs("", silent)
         for folder in (arguments.calibration, arguments.data)
     )
-    quantize(opened.model, path, calibration, per_channel=per_channel)
+    # As its manual advises. This folds BatchNorm, which would otherwise be quantised apart.
+    quant_pre_process(save(opened.model, path), path, skip_symbolic_shape=True)
+    quantize(read_model(path), path, calibration, per_channel=per_channel)
     models = HostModel(read_model(path)), opened.on_host
     pairs = [[next(iter(model.run(inputs).values())) for model in models] for inputs in data]
     agreement = np.mean([actual.argmax() == expected.argmax() for actual, expected in pairs])
