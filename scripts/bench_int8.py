@@ -16,7 +16,7 @@ from statistics import median
 from typing import get_args
 
 import numpy as np
-from onnxruntime.quantization import quant_pre_process
+import onnxruntime
 
 from gpu.bench.measure import REPEATS, ROUNDS
 from gpu.graph.host import HostModel
@@ -34,7 +34,7 @@ from service.engine.datasets import Dataset
 from service.engine.loading import open_device
 from service.engine.opened import open_model
 from service.models.source import resolve_one
-from tests.onnx_models import quantize, save
+from tests.onnx_models import quantize
 
 FORMS = {"fp16": "resnet50", "calibrated": "resnet50-int8", "QDQ file": "resnet50-qdq"}
 
@@ -119,8 +119,11 @@ def peer_accuracy(source, arguments, path, per_channel):
         Dataset(folder, "the folder", signature(opened.model), source.image).inputs("", silent)
         for folder in (arguments.calibration, arguments.data)
     )
-    # As its manual advises. This folds BatchNorm, which would otherwise be quantised apart.
-    quant_pre_process(save(opened.model, path), path, skip_symbolic_shape=True)
+    # This folds BatchNorm, which would otherwise be quantised apart and cost the peer accuracy.
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(path)
+    onnxruntime.InferenceSession(opened.model.SerializeToString(), options)
     quantize(read_model(path), path, calibration, per_channel=per_channel)
     models = HostModel(read_model(path)), opened.on_host
     pairs = [[next(iter(model.run(inputs).values())) for model in models] for inputs in data]

@@ -46,6 +46,21 @@ class GrowableArena(ABC):
         """Frees what it can beyond that size, and keeps the contents below."""
 
 
+class AddressRange(ABC):
+    """Device addresses whose memory comes and goes, while the graphs that point into them stay valid."""
+
+    address: int
+    nbytes: int
+
+    @abstractmethod
+    def map(self) -> None:
+        """Gives the addresses memory. Raises OutOfMemoryError if the device is full."""
+
+    @abstractmethod
+    def unmap(self) -> None:
+        """Frees the memory, which no queued work may use. It waits for no stream."""
+
+
 class Device(ABC):
     """A device's memory, streams and compiled kernels.
 
@@ -88,6 +103,14 @@ class Device(ABC):
             arena.grow(nbytes)
             self.allocations += 1
             yield arena
+
+    @abstractmethod
+    def address_range(self, nbytes: int) -> AbstractContextManager[AddressRange]:
+        """Reserves whole pages of addresses until exit, with no memory yet."""
+
+    def other_processes(self) -> int:
+        """How many other processes have a context on the device, as far as the driver tells."""
+        return 0
 
     def page_locked(self, host: Array) -> AbstractContextManager[None]:
         """Page-locks host memory, so that copies to and from it need no staging."""

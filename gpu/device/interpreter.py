@@ -15,12 +15,13 @@ from graphlib import TopologicalSorter
 import numpy as np
 
 from gpu.device.compiler import jit_function
-from gpu.device.interface import NAN_BYTE, Device, DeviceOpener, GrowableArena
+from gpu.device.interface import NAN_BYTE, AddressRange, Device, DeviceOpener, GrowableArena
 from gpu.device.streams import Call, CapturedGraph, Copy, Event, Stream
 from gpu.errors import DeviceError, OutOfMemoryError
 from gpu.graph.tensors import Array
 from gpu.kernels.launch import H100, Kernel, Launch, nested
 from gpu.kernels.problems import ConvProblem
+from gpu.plan.budget import whole_pages
 from gpu.plan.l2.policy import L2Window
 from gpu.progress import Progress
 from gpu.providers.interface import CudnnEngine, Failure
@@ -50,6 +51,9 @@ class InterpreterDevice(Device):
     @contextmanager
     def _reserve(self) -> Iterator[GrowableArena]:
         yield _HostArena()
+
+    def address_range(self, nbytes: int) -> nullcontext[AddressRange]:
+        return nullcontext(_HostRange(whole_pages(nbytes)))
 
     def stream(self) -> nullcontext[Stream]:
         return nullcontext(InterpreterStream())
@@ -157,6 +161,20 @@ class _HostArena(GrowableArena):
     def shrink(self, nbytes: int) -> None:
         self._pages[: self.nbytes] = NAN_BYTE
         self.nbytes = min(self.nbytes, nbytes)
+
+
+class _HostRange(AddressRange):
+    """It holds NaN while it is not mapped, so that a run without its weights shows in the result."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._pages = np.full(nbytes, NAN_BYTE, np.uint8)
+        self.address, self.nbytes = self._pages.ctypes.data, nbytes
+
+    def map(self) -> None:
+        """The memory is always there."""
+
+    def unmap(self) -> None:
+        self._pages[:] = NAN_BYTE
 
 
 def _open() -> nullcontext[Device]:

@@ -11,8 +11,13 @@ class DeviceLock:
         self._holder: int | None = None
         self._depth = 0
 
+    @property
+    def is_held(self) -> bool:
+        """Whether the calling thread holds it."""
+        return self._holder == threading.get_ident()
+
     def __enter__(self) -> None:
-        if self._holder != threading.get_ident():
+        if not self.is_held:
             with self._waiting:
                 self._lock.acquire()
             self._holder = threading.get_ident()

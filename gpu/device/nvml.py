@@ -46,6 +46,13 @@ class Monitor:
                 values[name] = float(take(self._gpu))
         return values
 
+    def processes(self) -> int:
+        """How many processes have a compute context on the GPU, or 0 if the driver does not tell. They are
+        only counted, since in a container their ids are the host's."""
+        with suppress(pynvml.NVMLError):
+            return len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._gpu)) if self._gpu else 0
+        return 0
+
 
 def driver_version() -> str | None:
     with suppress(pynvml.NVMLError):

@@ -21,6 +21,10 @@ class Event:
     def synchronize(self) -> None:
         """Waits until all the work before it is done."""
 
+    def query(self) -> bool:
+        """Whether that work is done. It does not wait."""
+        return True
+
 
 class CapturedGraph(ABC):
     """Calls that are replayed as one, on the stream that captured them."""

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from gpu.errors import DeviceError, ModelError, OutOfMemoryError, RejectedModelError
+from gpu.graph.ir import InputShapes
 from gpu.kernels.precision import Precision
 from gpu.kernels.problems import ConvProblem, Problem
 from gpu.load.accuracy import WIDER, check_model, describe_failure, judge
 from gpu.load.kernel_failures import Failed, FailedStepsError, plan_around, uncompiled, unlaunchable
 from gpu.load.layer_precision import LayerWidener
-from gpu.load.memory_limit import Planner, fit_memory_limit
+from gpu.load.memory_limit import Planner, fit_memory_limit, requirements_of
 from gpu.load.options import Options
 from gpu.plan.budget import MemoryRequirement, footprint, mebibytes
 from gpu.plan.kernel_selection import tuned
@@ -31,10 +32,9 @@ from gpu.providers.interface import Ranking, Target
 from gpu.providers.limits import Limits
 from gpu.runtime.context import ExecutionContext
 from gpu.runtime.finite import kernels_of
-from gpu.runtime.loaded_program import load_program
-from gpu.runtime.model import LoadedModel, ModelInstance
+from gpu.runtime.loaded_program import LoadedProgram, load_program
+from gpu.runtime.model import LoadedModel, ModelInstance, load_weights
 from gpu.runtime.subgraphs import SubgraphCache
-from gpu.runtime.weights import upload_weights
 from gpu.tuning.profile import profile
 from gpu.tuning.stability import first_unstable_step, is_stable
 from gpu.tuning.tuned_planner import TunedPlanner
@@ -54,12 +54,17 @@ class _WeightOverflowError(Exception):
 class ModelLoader:
     """Plans and loads models within the memory that `others`, the models already loaded, leave free."""
 
-    context: ExecutionContext
+    contexts: Sequence[ExecutionContext]
     options: Options
     store: PlanStore | None
     others: Sequence[MemoryRequirement]
     progress: Progress
     _failed: Failed = field(default_factory=dict)
+
+    @property
+    def context(self) -> ExecutionContext:
+        """The context in which models are checked and timed."""
+        return self.contexts[0]
 
     def load(self, requests: Sequence[ModelRequest]) -> list[ModelInstance]:
         """Loads all the models or none. The caller closes the instances.
@@ -163,56 +168,81 @@ class ModelLoader:
         )
 
     def _require_room(self, plans: Sequence[PlannedModel]) -> None:
-        """Refuses plans that fit the limit only once the models that they replace are gone."""
-        required = [*self.context.reservations, *(plan.memory for plan in plans)]
+        """Refuses plans that fit the limit only once the models that they replace are gone, and paged weights
+        beyond the host's limit."""
+        required = [*self.context.reservations.requirements, *requirements_of(plans)]
         if not (meanwhile := footprint(required, self.options.memory_limit)).fits:
             raise ModelError(
                 f"loading it takes {mebibytes(meanwhile.total_bytes)} while the version that it replaces, "
                 "and shapes that came after load, still hold theirs; unload one, or raise --memory-limit"
             )
+        if (host_limit := self.options.host_limit) is not None and meanwhile.paged_bytes > host_limit:
+            raise ModelError(
+                f"the models' weights would take {mebibytes(meanwhile.paged_bytes)} of page-locked memory on "
+                f"the host, over the limit of {mebibytes(host_limit)}; raise --host-weight-limit"
+            )
 
     def _instantiate(self, planned: PlannedModel) -> ModelInstance:
         """Reserves a plan's memory, uploads its weights, compiles its kernels and captures its graphs."""
-        context, programs = self.context, {}
         with ExitStack() as stack:
-            context = stack.enter_context(context.reserve(planned.memory))
+            context, *others = [
+                stack.enter_context(self.contexts[each.context].reserve(each))
+                for each in planned.requirements
+            ]
             subgraphs = stack.enter_context(closing(SubgraphCache(context, planned.request, planned.limits)))
             with _catching_overflow(planned.request):
-                weights = stack.enter_context(upload_weights(context.device, planned.arena))
+                model = stack.enter_context(load_weights(context, planned))
             if failures := context.device.prepare(
                 set().union(*map(kernels_of, planned.programs)), self.progress
             ):
                 failed = uncompiled(context.device, planned.programs, failures, self._target(planned.limits))
                 raise FailedStepsError(planned, failed, next(iter(failures.values()))[1])
-            try:
-                for program in planned.programs:
-                    loaded = stack.enter_context(load_program(context, program, weights, 0, subgraphs.run))
-                    programs[program.shapes] = loaded
-                    self.progress("Capturing graphs", len(programs), len(planned.programs))
-            except OutOfMemoryError:
-                raise
-            except DeviceError as error:
-                raise FailedStepsError(
-                    planned, unlaunchable(context, planned.programs, weights), error
-                ) from error
-            return ModelInstance(LoadedModel(planned, weights), context, programs, stack.pop_all(), subgraphs)
+            with model.resident():
+                programs, *copies = [
+                    self._capture(each, model, subgraphs, stack) for each in (context, *others)
+                ]
+            return ModelInstance(model, context, programs, stack.pop_all(), subgraphs, copies)
+
+    def _capture(
+        self, context: ExecutionContext, model: LoadedModel, subgraphs: SubgraphCache, stack: ExitStack
+    ) -> dict[InputShapes, LoadedProgram]:
+        planned, programs = model.planned, {}
+        try:
+            for program in planned.programs:
+                loaded = stack.enter_context(load_program(context, program, model.weights, 0, subgraphs.run))
+                programs[program.shapes] = loaded
+                self.progress("Capturing graphs", len(programs), len(planned.programs))
+        except OutOfMemoryError:
+            raise
+        except DeviceError as error:
+            failed = unlaunchable(context, planned.programs, model.weights)
+            raise FailedStepsError(planned, failed, error) from error
+        if model.paged:
+            context.stream.synchronize()  # a capture may have run the steps once
+        return programs
 
     def _check(
         self, instance: ModelInstance, failed: Mapping[str, Sequence[AccuracyCheck]]
     ) -> tuple[AccuracyCheck, ...]:
-        return (check_model(instance, bool(failed[instance.request.name])),) if self.options.check else ()
+        if not self.options.check:
+            return ()
+        with instance.model.resident():
+            return (check_model(instance, bool(failed[instance.request.name])),)
 
     def _are_stable(self, instances: Sequence[ModelInstance], tuner: Tuner) -> bool:
         """Whether each program repeats its bits. If not, its first unstable kernel is quarantined."""
-        programs = [(each.model.planned, loaded) for each in instances for loaded in each.programs.values()]
+        programs = [(each.model, loaded) for each in instances for loaded in each.programs.values()]
         store, replays = self.store, self.options.replays
-        for done, (planned, loaded) in enumerate(programs):
+        for done, (model, loaded) in enumerate(programs):
+            planned = model.planned
             key = program_key(REPLAYS, loaded.program, planned.request.precision)
             if store and ((store.peek if planned.has_outdated_kernels else store.find)(key) or 0) >= replays:
                 continue
             self.progress(f"Replaying each program {replays:,} times", done, len(programs))
-            if not is_stable(loaded, replays):
-                step = first_unstable_step(loaded, replays)
+            with model.resident():
+                is_repeatable = is_stable(loaded, replays)
+                step = None if is_repeatable else first_unstable_step(loaded, replays)
+            if not is_repeatable:
                 if step is None or not isinstance(step.problem, ConvProblem):
                     raise DeviceError(
                         f"the program for {loaded.program.shape} gives different bits from run to run"
@@ -226,10 +256,11 @@ class ModelLoader:
         return True
 
     def _profile(self, instance: ModelInstance) -> dict[str, tuple[float, ...]]:
-        programs = instance.programs.values() if self.options.profile else ()
-        times = {
-            each.program.shape: profile(each, instance.request.precision, self.store) for each in programs
-        }
+        if not self.options.profile:
+            return {}
+        programs, precision = instance.programs.values(), instance.request.precision
+        with instance.model.resident():
+            times = {each.program.shape: profile(each, precision, self.store) for each in programs}
         return {shape: steps for shape, steps in times.items() if steps}
 
 

@@ -1,6 +1,6 @@
 """Planning within the memory limit. Workspace is given up first, and then the largest buckets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from gpu.errors import ModelError
@@ -9,6 +9,10 @@ from gpu.plan.planner import ModelRequest, PlannedModel
 from gpu.providers.limits import Limits
 
 Planner = Callable[[ModelRequest, Limits], PlannedModel]
+
+
+def requirements_of(models: Iterable[PlannedModel]) -> list[MemoryRequirement]:
+    return [each for model in models for each in model.requirements]
 
 
 def fit_memory_limit(
@@ -24,7 +28,7 @@ def fit_memory_limit(
     """
 
     def memory(models: Sequence[PlannedModel]) -> Footprint:
-        return footprint([*others, *(model.memory for model in models)], limit_bytes)
+        return footprint([*others, *requirements_of(models)], limit_bytes)
 
     kept, fitted, wished = requests, [], []
     for plan in passes:
@@ -74,8 +78,10 @@ def _given_up(request: ModelRequest, wished: PlannedModel, fitted: PlannedModel)
 
 def _too_small(models: Sequence[PlannedModel], least: Footprint) -> ModelError:
     names = " and ".join(model.request.name for model in models)
+    weights = mebibytes(least.resident_bytes or least.weight_bytes)
+    streams = f" for each of {least.streams} streams" * (least.streams > 1)
     return ModelError(
         f"--memory-limit is too low for {names}: the models on the device need at least "
-        f"{mebibytes(least.total_bytes)} at their smallest batch, with {mebibytes(least.weight_bytes)} of "
-        f"weights and {mebibytes(least.activation_bytes)} of activations"
+        f"{mebibytes(least.total_bytes)} at their smallest batch, with {weights} of "
+        f"weights and {mebibytes(least.activation_bytes)} of activations{streams}"
     )

@@ -14,7 +14,10 @@ from gpu.providers.limits import Limits
 
 @dataclass(frozen=True)
 class Options:
-    """A session's settings. `keep_inputs` is for benchmarks, which repeat a replay with nothing between."""
+    """A session's settings. `keep_inputs` is for benchmarks, which repeat a replay with nothing between.
+
+    `host_limit` is for the page-locked memory of paged weights.
+    """
 
     planner: Literal["heuristic", "tuned"] = "heuristic"
     workspace_limit: int = 1 << 30
@@ -30,6 +33,7 @@ class Options:
     check: bool = True
     profile: bool = False
     keep_inputs: bool = False
+    host_limit: int | None = None
 
     @property
     def limits(self) -> Limits:

@@ -1,4 +1,4 @@
-"""The session: the models on one device, which share its execution context and its L2."""
+"""The session: the models on one device, which share its execution contexts and its L2."""
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
@@ -6,9 +6,11 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 
 from gpu.device.interface import Device
+from gpu.errors import UserError
 from gpu.load.l2_pinning.decision import L2Decider
 from gpu.load.l2_pinning.manager import L2Manager
 from gpu.load.loader import ModelLoader
+from gpu.load.memory_limit import requirements_of
 from gpu.load.options import Options, open_store
 from gpu.plan.budget import Footprint
 from gpu.plan.planner import ModelRequest
@@ -17,6 +19,8 @@ from gpu.progress import Progress, silent
 from gpu.providers.limits import Limits
 from gpu.runtime.context import ExecutionContext, open_context
 from gpu.runtime.model import ModelInstance
+from gpu.runtime.paging import open_pager
+from gpu.runtime.reservations import Reservations
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +31,9 @@ class Session:
     `instances` has each model by name. One that is being replaced runs on, but has lost its name.
     """
 
-    def __init__(self, context: ExecutionContext, options: Options) -> None:
-        self.device, self.context, self._options = context.device, context, options
+    def __init__(self, contexts: Sequence[ExecutionContext], options: Options) -> None:
+        self.contexts, self.context, self._options = contexts, (context := contexts[0]), options
+        self.device = context.device
         self._store = open_store(self.device, options)
         self.l2 = L2Manager(context, L2Decider(context, options, self._store))
         self.instances: dict[str, ModelInstance] = {}
@@ -36,7 +41,7 @@ class Session:
 
     @property
     def memory(self) -> Footprint:
-        return self.context.footprint()
+        return self.context.reservations.footprint()
 
     def plan(self, name: str) -> ModelPlan:
         model = self.instances[name].model
@@ -57,10 +62,10 @@ class Session:
         """
         options = self._options
         staying = {name: instance for name, instance in self.instances.items() if instance not in replacing}
-        others = [instance.model.planned.memory for instance in staying.values()]
+        others = requirements_of(instance.model.planned for instance in staying.values())
         with self.l2.paused() as resumed, ExitStack() as undo:
             with self._store.tuning(options.tune_seconds, resumed) if self._store else nullcontext() as store:
-                added = ModelLoader(self.context, options, store, others, progress).load(requests)
+                added = ModelLoader(self.contexts, options, store, others, progress).load(requests)
             for instance in added:
                 undo.callback(instance.close)
             after = staying | {instance.request.name: instance for instance in added}
@@ -99,10 +104,30 @@ class Session:
 
 
 @contextmanager
+def open_empty_session(
+    device: Device, options: Options, streams: int = 1, pages_weights: bool = False
+) -> Iterator[Session]:
+    """Opens a session with a context for each stream. Raises UserError if the device cannot page."""
+    if pages_weights and device.l2 and not device.l2.has_virtual_memory:
+        raise UserError(f"--page-weights needs CUDA's virtual memory calls, which {device.description} lacks")
+    with ExitStack() as stack:
+        pager = stack.enter_context(open_pager(device)) if pages_weights else None
+        reservations = Reservations(options.memory_limit, pager)
+        contexts = [
+            stack.enter_context(open_context(device, reservations, index)) for index in range(streams)
+        ]
+        yield stack.enter_context(closing(Session(contexts, options)))
+
+
+@contextmanager
 def open_session(
     device: Device, requests: Sequence[ModelRequest], options: Options, progress: Progress = silent
 ) -> Iterator[Session]:
-    with open_context(device, options.memory_limit) as context, closing(Session(context, options)) as session:
+    """Opens a session with these models, and with the streams and the paging that they ask for."""
+    streams = max((request.streams for request in requests), default=1)
+    with open_empty_session(
+        device, options, streams, any(each.pages_weights for each in requests)
+    ) as session:
         session.add(requests, progress)
         yield session
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpu.kernels.launch import MAX_BRANCHES, MAX_COUNTERS
 from gpu.plan.memory import align
@@ -20,7 +21,10 @@ _CUDNN_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class MemoryRequirement:
-    """The device memory that a model, or a later shape, needs. `steps` counts those of all its graphs."""
+    """The device memory that a model, or a later shape, needs. `steps` counts those of all its graphs.
+
+    The arenas are those of one execution `context`. Weights that are paged need not all be resident at once.
+    """
 
     weight_bytes: int = 0
     activation_bytes: int = 0
@@ -29,11 +33,31 @@ class MemoryRequirement:
     uses_cudnn: bool = False
     inbound_bytes: int = 0
     outbound_bytes: int = 0
+    context: int = 0
+    is_paged: bool = False
+
+
+class ArenaSizes(NamedTuple):
+    """The sizes of one execution context's arenas."""
+
+    activation_bytes: int
+    workspace_bytes: int
+    inbound_bytes: int
+    outbound_bytes: int
+
+    @property
+    def mapped_bytes(self) -> int:
+        activations, workspace, *staging = self
+        return sum(map(whole_pages, (COUNTER_BYTES + activations, max(1, workspace), *staging)))
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """The memory of all the models on a device. `total_bytes` also has what rounds the parts up to pages."""
+    """The memory of all the models on a device. `total_bytes` also has what rounds the parts up to pages.
+
+    The arenas are the first stream's, and `other_streams_bytes` has those of the rest. `paged_bytes` of the
+    weights wait on the host, and up to `resident_bytes` of those are on the device at a time.
+    """
 
     weight_bytes: int = 0
     activation_bytes: int = 0
@@ -43,6 +67,10 @@ class Footprint:
     limit_bytes: int | None = None
     inbound_bytes: int = 0
     outbound_bytes: int = 0
+    streams: int = 1
+    other_streams_bytes: int = 0
+    paged_bytes: int = 0
+    resident_bytes: int = 0
 
     @property
     def fits(self) -> bool:
@@ -61,23 +89,39 @@ def whole_pages(nbytes: int) -> int:
     return align(nbytes, PAGE_BYTES)
 
 
+def arena_sizes(requirements: Iterable[MemoryRequirement], context: int) -> ArenaSizes:
+    """Each arena of a context is as large as the largest need."""
+    own = [each for each in requirements if each.context == context]
+    return ArenaSizes(*(max((getattr(each, name) for each in own), default=0) for name in ArenaSizes._fields))
+
+
 def footprint(requirements: Sequence[MemoryRequirement], limit_bytes: int | None = None) -> Footprint:
-    """Totals some requirements. Weights add up, and each shared arena is as large as the largest need."""
-    weights = [each.weight_bytes for each in requirements]
-    activations = max((each.activation_bytes for each in requirements), default=0)
-    workspace = max((each.workspace_bytes for each in requirements), default=0)
-    graphs = _drivers_share(requirements) if requirements else 0
-    inbound = max((each.inbound_bytes for each in requirements), default=0)
-    outbound = max((each.outbound_bytes for each in requirements), default=0)
-    shared = sum(map(whole_pages, (COUNTER_BYTES + activations, max(1, workspace), inbound, outbound)))
-    total = _allocated(weights) + shared + graphs
-    return Footprint(sum(weights), activations, workspace, graphs, total, limit_bytes, inbound, outbound)
+    """Totals some requirements. Paged weights get what the limit leaves, and at least room for one model."""
+    streams = 1 + max((each.context for each in requirements), default=0)
+    first, *others = (arena_sizes(requirements, context) for context in range(streams))
+    others_bytes = sum(sizes.mapped_bytes for sizes in others)
+    graph_bytes = _drivers_share(requirements) if requirements else 0
+    fixed = _allocated(each.weight_bytes for each in requirements if not each.is_paged)
+    fixed += first.mapped_bytes + others_bytes + graph_bytes
+    paged = [whole_pages(max(1, each.weight_bytes)) for each in requirements if each.is_paged]
+    resident = sum(paged) if limit_bytes is None else max([min(sum(paged), limit_bytes - fixed), 0, *paged])
+    return Footprint(
+        weight_bytes=sum(each.weight_bytes for each in requirements),
+        graph_bytes=graph_bytes,
+        total_bytes=fixed + resident,
+        limit_bytes=limit_bytes,
+        streams=streams,
+        other_streams_bytes=others_bytes,
+        paged_bytes=sum(paged),
+        resident_bytes=resident,
+        **first._asdict(),
+    )
 
 
 def workspace_room(memory: Footprint) -> int:
-    """The largest workspace that the limit leaves room for. Less than a page would save nothing."""
-    rest = memory.total_bytes - whole_pages(max(1, memory.workspace_bytes))
-    return max(1, ((memory.limit_bytes or 0) - rest) // PAGE_BYTES) * PAGE_BYTES
+    """The largest workspace that the limit leaves each stream. Less than a page would save nothing."""
+    spare = ((memory.limit_bytes or 0) - memory.total_bytes) // memory.streams
+    return max(1, (whole_pages(max(1, memory.workspace_bytes)) + spare) // PAGE_BYTES) * PAGE_BYTES
 
 
 def mebibytes(nbytes: int) -> str:

@@ -32,7 +32,8 @@ class ModelRequest:
 
     With no `tolerance`, the precision's own applies. `max_shapes` bounds the shapes that come after load.
     `layer_precisions` names the graph nodes that do not have the model's precision, and `layer_reasons`
-    says why. `scales` are those that calibration has found, for INT8.
+    says why. `scales` are those that calibration has found, for INT8. Its programs run on any
+    of `streams` execution contexts.
     """
 
     name: str
@@ -44,6 +45,8 @@ class ModelRequest:
     layer_precisions: Mapping[str, Precision] = field(default_factory=dict)
     layer_reasons: Mapping[str, LayerReason] = field(default_factory=dict)
     scales: Scales = field(default_factory=dict)
+    streams: int = 1
+    pages_weights: bool = False
 
     def with_layers(self, precisions: Mapping[str, Precision], reason: LayerReason) -> "ModelRequest":
         """The request with a precision for more layers. Those that have one keep it."""
@@ -69,6 +72,7 @@ class PlannedModel:
 
     @property
     def memory(self) -> MemoryRequirement:
+        """What its weights and the first execution context need."""
         steps = [step for program in self.programs for step in program.steps]
         return MemoryRequirement(
             self.arena.nbytes,
@@ -78,7 +82,15 @@ class PlannedModel:
             any(step.choice.provider == "cudnn" for step in steps),
             max(staging_bytes(program.inputs) for program in self.programs),
             max(staging_bytes(program.outputs) for program in self.programs),
+            is_paged=self.request.pages_weights,
         )
+
+    @property
+    def requirements(self) -> list[MemoryRequirement]:
+        """What it needs in each context. A model that waits for the host runs in the first alone."""
+        streams = 1 if any(program.graph for program in self.programs) else self.request.streams
+        shared = replace(first := self.memory, weight_bytes=0, is_paged=False)
+        return [first, *(replace(shared, context=index) for index in range(1, streams))]
 
     @property
     def l2_demand(self) -> L2Demand:

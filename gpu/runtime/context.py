@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from gpu.device.interface import Device, GrowableArena
 from gpu.device.streams import Stream
-from gpu.errors import DeviceError, OutOfMemoryError
-from gpu.plan.budget import COUNTER_BYTES, Footprint, MemoryRequirement, footprint, mebibytes
+from gpu.errors import DeviceError
+from gpu.plan.budget import COUNTER_BYTES, MemoryRequirement, arena_sizes
+from gpu.runtime.reservations import Reservations
 
 # The workspace always has room for the flag that a scan of the outputs sets.
 _FLAG_BYTES = 4
@@ -19,7 +20,8 @@ class ExecutionContext:
 
     Kernels and graphs run on `stream`. The other two streams copy to and from the staging buffers. The
     `activation_arena` starts with the split-K counters, which are zero between steps; they cannot lie in the
-    workspace, which any step may overwrite. Each arena is as large as the largest of the `reservations`.
+    workspace, which any step may overwrite. Each arena is as large as the largest of the `reservations`
+    that name this context's `index`.
     A program is bound to the addresses that its reservation has `held`, of the activations and the workspace.
     A subgraph's activations start at an `activation_offset`, above those of the program that runs it.
     """
@@ -32,8 +34,8 @@ class ExecutionContext:
     workspace: GrowableArena
     input_staging: GrowableArena
     output_staging: GrowableArena
-    limit_bytes: int | None
-    reservations: list[MemoryRequirement] = field(default_factory=list)
+    reservations: Reservations
+    index: int
     held: tuple[int, int] | None = None
     activation_offset: int = 0
 
@@ -51,58 +53,60 @@ class ExecutionContext:
     def workspace_address(self) -> int:
         return self.held[1] if self.held else self.workspace.address
 
-    def footprint(self) -> Footprint:
-        memory = footprint(tuple(self.reservations), self.limit_bytes)
-        retained = self.activation_arena.retained_bytes + self.workspace.retained_bytes
-        return replace(memory, total_bytes=memory.total_bytes + retained)
-
     @contextmanager
     def reserve(self, required: MemoryRequirement, mid_run: bool = False) -> Iterator["ExecutionContext"]:
         """Grows the arenas to meet a requirement until exit, and gives the context to bind its programs to.
 
         Raises OutOfMemoryError beyond the limit. If it may end `mid_run`, the arenas keep their contents.
         """
-        holds = ExitStack()
+        holds, reservations, lock = ExitStack(), self.reservations, self.device.lock
+        required = replace(required, context=self.index)
         try:
-            with self.device.lock:
-                self.reservations.append(required)
-                for arena, nbytes in self._sizes(self._within_limit()):
+            with lock:
+                reservations.requirements.append(required)
+                reservations.require_limit()
+                reservations.update_pager()
+            if reservations.pager:
+                # Models that are in use need the lock to finish.
+                reservations.pager.require_room(may_wait=not lock.is_held)
+            with lock:
+                for arena, nbytes in self._sizes():
                     arena.grow(nbytes)
-                self._within_limit()
+                reservations.require_limit()
                 counters = holds.enter_context(self.activation_arena.hold())
                 bound = replace(self, held=(counters, holds.enter_context(self.workspace.hold())))
                 bound.clear_counters()
             yield bound
         finally:
-            with self.device.lock:
+            with lock:
                 holds.close()
-                self.reservations.remove(required)
-                for arena, nbytes in self._sizes(self.footprint()):
-                    (arena.trim if mid_run else arena.shrink)(nbytes)
+                reservations.requirements.remove(required)
+                for arena, nbytes in self._sizes():
+                    (arena.trim if mid_run else arena.shrink)(min(nbytes, arena.nbytes))
+                reservations.update_pager()
                 # After a fault this fails too, and must not hide the first error.
                 with suppress(DeviceError):
                     self.stream.fill(self.activation_arena.address, 0, COUNTER_BYTES)
 
-    def _within_limit(self) -> Footprint:
-        if not (memory := self.footprint()).fits:
-            raise OutOfMemoryError(f"it takes {mebibytes(memory.total_bytes)}, over --memory-limit")
-        return memory
-
     def clear_counters(self) -> None:
         self.stream.fill(self.counters, 0, COUNTER_BYTES)
 
-    def _sizes(self, memory: Footprint) -> list[tuple[GrowableArena, int]]:
+    def _sizes(self) -> list[tuple[GrowableArena, int]]:
+        sizes = arena_sizes(self.reservations.requirements, self.index)
         return [
-            (self.activation_arena, COUNTER_BYTES + memory.activation_bytes),
-            (self.workspace, max(_FLAG_BYTES, memory.workspace_bytes)),
-            (self.input_staging, memory.inbound_bytes),
-            (self.output_staging, memory.outbound_bytes),
+            (self.activation_arena, COUNTER_BYTES + sizes.activation_bytes),
+            (self.workspace, max(_FLAG_BYTES, sizes.workspace_bytes)),
+            (self.input_staging, sizes.inbound_bytes),
+            (self.output_staging, sizes.outbound_bytes),
         ]
 
 
 @contextmanager
-def open_context(device: Device, limit_bytes: int | None = None) -> Iterator[ExecutionContext]:
-    """Creates a context, whose reservations may not take more than `limit_bytes` in all."""
+def open_context(
+    device: Device, reservations: Reservations | None = None, index: int = 0
+) -> Iterator[ExecutionContext]:
+    """Creates a context. Those of one device share their `reservations`, and each has its own `index`."""
+    reservations = reservations or Reservations()
     with (
         device.growable(COUNTER_BYTES) as activations,
         device.growable(_FLAG_BYTES) as workspace,
@@ -112,8 +116,9 @@ def open_context(device: Device, limit_bytes: int | None = None) -> Iterator[Exe
         device.stream() as upload,
         device.stream() as download,
     ):
+        reservations.arenas.extend((activations, workspace))
         context = ExecutionContext(
-            device, stream, upload, download, activations, workspace, inputs, outputs, limit_bytes
+            device, stream, upload, download, activations, workspace, inputs, outputs, reservations, index
         )
         context.clear_counters()
         yield context

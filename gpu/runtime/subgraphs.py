@@ -69,6 +69,13 @@ class SubgraphCache:
             values |= run_on_host(member, values)
         return {name: values[name] for name in op.body.outputs}
 
+    def drop_from(self, offset: int) -> None:
+        """Frees the programs whose activations start at or above an offset. None may be running."""
+        for key, (loaded, resources) in list(self._programs.items()):
+            if loaded.context.activation_offset >= offset:
+                del self._programs[key]
+                resources.close()
+
     def close(self) -> None:
         while self._programs:
             self._programs.popitem()[1][1].close()

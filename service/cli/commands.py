@@ -29,7 +29,7 @@ _SERVING_FLAGS = (
     "host", "port", "grpc_port", "workers", "jpeg_decoder", "max_batch_delay", "max_queue", "max_body_size",
     "max_shapes", "model_control", "client_timeout", "stall_timeout", "max_restarts", "drain_timeout",
     "api_key_file", "tls_cert", "tls_key", "client_shared_memory", "triton_metrics", "log_format",
-    "access_log", "max_request_images", "load_on_demand", "idle_unload",
+    "access_log", "max_request_images", "load_on_demand", "idle_unload", "idle_shape_timeout",
 )  # fmt: skip
 _PREDICTING_FLAGS = (
     "workers",

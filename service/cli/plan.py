@@ -15,7 +15,7 @@ from gpu.device.discovery import INSTALL_HINT
 from gpu.errors import UserError
 from gpu.graph.network import buckets
 from gpu.kernels.launch import H100
-from gpu.load.memory_limit import fit_memory_limit
+from gpu.load.memory_limit import fit_memory_limit, requirements_of
 from gpu.plan.budget import footprint
 from gpu.plan.diff import Change, changes
 from gpu.plan.l2.policy import L2Policy
@@ -108,7 +108,7 @@ def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> Planned
         return plan_model(request, Target(H100, limits))
 
     fitted = fit_memory_limit([plan], requests, options.limits, [], options.memory_limit)
-    memory = footprint([model.memory for model in fitted], options.memory_limit)
+    memory = footprint(requirements_of(fitted), options.memory_limit)
     l2 = L2Policy(options.l2_mode, "no_gpu", "only the GPU itself can measure that")
     models = [
         (source, ModelInfo.on_gpu(model.request.network, False, model.describe("assumed", l2, memory)))

@@ -61,13 +61,17 @@ def _usage(model: ModelDescription, route: str) -> list[str]:
 def describe_memory(memory: Footprint) -> str:
     """One line on the GPU memory that all models take together."""
     parts = {
-        "weights": memory.weight_bytes,
+        "weights": memory.resident_bytes or memory.weight_bytes,
         "shared activations": memory.activation_bytes,
         "shared workspace": memory.workspace_bytes,
         "staging": memory.inbound_bytes + memory.outbound_bytes,
         "graphs": memory.graph_bytes,
     }
     listed = ", ".join(f"{format_size(nbytes)} of {name}" for name, nbytes in parts.items())
+    if memory.streams > 1:
+        listed += f", {format_size(memory.other_streams_bytes)} for the rest of {memory.streams} streams"
+    if memory.paged_bytes:
+        listed += f"; all {format_size(memory.paged_bytes)} of weights are also page-locked on the host"
     limit = "" if memory.limit_bytes is None else f" of the {format_size(memory.limit_bytes)} allowed"
     return (
         f"GPU memory: {format_size(memory.total_bytes)}{limit}, beyond the context and libraries ({listed})"

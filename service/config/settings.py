@@ -164,6 +164,22 @@ class Settings(RunSettings):
         gt=0,
         description="Maximum GPU memory for all models. Workspace and batch sizes shrink to fit it.",
     )
+    page_weights: bool = Field(
+        False, description="Under --memory-limit, move the weights of models not used lately to the host."
+    )
+    host_weight_limit: Size = Field(
+        "16GiB",  # type: ignore[assignment]
+        gt=0,
+        description="Maximum page-locked host memory for the paged weights of one GPU's models.",
+    )
+    streams: int = Field(
+        1, ge=1, le=16, description="Execution contexts on each GPU, which run batches side by side."
+    )
+    idle_shape_timeout: Duration = Field(
+        "30s",  # type: ignore[assignment]
+        ge=1,
+        description="How long a large shape that came after load keeps its GPU memory with no request.",
+    )
     model_control: bool = Field(
         False, description="Offer Triton's routes to load and unload a repository's models."
     )
@@ -293,6 +309,10 @@ def load_settings(
         settings = Settings.model_validate(values)
     except ValidationError as error:
         raise UserError(_explain(error, origins, config)) from None
+    if settings.page_weights and not settings.memory_limit:
+        raise UserError("--page-weights evicts weights to stay within --memory-limit; give that too")
+    if "host_weight_limit" in values and not settings.page_weights:
+        raise UserError("--host-weight-limit is the limit of --page-weights; give that too")
     settings._outside_file = frozenset(origins)
     return settings
 

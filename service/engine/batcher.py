@@ -1,7 +1,7 @@
 """Dynamic batching: chooses the waiting requests that run together next. It has no clock and no lock."""
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -42,7 +42,7 @@ class Batcher:
 
     A model has one FIFO queue for each shape of row, since nothing is ever padded. The model that has had the
     least device time goes next, so none starves another. Of its queues, the one that has waited longest goes
-    first.
+    first. The models that are `paused` give no batch.
     """
 
     def __init__(self) -> None:
@@ -52,6 +52,7 @@ class Batcher:
         self._lead_seconds: dict[int, float] = {}
         self._queues: dict[Hashable, deque[RequestSlice]] = {}
         self._held: set[Hashable] = set()
+        self.paused: Collection[int] = ()
 
     def open(self, model: int, limits: BatchLimits) -> None:
         self._limits[model], self._lead_seconds[model] = limits, 0
@@ -93,17 +94,21 @@ class Batcher:
         }
         self._queues = {key: queue for key, queue in rest.items() if queue}
 
-    def take(self, now: float, accepts: Callable[[int, int, bool], bool] | None = None) -> list[RequestSlice]:
+    def take(
+        self, now: float, accepts: Callable[[Infer, int, bool], bool] | None = None
+    ) -> list[RequestSlice]:
         """Returns the next batch that is full or has waited long enough, or an empty list. `accepts` gets the
-        batch's model, its rows and whether it is full. If it declines, no other batch is taken instead."""
+        batch's first request, its rows and whether it is full. If it declines, it is offered the next."""
         for key in sorted(self._waiting(), key=self._precedence):
             queue = self._queues[key]
             count, closed = self._leading(queue)
             if closed or now >= self._deadline(queue):
-                model = queue[0].request.model
-                rows = min(sum(part.rows for part in islice(queue, count)), self._limits[model].max_rows)
-                if accepts and not accepts(model, rows, closed):
-                    return []
+                first = queue[0].request
+                rows = min(
+                    sum(part.rows for part in islice(queue, count)), self._limits[first.model].max_rows
+                )
+                if accepts and not accepts(first, rows, closed):
+                    continue
                 if queue[0].rows > rows:
                     return [_split_off(queue, rows, now)]
                 if count == len(queue):
@@ -115,12 +120,21 @@ class Batcher:
         """When the next queue will have waited long enough, or None if nothing waits."""
         return min((self._deadline(self._queues[key]) for key in self._waiting()), default=None)
 
+    def oldest(self) -> list[RequestSlice]:
+        """The first request of each queue that is not held, also of the models that are paused."""
+        return [queue[0] for key, queue in self._queues.items() if key not in self._held]
+
     def _precedence(self, key: Hashable) -> tuple[float, float]:
         first = self._queues[key][0]
         return self._lead_seconds[first.request.model], first.arrived
 
     def _waiting(self) -> list[Hashable]:
-        return [key for key in self._queues if key not in self._held]
+        queues = self._queues.items()
+        return [
+            key
+            for key, queue in queues
+            if key not in self._held and queue[0].request.model not in self.paused
+        ]
 
     def _deadline(self, queue: deque[RequestSlice]) -> float:
         return queue[0].arrived + self._limits[queue[0].request.model].max_delay_seconds

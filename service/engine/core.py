@@ -3,16 +3,18 @@
 import ctypes
 import gc
 import logging
-from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack, suppress
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 from gpu.errors import DeviceError, UserError
 from gpu.graph.onnx_file import DYNAMIC
 from service.config.logs import progress_bars
 from service.engine.batcher import BatchLimits
+from service.engine.inbox import ThreadInbox
 from service.engine.loading import EngineLoader, EngineModel
-from service.engine.scheduler import ScheduledModel, Scheduler, ThreadInbox, exit_on_error
+from service.engine.scheduler import DeviceSchedule, ScheduledModel, Scheduler, exit_on_error
 from service.engine.worker_connections import WorkerConnections
 from service.ipc.activity import RECORD_CELLS
 from service.ipc.counters import SharedCounters
@@ -23,6 +25,7 @@ from service.ipc.engine_messages import (
     EngineReport,
     LoadModels,
     ModelInfo,
+    PinningChanged,
     SetRegions,
 )
 from service.ipc.memory import SERVER_BLOCK, Region, SharedMemory
@@ -33,6 +36,8 @@ from service.models.source import ModelSource
 from service.protocol.interface import ModelInterface
 
 log = logging.getLogger(__name__)
+
+_SHARING_POLL_SECONDS = 1
 
 
 class EngineCore:
@@ -61,11 +66,32 @@ class EngineCore:
                 self._reply,
                 report,
                 connections if device is gpu else ThreadInbox(),
+                loader.schedule if device else DeviceSchedule(),
             )
             for n, device in enumerate(devices)
         ]
         self._scheduler_of: dict[int, Scheduler] = {}
         self._pins: dict[int, ExitStack] = {}
+        self._changing = threading.Lock()
+
+    @contextmanager
+    def following_sharing(self) -> Iterator[None]:
+        """Looks for other processes on the GPU for the length of the block, but not during a change."""
+        has_ended = threading.Event()
+
+        def follow() -> None:
+            with exit_on_error():
+                while not has_ended.wait(_SHARING_POLL_SECONDS):
+                    with self._changing:
+                        if policy := self._loader.follow_sharing():
+                            self._report(PinningChanged(policy))
+
+        (thread := threading.Thread(target=follow, name="sharing")).start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            thread.join()
 
     def close(self) -> None:
         for scheduler in self._schedulers:
@@ -106,6 +132,10 @@ class EngineCore:
 
     def change(self, command: EngineCommand) -> None:
         """Carries out a command from the supervisor. It always reports the result, unless the GPU is lost."""
+        with self._changing:
+            self._report(self._result(command))
+
+    def _result(self, command: EngineCommand) -> EngineReport:
         report: EngineReport
         try:
             report = self._apply(command)
@@ -118,7 +148,7 @@ class EngineCore:
             if gpu := self._loader.gpu:
                 gpu.synchronize()
         release_host_memory()
-        self._report(report)
+        return report
 
     def _apply(self, command: EngineCommand) -> ChangeApplied:
         if isinstance(command, SetRegions):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -22,19 +22,20 @@ from gpu.graph.tensors import Array
 from gpu.kernels import resample
 from gpu.kernels.resample import Preprocessing
 from gpu.load.options import Options
-from gpu.load.session import Session
+from gpu.load.session import Session, open_empty_session
 from gpu.plan.budget import describe_concessions
-from gpu.plan.l2.policy import policy_without_gpu
+from gpu.plan.l2.policy import L2Policy, policy_without_gpu
 from gpu.plan.planner import ModelRequest
 from gpu.plan.program import ModelPlan
 from gpu.progress import Progress
-from gpu.runtime.context import ExecutionContext, open_context
+from gpu.runtime.context import ExecutionContext
 from gpu.runtime.executor import Executor, open_executor
 from gpu.runtime.model import ModelInstance
 from gpu.runtime.preprocessor import GpuPreprocessor, open_preprocessor
 from service.config.settings import Settings
 from service.engine.opened import OpenedModel, check_labels, open_model
 from service.engine.runners import CpuRunner, GpuRunner, Runner
+from service.engine.scheduler import DeviceSchedule
 from service.ipc.engine_messages import DeviceReason, GpuState, ModelInfo
 from service.ipc.view import ModelKey
 from service.models.source import ModelSource
@@ -74,7 +75,7 @@ class EngineLoader:
     def __init__(self, settings: Settings, suffix: str = "", request_memory: Array | None = None) -> None:
         self._settings, self._suffix, self._request_memory = settings, suffix, request_memory
         self._stack = ExitStack()
-        self._executor: Executor | None = None
+        self._executors: list[Executor] = []
         self._planner = ThreadPoolExecutor(1, "planner")
         self._session: Session | None = None
         self._opening = None if settings.devices[0] == "cpu" else self._planner.submit(self._open_gpu)
@@ -92,6 +93,20 @@ class EngineLoader:
             return None
         (gpu := self._opening.result()).make_current()
         return gpu
+
+    @property
+    def schedule(self) -> DeviceSchedule:
+        """How the GPU's batches are to be scheduled."""
+        pager = self._session.context.reservations.pager if self._session else None
+        return DeviceSchedule(len(self._executors), pager, self._settings.idle_shape_timeout)
+
+    def follow_sharing(self) -> L2Policy | None:
+        """Unpins or pins again, as other processes come and go. Returns the policy if it has changed."""
+        if not (self.gpu and (session := self._session) and session.l2.follow_sharing()):
+            return None
+        policy = session.l2.policy
+        log.info("L2 pinning is %s: %s.", "on again" if policy.active else "off", policy.detail)
+        return policy
 
     def gpu_state(self) -> GpuState | None:
         if not ((gpu := self.gpu) and (session := self._session)):
@@ -130,6 +145,8 @@ class EngineLoader:
                 raise ModelError(f"{rejected}; --device auto would serve it on the CPU") from rejected
         if self._settings.jpeg_decoder == "gpu" and not self.gpu:
             raise UserError("--jpeg-decoder is gpu, but no GPU is in use; set it to auto")
+        if self._is_first and not self.gpu and (self._settings.streams > 1 or self._settings.page_weights):
+            log.info("No GPU is in use, so --streams and --page-weights have no effect.")
         self._is_first = False
         return {
             key: self._on_gpu(key, sources[key], each) if isinstance(each, _GpuPlacement) else each
@@ -172,12 +189,18 @@ class EngineLoader:
     def _open_gpu(self) -> "CudaDevice":
         gpu, options = self._stack.enter_context(open_device(self._settings)), session_options(self._settings)
         gpu.name += self._suffix
-        context, preprocessor = self._stack.enter_context(open_context(gpu, options.memory_limit)), None
+        stack, settings = self._stack, self._settings
         if self._request_memory is not None:
-            self._stack.enter_context(gpu.page_locked(self._request_memory))
-            preprocessor = self._open_preprocessor(gpu, context)
-        self._executor = self._stack.enter_context(open_executor(context, preprocessor))
-        self._session = self._stack.enter_context(closing(Session(context, options)))
+            stack.enter_context(gpu.page_locked(self._request_memory))
+        session = stack.enter_context(
+            open_empty_session(gpu, options, settings.streams, settings.page_weights)
+        )
+        decodes = self._request_memory is not None
+        for context in session.contexts:
+            preprocessor = self._open_preprocessor(gpu, context) if decodes else None
+            self._executors.append(stack.enter_context(open_executor(context, preprocessor)))
+            decodes = bool(preprocessor)
+        self._session = session
         self._stack.callback(gpu.make_current)
         return gpu
 
@@ -218,7 +241,7 @@ class EngineLoader:
                 raise ModelError(f"cannot load {source.title}: {error}; {advice}") from error
             return self._on_cpu(opened, error)
         check_labels(source, request.network.signature)
-        has_preprocessor = self._executor and self._executor.preprocessor
+        has_preprocessor = all(executor.preprocessor for executor in self._executors)
         preprocessing = (
             gpu_preprocessing(request.network.signature, source.image) if has_preprocessor else None
         )
@@ -226,7 +249,6 @@ class EngineLoader:
 
     def _on_gpu(self, key: ModelKey, source: ModelSource, placed: _GpuPlacement) -> EngineModel:
         assert self._session
-        assert self._executor
         instance = self._instances[key] = self._session.instances[source.title]
         network, plan = instance.request.network, self._session.plan(source.title)
         if given_up := describe_concessions(plan.concessions):
@@ -236,7 +258,7 @@ class EngineLoader:
             decodes_jpeg=bool(placed.preprocessing),
         )
         return EngineModel(
-            info, GpuRunner(instance, self._session.l2, self._executor, self._planner, placed.preprocessing)
+            info, GpuRunner(instance, self._session.l2, self._executors, self._planner, placed.preprocessing)
         )
 
     def _on_cpu(
@@ -292,4 +314,5 @@ def session_options(settings: Settings) -> Options:
         frozen=settings.frozen_plans,
         tune_seconds=settings.tune_budget,
         profile=True,
+        host_limit=settings.host_weight_limit,
     )

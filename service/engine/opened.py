@@ -42,7 +42,7 @@ class OpenedModel:
     ) -> ModelRequest:
         """Builds the request to load it on a GPU, calibrating it if need be. Raises UnsupportedModelError if
         the CPU suits it better."""
-        settings = self.source.settings
+        settings, server = self.source.settings, server or Settings()
         with _naming(self.source):
             network = build_network(self.model, self.probe, batch_sizes, self.shapes)
         if network.buckets and network.buckets[-1] < max(batch_sizes):
@@ -59,11 +59,11 @@ class OpenedModel:
             settings.tolerance,
             settings.max_shapes,
             settings.l2_priority,
+            streams=server.streams,
+            pages_weights=server.page_weights,
         )
         with _naming(self.source):
-            return calibrated(
-                with_configured_layers(request, settings), self.source, server or Settings(), progress
-            )
+            return calibrated(with_configured_layers(request, settings), self.source, server, progress)
 
 
 def open_model(source: ModelSource) -> OpenedModel:

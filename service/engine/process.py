@@ -65,8 +65,11 @@ def _start(
         closing(EngineCore(loader, memory, shared_counters, process, connections, channel.send))
     )
     core.set_regions(start.regions)
+    loader.follow_sharing()
     changed = core.add_models(start.sources, loaded)
     release_host_memory()
     stack.enter_context(connections.running(core))
     channel.send(changed)
+    if loader.gpu:
+        stack.enter_context(core.following_sharing())
     return core

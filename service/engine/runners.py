@@ -1,5 +1,6 @@
 """Runs a batch, on the GPU or on ONNX Runtime's CPU provider."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,11 +17,14 @@ from gpu.graph.ir import InputShapes
 from gpu.graph.network import with_rows
 from gpu.kernels.resample import Preprocessing
 from gpu.load.l2_pinning.manager import L2Manager
+from gpu.plan.budget import Footprint
 from gpu.runtime.executor import Executor, PendingBatch
 from gpu.runtime.loaded_program import BatchItem, with_starts
 from gpu.runtime.model import ModelInstance
-from service.ipc.engine_messages import ShapePlanned
+from gpu.runtime.paging import PagedWeights
+from service.ipc.engine_messages import ShapePlanned, ShapesReleased
 from service.ipc.view import ModelKey
+from service.ipc.wire import Infer
 
 # Adds a shape that was planned in the background to the model's cache. Call it on the scheduler's thread.
 CommitShape = Callable[[ModelKey], ShapePlanned]
@@ -33,13 +37,24 @@ class Runner(Protocol):
     def overlaps(self) -> bool:
         """Whether `launch` returns before the batch has run."""
 
+    @property
+    def paged_weights(self) -> PagedWeights | None:
+        """The weights that must be held for a batch to run, if they are paged."""
+
+    def streams_for(self, request: Infer) -> int:
+        """How many of the device's streams, from the first, can run a request."""
+
     def prepare(self, batch: Sequence[BatchItem]) -> Future[CommitShape] | None:
         """Starts planning the batch's shape in the background. Returns None if the batch can run at once."""
 
     def launch(
-        self, batch: Sequence[BatchItem], is_behind: bool = False, only: BatchItem | None = None
+        self, batch: Sequence[BatchItem], stream: int, is_behind: bool = False, only: BatchItem | None = None
     ) -> PendingBatch:
         """Launches a prepared batch, or `only` one item. Raises InputError if the model cannot take it."""
+
+    def release_shapes(self, key: ModelKey, unused_since: float) -> tuple[ShapesReleased | None, float]:
+        """Drops the later shapes that hold much memory and were last used before that time. Returns the
+        report of any, and when the next of those that remain was last used."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +63,7 @@ class GpuRunner:
 
     instance: ModelInstance
     l2: L2Manager
-    executor: Executor
+    executors: Sequence[Executor]
     planner: ThreadPoolExecutor
     preprocessing: Preprocessing | None = None
 
@@ -56,21 +71,42 @@ class GpuRunner:
     def overlaps(self) -> bool:
         return not any(program.graph for program in self.instance.model.planned.programs)
 
+    @property
+    def paged_weights(self) -> PagedWeights | None:
+        return self.instance.model.paged
+
+    def streams_for(self, request: Infer) -> int:
+        if not (copies := self.instance.copies):
+            return 1
+        network = self.instance.request.network
+        shapes = tuple(request.inputs[spec.name].shape for spec in network.signature.inputs)
+        is_planned_at_load = (with_rows(shapes, network.buckets[0]) if request.rows else shapes) in copies[0]
+        return 1 + len(copies) * is_planned_at_load
+
     def prepare(self, batch: Sequence[BatchItem]) -> Future[CommitShape] | None:
         shapes = self._shapes(batch)
         return None if self.instance.find(shapes) else self.planner.submit(self._plan, shapes)
 
     def launch(
-        self, batch: Sequence[BatchItem], is_behind: bool = False, only: BatchItem | None = None
+        self, batch: Sequence[BatchItem], stream: int, is_behind: bool = False, only: BatchItem | None = None
     ) -> PendingBatch:
-        if not (program := self.instance.find(self._shapes(batch))):
+        if not (program := self.instance.find(self._shapes(batch), stream)):
             raise RuntimeError("the batch was not prepared")
         self.l2.before(self.instance, program)
-        pending_batch = self.executor.launch(
+        pending_batch = self.executors[stream].launch(
             program, [only] if only else batch, self.preprocessing, is_behind
         )
         self.l2.after()
         return pending_batch
+
+    def release_shapes(self, key: ModelKey, unused_since: float) -> tuple[ShapesReleased | None, float]:
+        for shapes in (idle := [s for s, at in self.instance.large_shapes().items() if at <= unused_since]):
+            self.instance.drop(shapes)
+        report = ShapesReleased(key, idle, self._memory()) if idle else None
+        return report, min(self.instance.large_shapes().values(), default=math.inf)
+
+    def _memory(self) -> Footprint:
+        return self.instance.context.reservations.footprint()
 
     def _shapes(self, batch: Sequence[BatchItem]) -> InputShapes:
         network, first = self.instance.request.network, batch[0]
@@ -88,9 +124,7 @@ class GpuRunner:
         except KernelError as error:
             raise RuntimeError(str(error)) from error  # unlike other errors of the device, it ends nothing
         program, seconds = late.loaded.program.description, time.perf_counter() - started
-        return lambda key: ShapePlanned(
-            key, program, self.instance.keep(late), seconds, self.instance.context.footprint()
-        )
+        return lambda key: ShapePlanned(key, program, self.instance.keep(late), seconds, self._memory())
 
 
 @dataclass(frozen=True)
@@ -99,12 +133,19 @@ class CpuRunner:
 
     model: HostModel
     overlaps: bool = False
+    paged_weights: None = None
+
+    def streams_for(self, request: Infer) -> int:
+        return 1
+
+    def release_shapes(self, key: ModelKey, unused_since: float) -> tuple[None, float]:
+        return None, math.inf
 
     def prepare(self, batch: Sequence[BatchItem]) -> None:
         """Does nothing, since ONNX Runtime takes any shape as it comes."""
 
     def launch(
-        self, batch: Sequence[BatchItem], is_behind: bool = False, only: BatchItem | None = None
+        self, batch: Sequence[BatchItem], stream: int, is_behind: bool = False, only: BatchItem | None = None
     ) -> PendingBatch:
         batch = [only] if only else batch
         feeds, *others = inputs = [item.tensors for item in batch]

@@ -1,9 +1,11 @@
 """A thread that batches and runs the requests for the models of one device.
 
 It launches a second batch before it waits for the first, so the device is not idle while the host works.
+With several streams, or with paged weights, it polls its batches, and launches others meanwhile.
 """
 
 import logging
+import math
 import os
 import threading
 import time
@@ -12,15 +14,19 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple
 
 from gpu.device.interface import Device
 from gpu.errors import DeviceError, InputError
-from gpu.runtime.executor import MAX_IN_FLIGHT, PendingBatch
+from gpu.runtime.executor import PendingBatch
 from gpu.runtime.loaded_program import BatchItem
+from gpu.runtime.paging import WeightPager
 from service.engine.batcher import Batcher, BatchLimits, RequestSlice
+from service.engine.inbox import Inbox
 from service.engine.requests import EngineRequest, became_non_finite, failed_to_decode
+from service.engine.residency import WeightHolds, counting
 from service.engine.runners import CommitShape, Runner
+from service.engine.streams import BatchTraits, StreamChooser
 from service.ipc import activity, counters
 from service.ipc.counters import CounterRow
 from service.ipc.engine_messages import EngineReport, GpuReadings
@@ -31,29 +37,17 @@ from service.protocol.errors import UndecodableError
 
 log = logging.getLogger(__name__)
 
-
-class Inbox(Protocol):
-    """What an idle scheduler waits on."""
-
-    def wait(self, seconds: float | None) -> None:
-        """Blocks until woken, counting any `wake` since the last wait. It may return sooner, and may submit
-        requests meanwhile."""
-
-    def wake(self) -> None: ...
+# A batch that takes longer than this is one that other models should not wait for, and is polled at leisure.
+_LONG_BATCH_SECONDS, _POLL_SECONDS = 0.002, 0.0001
 
 
-class ThreadInbox:
-    """The inbox of a scheduler whose requests come from other threads."""
+@dataclass(frozen=True)
+class DeviceSchedule:
+    """How a device's batches are scheduled. A large later shape is dropped after `idle_shape_seconds`."""
 
-    def __init__(self) -> None:
-        self._woken = threading.Event()
-
-    def wait(self, seconds: float | None) -> None:
-        self._woken.wait(seconds)
-        self._woken.clear()
-
-    def wake(self) -> None:
-        self._woken.set()
+    streams: int = 1
+    pager: WeightPager | None = None
+    idle_shape_seconds: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -65,7 +59,7 @@ class ScheduledModel:
     counts: CounterRow
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _InFlightBatch:
     """A batch that is launched and not yet answered. `errors` has an entry for each slice."""
 
@@ -75,10 +69,22 @@ class _InFlightBatch:
     errors: Sequence[Exception | None]
     pending_batch: PendingBatch | None
     started: float
+    stream: int
+    traits: BatchTraits
 
-    @property
-    def rows(self) -> int:
-        return sum(part.rows for part in self.parts)
+    def shares_request(self, other: "_InFlightBatch") -> bool:
+        """Whether the other has slices of a request that this one continues."""
+        continued = {part.request.id for part in self.parts if part.start}
+        return any(part.request.id in continued for part in other.parts) if continued else False
+
+
+class _NextBatch(NamedTuple):
+    """A batch that is to be launched. `prepared` is the result of planning its shape, if that was needed."""
+
+    parts: Sequence[RequestSlice]
+    stream: int
+    traits: BatchTraits
+    prepared: Future[CommitShape] | None = None
 
 
 @contextmanager
@@ -106,6 +112,7 @@ class Scheduler:
         reply: Callable[[Sequence[Reply]], None],
         report: Callable[[EngineReport], None],
         inbox: Inbox,
+        schedule: DeviceSchedule,
     ) -> None:
         self._gpu, self._memory, self._heartbeat = gpu, memory, heartbeat
         self._reply, self._report = reply, report
@@ -119,8 +126,15 @@ class Scheduler:
         self._open = True
         # Batches whose shape was planned while others ran.
         self._prepared: deque[tuple[Sequence[RequestSlice], Future[CommitShape]]] = deque()
-        self._in_flight: deque[_InFlightBatch] = deque()
-        self._last_completion, self._readings = 0.0, GpuReadings(0, 0)
+        self._in_flight: list[_InFlightBatch] = []
+        self._schedule, self._readings = schedule, GpuReadings(0, 0)
+        self._last_completion = [0.0] * schedule.streams
+        self._quick_models: set[int] = set()
+        self._holds = schedule.pager and WeightHolds(
+            schedule.pager, lambda model: self._models[model].runner.paged_weights, inbox.wake
+        )
+        # When the later shapes are next looked over, on the monotonic clock.
+        self._release_at = math.inf
         self._thread = threading.Thread(target=self._serve, name="scheduler")
         self._thread.start()
 
@@ -128,6 +142,8 @@ class Scheduler:
         with self._lock:
             self._models[model.key.serial] = model
             self._batcher.open(model.key.serial, limits)
+        if weights := model.runner.paged_weights:
+            weights.pager.observe(weights, counting(model.counts))
 
     def remove(self, model: int) -> None:
         """Removes a model once its requests are answered. Only a worker that has died leaves any behind."""
@@ -137,6 +153,7 @@ class Scheduler:
             )
             del self._models[model]
             self._batcher.close(model)
+            self._quick_models.discard(model)
 
     def submit(self, request: Infer) -> bool:
         """Queues a request. Returns False if its model, or a region that it names, is gone."""
@@ -156,6 +173,8 @@ class Scheduler:
             cancelled = request_id in self._requests and self._batcher.cancel(request_id)
         if cancelled:
             self._send_replies([Reply(request_id, "cancelled")])
+            if self._holds:
+                self._inbox.wake()
 
     def close(self) -> None:
         self._open = False
@@ -170,26 +189,97 @@ class Scheduler:
                 self._step()
 
     def _step(self) -> None:
-        """Launches one batch, or else completes one. It is a method of its own so that an idle scheduler has
-        no locals that keep an unloaded model alive."""
+        """Launches one batch, or else completes one, or else waits. It is a method of its own so that an idle
+        scheduler has no locals that keep an unloaded model alive."""
         self._inbox.wait(0)
-        parts, prepared = (self._take_ahead(), None) if self._in_flight else self._await_batch()
-        self._heartbeat[0] = time.monotonic()
-        if parts:
-            if prepared:
-                self._deferred.remove(parts)
-                self._record_planning()
-            self._record_running(parts)
-            model = self._models[parts[0].request.model]
-            batch = [self._requests[part.request.id].batch_item(part) for part in parts]
-            if not prepared and (future := model.runner.prepare(batch)):
-                self._defer(parts, future)
-                self._record_running()
-            else:
-                with self._gpu.lock if self._gpu else nullcontext():
-                    self._in_flight.append(self._launch(model, parts, batch, prepared))
-        elif self._in_flight:
-            self._complete(self._in_flight.popleft())
+        if (now := time.monotonic()) >= self._release_at:
+            self._release_shapes(now)
+        if taken := self._take():
+            self._heartbeat[0] = self._heartbeat[0] if self._in_flight else now
+            self._start(taken)
+        elif not self._in_flight:
+            self._await_work()
+        elif launched := self._next_finished():
+            self._complete(launched)
+
+    def _take(self) -> _NextBatch | None:
+        """The next batch that a stream has room for. One whose shape was just planned goes first."""
+        queues: list[list[BatchTraits]] = [[] for _ in range(self._schedule.streams)]
+        for launched in self._in_flight:
+            queues[launched.stream].append(launched.traits)
+        chooser, prepared = StreamChooser(queues), tuple(self._prepared)
+
+        def accepts(first: Infer, rows: int, is_full: bool) -> bool:
+            runner, model = self._models[first.model].runner, first.model
+            is_long = len(self._models) > 1 and model not in self._quick_models
+            streams = runner.streams_for(first)
+            return chooser.accepts(
+                BatchTraits(model, rows, is_full, streams, runner.overlaps, first.isolated, is_long)
+            )
+
+        with self._lock:
+            if self._holds:
+                waiting = [*self._batcher.oldest(), *(parts[0] for parts, _ in prepared)]
+                self._batcher.paused = self._holds.update(waiting, [b.traits.model for b in self._in_flight])
+            for parts, future in prepared if self._open else ():
+                first, rows = parts[0].request, sum(part.rows for part in parts)
+                traits = BatchTraits(first.model, rows, overlaps=False, isolated=first.isolated)
+                if first.model not in self._batcher.paused and chooser.accepts(traits):
+                    self._prepared.remove((parts, future))
+                    self._batcher.release(first)
+                    return _NextBatch(parts, 0, traits, future)
+            parts = self._batcher.take(time.perf_counter(), accepts) if self._open else ()
+        return _NextBatch(parts, chooser.stream, chooser.batch) if parts else None
+
+    def _start(self, taken: _NextBatch) -> None:
+        parts = taken.parts
+        if taken.prepared:
+            self._deferred.remove(parts)
+            self._record_planning()
+        self._record_running(parts)
+        model = self._models[parts[0].request.model]
+        batch = [self._requests[part.request.id].batch_item(part) for part in parts]
+        if not taken.prepared and (future := model.runner.prepare(batch)):
+            self._defer(parts, future)
+            self._record_running()
+        else:
+            with self._gpu.lock if self._gpu else nullcontext():
+                self._in_flight.append(self._launch(model, taken, batch))
+
+    def _await_work(self) -> None:
+        with self._lock:
+            deadline, self._heartbeat[0] = self._batcher.next_deadline(), 0
+        seconds = min((deadline or math.inf) - time.perf_counter(), self._release_at - time.monotonic())
+        if self._open:
+            self._inbox.wait(None if seconds == math.inf else max(0, seconds))
+
+    def _next_finished(self) -> _InFlightBatch | None:
+        """The batch to complete next. If nothing else could start meanwhile, it need not have finished yet.
+
+        A request's slices complete in their order, whichever streams they are on.
+        """
+        batches = self._in_flight
+        if self._schedule.streams == 1 and not self._holds:
+            return batches[0]
+        for index, launched in enumerate(batches):
+            is_next = not any(
+                b.stream == launched.stream or launched.shares_request(b) for b in batches[:index]
+            )
+            if is_next and (not launched.pending_batch or launched.pending_batch.finished.query()):
+                return launched
+        if time.perf_counter() > batches[-1].started + _LONG_BATCH_SECONDS:
+            self._inbox.wait(_POLL_SECONDS)
+        return None
+
+    def _release_shapes(self, now: float) -> None:
+        seconds, self._release_at = self._schedule.idle_shape_seconds, math.inf
+        # The device's lock comes first, as in a launch. The other keeps models from being unloaded.
+        with self._gpu.lock if self._gpu else nullcontext(), self._lock:
+            for model in self._models.values():
+                report, used_at = model.runner.release_shapes(model.key, now - seconds)
+                self._release_at = min(self._release_at, used_at + seconds)
+                if report:
+                    self._report(report)
 
     def _record_running(self, launching: Sequence[RequestSlice] = ()) -> None:
         count, first = len(launching), launching
@@ -201,33 +291,6 @@ class Scheduler:
         """Shapes are planned one at a time, so only the oldest deferred batch counts."""
         parts = self._deferred[0] if self._deferred else ()
         activity.record(self._planning, len(parts), parts[0].request.id if parts else 0)
-
-    def _await_batch(self) -> tuple[Sequence[RequestSlice], Future[CommitShape] | None]:
-        """Blocks until a batch is ready. One whose shape was just planned comes with that result."""
-        while self._open:
-            with self._lock:
-                if self._prepared:
-                    self._batcher.release(self._prepared[0][0][0].request)
-                    return self._prepared.popleft()
-                if parts := self._batcher.take(now := time.perf_counter()):
-                    return parts, None
-                deadline, self._heartbeat[0] = self._batcher.next_deadline(), 0
-            self._inbox.wait(None if deadline is None else deadline - now)
-        return (), None
-
-    def _take_ahead(self) -> Sequence[RequestSlice]:
-        """Takes a batch to launch behind the running one, if that pays. A small batch does better to wait and
-        grow, and one that would block must not hold up an answer."""
-        running = self._in_flight[-1]
-        has_room = len(self._in_flight) < MAX_IN_FLIGHT and self._open and not self._prepared
-        if not (has_room and running.model.runner.overlaps):
-            return ()
-
-        def is_worth_it(model: int, rows: int, is_full: bool) -> bool:
-            return self._models[model].runner.overlaps and (is_full or rows >= running.rows)
-
-        with self._lock:
-            return self._batcher.take(time.perf_counter(), is_worth_it)
 
     def _defer(self, parts: Sequence[RequestSlice], future: Future[CommitShape]) -> None:
         """Holds a batch back until its shape is planned, while other shapes run."""
@@ -242,18 +305,17 @@ class Scheduler:
         self._record_planning()
         future.add_done_callback(resume)
 
-    def _launch(
-        self,
-        model: ScheduledModel,
-        parts: Sequence[RequestSlice],
-        batch: Sequence[BatchItem],
-        prepared: Future[CommitShape] | None,
-    ) -> _InFlightBatch:
+    def _launch(self, model: ScheduledModel, taken: _NextBatch, batch: Sequence[BatchItem]) -> _InFlightBatch:
+        parts, stream, traits, prepared = taken
         started, pending_batch = time.perf_counter(), None
         try:
             if prepared:
                 self._report(prepared.result()(model.key))
-            errors, pending_batch = _try_launch(model.runner, batch, bool(self._in_flight))
+                self._release_at = min(self._release_at, time.monotonic() + self._schedule.idle_shape_seconds)
+            if self._holds:
+                self._holds.require(model.key.serial)
+            is_behind = any(launched.stream == stream for launched in self._in_flight)
+            errors, pending_batch = _try_launch(model.runner, batch, stream, is_behind)
         except DeviceError:
             raise
         except Exception as error:
@@ -269,16 +331,22 @@ class Scheduler:
             if errors[index]:
                 with self._lock:
                     self._batcher.discard(part.request.id)
-        return _InFlightBatch(model, parts, batch, errors, pending_batch, started)
+        return _InFlightBatch(model, parts, batch, errors, pending_batch, started, stream, traits)
 
     def _complete(self, launched: _InFlightBatch) -> None:
         """Waits for a batch to finish, counts it, and sends its replies."""
         model = launched.model
         is_finite = bool(launched.pending_batch and launched.pending_batch.wait())
         now, replies, non_finite = time.perf_counter(), [], 0
+        # While other streams go on, the heartbeat must stop for one that is stuck.
+        if launched is self._in_flight[0]:
+            self._heartbeat[0] = time.monotonic()
+        self._in_flight.remove(launched)
+        seconds = now - max(launched.started, self._last_completion[launched.stream])
+        self._last_completion[launched.stream] = now
         with self._lock:
-            self._batcher.charge(model.key.serial, now - max(launched.started, self._last_completion))
-        self._last_completion = now
+            self._batcher.charge(serial := model.key.serial, seconds)
+            (self._quick_models.add if seconds < _LONG_BATCH_SECONDS else self._quick_models.discard)(serial)
         for part, item, error in zip(launched.parts, launched.batch, launched.errors, strict=True):
             pending = self._requests[part.request.id]
             non_finite += not (error or is_finite) and became_non_finite(item)
@@ -303,7 +371,7 @@ class Scheduler:
 
 
 def _try_launch(
-    runner: Runner, batch: Sequence[BatchItem], is_behind: bool
+    runner: Runner, batch: Sequence[BatchItem], stream: int, is_behind: bool
 ) -> tuple[list[Exception | None], PendingBatch | None]:
     """Launches a batch, and returns each item's error and the batch to wait for.
 
@@ -311,15 +379,15 @@ def _try_launch(
     item then runs alone, in the bucket that they had together.
     """
     try:
-        return [None] * len(batch), runner.launch(batch, is_behind)
+        return [None] * len(batch), runner.launch(batch, stream, is_behind)
     except InputError as error:
-        return [_run_alone(runner, batch, item) for item in batch] if batch[1:] else [error], None
+        return [_run_alone(runner, batch, stream, item) for item in batch] if batch[1:] else [error], None
 
 
-def _run_alone(runner: Runner, batch: Sequence[BatchItem], item: BatchItem) -> InputError | None:
+def _run_alone(runner: Runner, batch: Sequence[BatchItem], stream: int, item: BatchItem) -> InputError | None:
     """Runs one item of a batch to its end, and returns its error if it has one."""
     try:
-        runner.launch(batch, only=item).wait()
+        runner.launch(batch, stream, only=item).wait()
     except InputError as error:
         return error
     return None
@@ -328,7 +396,7 @@ def _run_alone(runner: Runner, batch: Sequence[BatchItem], item: BatchItem) -> I
 def _count(launched: _InFlightBatch, seconds: float, non_finite: int, on_gpu: bool) -> None:
     """Adds a finished batch to its model's counters."""
     counts = launched.model.counts
-    counters.BATCH_SIZE.observe(counts, launched.rows)
+    counters.BATCH_SIZE.observe(counts, launched.traits.rows)
     counters.COMPUTE_SECONDS.observe(counts, seconds)
     counts[counters.CALLER_SECONDS] += seconds * len(launched.parts)
     counts[counters.REPLAYS] += on_gpu

@@ -96,10 +96,7 @@ class WorkerConnections:
         """Reads whatever requests have come, after waiting up to `seconds` for any event."""
         self._unread_since = math.inf
         with self._reading:
-            if seconds:
-                # epoll would round the time up to whole milliseconds.
-                select.select([self._poll], [], [], seconds)
-            if self._serve(self._await_events() if seconds is None else self._poll.poll(0)):
+            if self._serve(self._poll.poll(0) if seconds == 0 else self._await_events(seconds)):
                 os.eventfd_read(self._wake_fd)
         self._unread_since = time.monotonic()
 
@@ -131,13 +128,18 @@ class WorkerConnections:
                     self._reading.release()
                 time.sleep(0.001 if is_needed else _LONG_STEP_SECONDS)
 
-    def _await_events(self) -> list[tuple[int, int]]:
-        """Waits for an event, spinning briefly before it sleeps."""
-        deadline = time.monotonic() + self._spin_seconds
+    def _await_events(self, seconds: float | None) -> list[tuple[int, int]]:
+        """Waits for an event. Unless the wait is short, it spins briefly before it sleeps."""
+        spin_seconds = self._spin_seconds if seconds is None or seconds > self._spin_seconds else 0
+        deadline = time.monotonic() + spin_seconds
         while time.monotonic() < deadline:
             if events := self._poll.poll(0):
                 return events
-        return self._poll.poll()
+        if seconds is None:
+            return self._poll.poll()
+        # epoll would round the time up to whole milliseconds.
+        select.select([self._poll], [], [], seconds - spin_seconds)
+        return self._poll.poll(0)
 
     def _serve(self, found: list[tuple[int, int]]) -> bool:
         """Handles the sockets' events, and returns whether `wake` was called."""

@@ -48,16 +48,17 @@ class SharedHistogram(NamedTuple):
 
 
 # The cells of a row. WAITING is the queue's depth. CALLER_SECONDS counts a batch's time once for each of its
-# callers.
+# callers. RESIDENT is above 0 while paged weights are on the device.
 (
     WAITING, LAST_REQUEST_TIME, FAILED_SECONDS, CALLER_SECONDS, REPLAYS, NON_FINITE, GPU_IMAGES,
-    CPU_IMAGES, _FIRST_OUTCOME,
-) = range(9)  # fmt: skip
+    CPU_IMAGES, RESIDENT, _FIRST_OUTCOME,
+) = range(10)  # fmt: skip
 OUTCOMES: dict[Outcome, int] = {name: cell for cell, name in enumerate(get_args(Outcome), _FIRST_OUTCOME)}
 REQUEST_SECONDS = SharedHistogram(max(OUTCOMES.values()) + 1, SECONDS)
 QUEUE_SECONDS = SharedHistogram(REQUEST_SECONDS.end, SECONDS)
 COMPUTE_SECONDS = SharedHistogram(QUEUE_SECONDS.end, SECONDS)
 BATCH_SIZE = SharedHistogram(COMPUTE_SECONDS.end, _ROWS)
+PAGE_IN_SECONDS = SharedHistogram(BATCH_SIZE.end, SECONDS)
 
 
 class SharedCounters:
@@ -97,10 +98,15 @@ class SharedCounters:
         totals[LAST_REQUEST_TIME] = self._table[slot, :, LAST_REQUEST_TIME].max()
         return totals
 
+    def of_engine(self, slot: int, engine: int) -> Array:
+        """One engine's row for a model."""
+        row: Array = self._table[slot, self._workers + engine].copy()
+        return row
+
     def clear(self, slot: int) -> None:
         self._table[slot] = 0
 
     def reset_process(self, process: int) -> None:
-        """Clears the heartbeats and the queue depths of a process that has ended."""
+        """Clears the heartbeats, the queue depths and the residency of a process that has ended."""
         self._table[MAX_MODELS, process, : _ACTIVITY.start] = 0
-        self._table[:, process, WAITING] = 0
+        self._table[:, process, [WAITING, RESIDENT]] = 0

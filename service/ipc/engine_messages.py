@@ -158,5 +158,29 @@ class ShapePlanned:
     memory: Footprint
 
 
+@dataclass(frozen=True)
+class ShapesReleased:
+    """Reports later shapes that were dropped for being idle."""
+
+    model: ModelKey
+    shapes: Sequence[InputShapes]
+    memory: Footprint
+
+
+@dataclass(frozen=True)
+class PinningChanged:
+    """Reports the L2 policy, after another process has come to the GPU or has left it."""
+
+    l2: L2Policy
+
+
 EngineCommand = LoadModels | UnloadModels | SetRegions
-EngineReport = ChangeApplied | ChangeFailed | GpuReadings | WorkerDetached | ShapePlanned
+EngineReport = (
+    ChangeApplied
+    | ChangeFailed
+    | GpuReadings
+    | WorkerDetached
+    | ShapePlanned
+    | ShapesReleased
+    | PinningChanged
+)

@@ -3,8 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from gpu.graph.ir import InputShapes
 from gpu.graph.tensors import Dims
-from service.ipc.engine_messages import ChangeApplied, GpuState, ModelInfo, ShapePlanned
+from gpu.plan.budget import Footprint
+from gpu.plan.program import Program
+from service.ipc.engine_messages import ChangeApplied, GpuState, ModelInfo, ShapePlanned, ShapesReleased
 from service.ipc.view import ModelKey, ServedModel
 from service.models.source import ModelSource
 from service.protocol.interface import ModelInterface
@@ -30,11 +33,24 @@ class EngineSnapshot:
 
     def with_shape(self, shape: ShapePlanned) -> "EngineSnapshot":
         """The snapshot after a new shape was planned."""
-        info = self.models[shape.model]
-        kept = (program for program in info.plan.later_programs if program.shapes != shape.evicted)
-        info = replace(info, plan=replace(info.plan, later_programs=(*kept, shape.program)))
-        gpu = self.gpu and replace(self.gpu, memory=shape.memory)
-        return EngineSnapshot({**self.models, shape.model: info}).with_gpu(gpu)
+        return self._with_later(shape.model, [shape.program], [shape.evicted], shape.memory)
+
+    def without_shapes(self, released: ShapesReleased) -> "EngineSnapshot":
+        return self._with_later(released.model, [], released.shapes, released.memory)
+
+    def _with_later(
+        self,
+        key: ModelKey,
+        added: Sequence[Program],
+        removed: Sequence[InputShapes | None],
+        memory: Footprint,
+    ) -> "EngineSnapshot":
+        info = self.models[key]
+        kept = (program for program in info.plan.later_programs if program.shapes not in removed)
+        info = replace(info, plan=replace(info.plan, later_programs=(*kept, *added)))
+        return EngineSnapshot({**self.models, key: info}).with_gpu(
+            self.gpu and replace(self.gpu, memory=memory)
+        )
 
     def with_gpu(self, gpu: GpuState | None) -> "EngineSnapshot":
         """The snapshot with a new GPU state. Each plan on that GPU gets its memory and L2 policy."""

@@ -60,8 +60,8 @@ class MetricsCollector:
         self._late.count(shape)
 
     def traffic(self) -> list[dict[str, Any]]:
-        """Each model's totals so far, for the status page."""
-        models = []
+        """Each model's totals so far, for the status page, with the first engine's paging."""
+        models, paging = [], {labels[:2]: row for labels, row in reversed(self._paging().items())}
         for (name, version), totals in self._totals().items():
             outcomes = {outcome: float(totals[cell]) for outcome, cell in counters.OUTCOMES.items()}
             model: dict[str, Any] = {"name": name, "version": version, "requests_total": outcomes}
@@ -69,6 +69,9 @@ class MetricsCollector:
                 model[f"{title}_count"] = histogram.count(totals)
                 model[f"{title}_sum"] = histogram.total(totals)
                 model[f"{title}_bucket"] = dict(histogram.buckets(totals))
+            if (row := paging.get((name, version))) is not None:
+                model["resident"] = bool(row[counters.RESIDENT])
+                model["page_ins"] = counters.PAGE_IN_SECONDS.count(row)
             models.append(model)
         return models
 
@@ -77,6 +80,7 @@ class MetricsCollector:
         gpus = [snapshot.gpu for snapshot in snapshots if snapshot.gpu]
         readings = {uuid: self._monitor(uuid).read() for uuid in {gpu.uuid for gpu in gpus}}
         yield from _of_counters(totals)
+        yield from _of_paging(self._paging())
         yield from self._late.collect(set(totals))
         yield from families(self._source.process_samples())
         yield from families(sample for snapshot in snapshots for sample in plan_metrics.samples(snapshot))
@@ -85,6 +89,15 @@ class MetricsCollector:
         )
         if self._with_triton_names:
             yield from triton_metrics.families(totals, readings)
+
+    def _paging(self) -> dict[tuple[str, ...], Array]:
+        """The counters of each model on each GPU. Weights that are not paged are always resident."""
+        rows: dict[tuple[str, ...], Array] = {}
+        for engine, snapshot in enumerate(self._source.snapshots()):
+            for key, info in ((key, info) for key, info in snapshot.newest.items() if info.plan.programs):
+                row = rows[*key.labels, info.plan.device] = self._counters.of_engine(key.slot, engine)
+                row[counters.RESIDENT] = row[counters.RESIDENT] > 0 or not info.plan.memory.paged_bytes
+        return rows
 
     def _totals(self) -> dict[tuple[str, str], Array]:
         return {key.labels: self._counters.totals(key.slot) for key in self._source.model_keys()}
@@ -123,6 +136,17 @@ class _LateShapes:
 def _definition(name: str) -> dict[str, Any]:
     meaning, labels, _ = SERIES[name]
     return {"name": f"{PREFIX}_{name}", "documentation": meaning, "labelnames": labels, "registry": None}
+
+
+def _of_paging(rows: Mapping[tuple[str, ...], Array]) -> Iterator[Metric]:
+    histogram, seconds = counters.PAGE_IN_SECONDS, family("weight_page_in_seconds")
+    yield from families(
+        (("weights_resident", *labels), row[counters.RESIDENT]) for labels, row in rows.items()
+    )
+    yield from families((("weight_page_ins", *labels), histogram.count(row)) for labels, row in rows.items())
+    for labels, row in rows.items():
+        seconds.add_metric(labels, histogram.buckets(row), histogram.total(row))
+    yield seconds
 
 
 def _of_counters(models: Mapping[tuple[str, str], Array]) -> Iterator[Metric]:

@@ -67,6 +67,13 @@ MEMORY = {
         "Device allocations since the engine started; only a load or a new shape adds any", _DEVICE
     ),
 }
+PAGING = {
+    "weights_resident": Series("1 while a model's weights are on the GPU", _PLACED),
+    "weight_page_ins": Series("Times that they came back from the host", _PLACED, "counter"),
+    "weight_page_in_seconds": Series(
+        "How long it took to map and copy them, without any wait for room", _PLACED, "histogram"
+    ),
+}
 LATER_SHAPES = {
     "cached_shapes": Series("Shapes that came after load, and are planned now", MODEL),
     "shape_plan_seconds": Series("The time to plan such a shape, compiling included", MODEL, "histogram"),
@@ -120,7 +127,7 @@ PROCESSES = {
     "worker_restarts": Series("Workers that were replaced", (), "counter"),
 }
 GPU = {f"gpu_{name}": Series(meaning, _DEVICE) for name, (meaning, _) in READINGS.items()}
-SERIES = PLANS | MEMORY | LATER_SHAPES | L2 | TRAFFIC | PROCESSES | GPU
+SERIES = PLANS | MEMORY | PAGING | LATER_SHAPES | L2 | TRAFFIC | PROCESSES | GPU
 
 
 def family(name: str) -> Any:

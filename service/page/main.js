@@ -8,8 +8,10 @@ const view = { plans: report, revision: null, readings: [], title: null, shape: 
 
 const currentModel = () => view.plans.models.find((model) => model.title === view.title) ?? view.plans.models[0];
 
+const deviceState = (reading) => `${reading?.set_aside_bytes} ${reading?.models.map((model) => [model.resident, model.page_ins])}`;
+
 function drawDevice() {
-  byId("device").replaceChildren(...deviceCards(view.plans.models, view.readings.at(-1)?.set_aside_bytes));
+  byId("device").replaceChildren(...deviceCards(view.plans.models, view.readings.at(-1)));
 }
 
 function draw() {
@@ -87,7 +89,7 @@ async function poll() {
   const options = { signal: AbortSignal.timeout(30 * POLL_MILLISECONDS) };
   try {
     const reading = { ...(await fetchJson("status/traffic", options)), seconds: performance.now() / 1000 };
-    const switched = reading.set_aside_bytes !== view.readings.at(-1)?.set_aside_bytes;
+    const switched = deviceState(reading) !== deviceState(view.readings.at(-1));
     Object.assign(view, { readings: [...view.readings, reading].slice(-KEPT_READINGS), answeredAt: new Date() });
     showState(reading.ready ? "ready" : "loading", reading.ready ? "good" : "bad");
     document.body.classList.remove("stale");

@@ -17,7 +17,8 @@ function trafficCard(readings, model) {
   const tile = (label, value) => html("div", {}, html("b", {}, value), quiet(label));
   const failures = Object.entries(now.requests_total).filter(([outcome, count]) => outcome !== "ok" && count);
   const note = `${whole(now.requests_total.ok)} answered, ${whole(failed(now))} not` +
-    (failures.length ? ` (${failures.map(([outcome, count]) => `${whole(count)} ${outcome}`).join(", ")})` : "");
+    (failures.length ? ` (${failures.map(([outcome, count]) => `${whole(count)} ${outcome}`).join(", ")})` : "") +
+    (model.plan.memory.paged_bytes && "resident" in now ? `; ${now.resident ? "resident" : "evicted"}, after ${whole(now.page_ins)} page-ins` : "");
   const perSecond = (count) => (+rate(count, before, now).toPrecision(3)).toLocaleString("en");
   return card("traffic", "Traffic", note,
     html("div", { class: "tiles" },

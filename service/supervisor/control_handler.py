@@ -90,7 +90,7 @@ class ControlHandler:
         ]
         return {
             "ready": bool(self._group.running),
-            "revision": hash(repr(loads)) % (1 << 52),
+            "revision": hash(repr((loads, snapshot.gpu and snapshot.gpu.l2.reason))) % (1 << 52),
             "set_aside_bytes": snapshot.gpu and snapshot.gpu.l2.set_aside_bytes,
             "models": self._metrics.traffic(),
         }

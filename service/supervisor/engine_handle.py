@@ -15,7 +15,9 @@ from service.ipc.engine_messages import (
     ChangeFailed,
     EngineCommand,
     GpuReadings,
+    PinningChanged,
     ShapePlanned,
+    ShapesReleased,
     StartEngine,
     UnloadModels,
     WorkerDetached,
@@ -77,6 +79,10 @@ class EngineHandle:
                 case ShapePlanned():
                     self._update(self.snapshot.with_shape(report))
                     on_shape(report)
+                case ShapesReleased():
+                    self._update(self.snapshot.without_shapes(report))
+                case PinningChanged() if gpu := self.snapshot.gpu:
+                    self._update(self.snapshot.with_gpu(replace(gpu, l2=report.l2)))
                 case GpuReadings() if gpu := self.snapshot.gpu:
                     l2 = replace(gpu.l2, set_aside_bytes=report.set_aside_bytes)
                     self._update(self.snapshot.with_gpu(replace(gpu, l2=l2, allocations=report.allocations)))

@@ -4,6 +4,7 @@ import math
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -12,10 +13,11 @@ from gpu.device.compiler import compile_for
 from gpu.device.cuda.cudnn_engines import Cudnn
 from gpu.device.cuda.driver import check, cu, release
 from gpu.device.cuda.kernel import LoadedKernel
-from gpu.device.cuda.memory import VirtualArena, check_allocation
+from gpu.device.cuda.memory import VirtualArena, VirtualRange, check_allocation
 from gpu.device.cuda.nvjpeg import NvJpeg
 from gpu.device.cuda.stream import CudaStream
-from gpu.device.interface import Device, DeviceOpener, GrowableArena
+from gpu.device.interface import AddressRange, Device, DeviceOpener, GrowableArena
+from gpu.device.nvml import Monitor
 from gpu.device.plain_arena import PlainArena
 from gpu.device.streams import Stream
 from gpu.errors import DeviceError
@@ -95,6 +97,16 @@ class CudaDevice(Device):
 
     def free_bytes(self) -> int:
         return int(check(cu.cuMemGetInfo())[0])
+
+    def address_range(self, nbytes: int) -> AbstractContextManager[AddressRange]:
+        return closing(VirtualRange(self._index, nbytes))
+
+    def other_processes(self) -> int:
+        return max(0, self._monitor.processes() - 1)
+
+    @cached_property
+    def _monitor(self) -> Monitor:
+        return Monitor(self.uuid)
 
     @contextmanager
     def page_locked(self, host: Array) -> Iterator[None]:

@@ -28,6 +28,12 @@ class _CudaEvent(Event):
     def synchronize(self) -> None:
         check(cu.cuEventSynchronize(self.handle))
 
+    def query(self) -> bool:
+        if (result := cu.cuEventQuery(self.handle))[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+            return False
+        check(result)
+        return True
+
 
 class CudaStream(Stream):
     """A non-blocking stream, which launches its device's `kernels` and cuDNN plans."""

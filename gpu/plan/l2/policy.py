@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 
 L2Mode = Literal["auto", "on", "off"]
 L2Reason = Literal[
-    "forced", "measured_gain", "no_gain", "disabled", "no_gpu", "not_hopper", "mig", "mps", "not_granted"
-]
+    "forced", "measured_gain", "no_gain", "shared_gpu", "disabled", "no_gpu", "not_hopper", "mig", "mps",
+    "not_granted",
+]  # fmt: skip
 SchemeKind = Literal["weights", "one_model", "ratio", "activations", "both"]
 Cache = Literal["warm", "swept"]
 CACHES: tuple[Cache, ...] = ("warm", "swept")

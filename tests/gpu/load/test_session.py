@@ -145,7 +145,7 @@ def test_a_load_that_fails_half_way_leaves_all_as_it_was(device):
     broken = ModelRequest("broken", network_of(plain, [2]), Precision.FP32)
 
     def fail_on_the_second(stage, done, total):
-        if stage == "Capturing graphs" and len(session.context.reservations) == 3:
+        if stage == "Capturing graphs" and len(session.context.reservations.requirements) == 3:
             raise ModelError("no")
 
     with open_session(device, [first], Options(l2_mode="on")) as session:

@@ -41,7 +41,7 @@ def test_a_jpeg_and_a_tensor_share_a_batch_each_with_its_pixel_mask(tmp_path, mo
         batch = [
             BatchItem(inputs, {"y": np.empty((1, 2, 8, 8), np.float32)}, 1) for inputs in (on_cpu, on_gpu)
         ]
-        loaded.runner.launch(batch).wait()
+        loaded.runner.launch(batch, 0).wait()
     assert on_cpu["pixel_mask"][0, :, 0].tolist() == [0, 1, 1, 1, 1, 1, 1, 0]
     assert not image.failed
     for item in batch:

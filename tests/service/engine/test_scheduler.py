@@ -1,85 +1,22 @@
-"""A scheduler over a real device and real shared memory, without the processes around it."""
-
-import itertools
-import os
-import queue
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
 
+from gpu.kernels.precision import Precision
+from gpu.plan.planner import ModelRequest
 from gpu.runtime import finite
-from gpu.runtime.executor import open_executor
-from service.engine.batcher import BatchLimits
-from service.engine.runners import GpuRunner
-from service.engine.scheduler import ScheduledModel, Scheduler, ThreadInbox
+from gpu.runtime import model as loaded_model
 from service.ipc import counters
-from service.ipc.engine_messages import ShapePlanned
-from service.ipc.memory import SharedMemory, SharedTensor
-from service.ipc.view import ModelKey
-from service.ipc.wire import Infer
-from tests.devices import network_of, session_of
+from service.ipc.engine_messages import ShapesReleased
+from tests.devices import network_of
 from tests.onnx_models import Builder, reference, relative_error, skip_network
-
-_PLACE_BYTES = 1 << 20
-
-
-class Client:
-    def __init__(self, device, memory, planner):
-        self.planner, self.counts, self._memory = planner, np.zeros(128), memory
-        self._ids, self._replies, self._reports = itertools.count(), queue.Queue(), []
-        self.scheduler = Scheduler(
-            device,
-            memory,
-            np.zeros(1).data,
-            np.zeros(6).data,
-            self._receive,
-            self._reports.append,
-            ThreadInbox(),
-        )
-
-    @property
-    def planned(self):
-        return [report for report in self._reports if isinstance(report, ShapePlanned)]
-
-    def send(self, x, output_shape=None):
-        """With a shape, the output has a place in shared memory, and this returns it."""
-        start = (index := next(self._ids)) * _PLACE_BYTES
-        tensor = SharedTensor(x.dtype.name, x.shape, start, x.nbytes)
-        self._memory.view(tensor)[...] = x
-        y = output_shape and SharedTensor(
-            "float32", output_shape, start + x.nbytes, 4 * np.prod(output_shape)
-        )
-        self.scheduler.submit(Infer(index, 0, len(x), {"x": tensor}, {"y": y}))
-        return y and self._memory.view(y)
-
-    def replies(self, count):
-        return [self._replies.get(timeout=120) for _ in range(count)]
-
-    def _receive(self, replies):
-        for reply in replies:
-            self._replies.put(reply)
+from tests.service.engine.harness import scheduled
 
 
-@contextmanager
-def client_of(device, model, shapes=(), delay=0, precision="tf32"):
-    with os.fdopen(os.memfd_create("test"), "wb") as file:
-        file.truncate(16 * _PLACE_BYTES)
-        memory = SharedMemory(file.fileno())
-    with (
-        session_of(device, network_of(model, [1, 2], shapes), precision) as session,
-        device.page_locked(memory.bytes),
-        open_executor((instance := session.instances["model"]).context) as executor,
-        ThreadPoolExecutor(1) as planner,
-        closing((client := Client(device, memory, planner)).scheduler) as scheduler,
-    ):
-        runner = GpuRunner(instance, session.l2, executor, planner)
-        scheduler.add(
-            ScheduledModel(ModelKey("model", "1"), runner, client.counts.data), BatchLimits(2, delay)
-        )
-        yield client
+def client_of(device, model, shapes=(), precision="tf32", **options):
+    request = ModelRequest("model", network_of(model, [1, 2], shapes), Precision(precision))
+    return scheduled(device, [request], **options)
 
 
 def image(rows, height, width):
@@ -144,7 +81,7 @@ def test_one_callers_bad_index_does_not_fail_the_other_in_its_batch(device):
         client.send(np.full((1, 8), 99))
         client.send(good := np.full((1, 8), 4))
         bad, fine = client.replies(2)
-    assert (bad.outcome, fine.outcome, counters.BATCH_SIZE.count(client.counts)) == ("invalid", "ok", 1)
+    assert (bad.outcome, fine.outcome, counters.BATCH_SIZE.count(client.counts[0])) == ("invalid", "ok", 1)
     np.testing.assert_array_equal(fine.outputs["y"], reference(model, {"x": good})["y"])
 
 
@@ -159,5 +96,25 @@ def test_non_finite_outputs_are_counted_only_where_the_inputs_were_finite(
         for value, count in [(1, 0), (np.nan, 0), (6e4, 1)]:
             client.send(np.full((1, 8, 1, 2), value, "float32"))
             client.replies(1)
-            assert client.counts[counters.NON_FINITE] == count
+            assert client.counts[0][counters.NON_FINITE] == count
     assert "NaN or infinity" in caplog.text
+
+
+def test_a_large_later_shape_gives_its_memory_back_once_idle_and_a_small_one_stays(device, monkeypatch):
+    monkeypatch.setattr(loaded_model, "_LARGE_BYTES", 4096)
+    b = Builder()
+    model = b.model(b.Relu(b.input("N", 1, "H", "W"), name="y"))
+    with client_of(device, model, [((1, 1, 1, 1),)], idle_shape_seconds=0.2) as client:
+        arena = client.session.context.activation_arena
+        before = arena.nbytes
+        for side in (2, 90, 90):
+            client.send(x := np.random.default_rng(side).random((1, 1, side, side), "float32"))
+            assert relative_error(client.replies(1)[0].outputs["y"], reference(model, {"x": x})["y"]) < 1e-5
+            if side == 90:
+                grown = client.planned[-1].memory.activation_bytes
+                while not isinstance(released := client.reports.get(timeout=60), ShapesReleased):
+                    pass
+                assert released.shapes == [(x.shape,)]
+                assert released.memory.activation_bytes < 4096 < grown
+                assert arena.nbytes <= before + 4096
+        assert client.session.instances["model"].find(((1, 1, 2, 2),))
