@@ -26,7 +26,7 @@ def run_bench(
 
         if against_torch:
             require_torch()
-        request = open_model(source).request(
+        request = open_model(source, may_rewrite=bool(batches)).request(
             batches or buckets(source.settings.max_batch_size), settings, progress
         )
         planned = {dims[0] for shapes in request.network.graphs for dims in shapes[:1] if dims}

@@ -100,9 +100,7 @@ def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> Planned
     """Plans the models for an H100 without using a GPU, and so with no cuDNN, check or measurement."""
     options, opened = session_options(settings), [open_model(source) for source in sources]
     with progress_bars() as progress:
-        requests = [
-            each.request(buckets(each.source.settings.max_batch_size), settings, progress) for each in opened
-        ]
+        requests = [each.request(buckets(each.max_rows), settings, progress) for each in opened]
 
     def plan(request: ModelRequest, limits: Limits) -> PlannedModel:
         return plan_model(request, Target(H100, limits))
@@ -110,10 +108,10 @@ def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> Planned
     fitted = fit_memory_limit([plan], requests, options.limits, [], options.memory_limit)
     memory = footprint(requirements_of(fitted), options.memory_limit)
     l2 = L2Policy(options.l2_mode, "no_gpu", "only the GPU itself can measure that")
-    models = [
-        (source, ModelInfo.on_gpu(model.request.network, False, model.describe("assumed", l2, memory)))
-        for source, model in zip(sources, fitted, strict=True)
-    ]
+    models = []
+    for each, model in zip(opened, fitted, strict=True):
+        info = ModelInfo.on_gpu(model.request.network, False, model.describe("assumed", l2, memory))
+        models.append((each.source, info.as_rewritten() if each.rewritten_rows else info))
     return PlannedModels(models, "an H100, with convserve's own kernels alone")
 
 

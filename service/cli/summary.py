@@ -95,6 +95,8 @@ def describe(source: ModelSource, info: ModelInfo, gpu: str) -> list[str]:
     batching = "requests are merged" if info.mergeable else "each request runs alone"
     if plan.programs and info.mergeable:
         batching += ", at batch " + ", ".join(dict.fromkeys(str(program.batch) for program in plan.programs))
+    if info.is_rewritten:
+        batching += "; each has the file's one row"
     return [
         source.title,
         f"  device   {device}",

@@ -33,7 +33,6 @@ from service.ipc.view import ModelKey
 from service.ipc.wire import Infer, Reply
 from service.models.shape_graph import read_shape_graph
 from service.models.source import ModelSource
-from service.protocol.interface import ModelInterface
 
 log = logging.getLogger(__name__)
 
@@ -168,7 +167,7 @@ class EngineCore:
 def _for_workers(source: ModelSource, info: ModelInfo) -> ModelInfo:
     """A model's report, with its shape graph if its signature does not give the size of its outputs. It also
     logs where the config.pbtxt contradicts the file."""
-    for mismatch in ModelInterface.of(info.signature, info.mergeable, source.interface).mismatches:
+    for mismatch in info.interface(source).mismatches:
         log.warning("%s: its config.pbtxt does not fit its file, which counts: %s.", source.title, mismatch)
     specs = (*info.signature.inputs, *info.signature.outputs)
     if all(spec.dims is not None and DYNAMIC not in spec.dims[info.mergeable :] for spec in specs):

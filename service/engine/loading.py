@@ -27,6 +27,7 @@ from gpu.plan.budget import describe_concessions
 from gpu.plan.l2.policy import L2Policy, policy_without_gpu
 from gpu.plan.planner import ModelRequest
 from gpu.plan.program import ModelPlan
+from gpu.plan.store.records import MissingRecordError
 from gpu.progress import Progress
 from gpu.runtime.context import ExecutionContext
 from gpu.runtime.executor import Executor, open_executor
@@ -62,6 +63,7 @@ class _GpuPlacement:
     request: ModelRequest
     gives_probabilities: bool
     preprocessing: Preprocessing | None
+    is_rewritten: bool
 
 
 class EngineLoader:
@@ -132,9 +134,8 @@ class EngineLoader:
                     raise
                 log.error("Going on without %s: %s", source.title, error)
         old = [self._instances[key] for key in replacing if key in self._instances]
-        while rejected := self._add_to_gpu(
-            placed.values(), old, progress, self._is_first and not skip_broken
-        ):
+        may_refuse = self._is_first and not skip_broken
+        while rejected := self._add_as_stored(sources, placed, old, progress, may_refuse):
             key = next(key for key in placed if sources[key].title == rejected.model)
             if self._settings.device == "auto":
                 placed[key] = self._on_cpu(open_model(sources[key]), rejected)
@@ -165,6 +166,34 @@ class EngineLoader:
             self._session.device.make_current()
             self._session.instances = self._session.instances | {each.request.name: each for each in back}
             self._session.l2.divide(self._session.instances, progress)
+
+    def _add_as_stored(
+        self,
+        sources: Mapping[ModelKey, ModelSource],
+        placed: dict[ModelKey, EngineModel | _GpuPlacement],
+        old: Collection[ModelInstance],
+        progress: Progress,
+        may_refuse: bool,
+    ) -> RejectedModelError | None:
+        """Loads as `_add_to_gpu` does. A frozen store may know a file for one row only as it was exported."""
+        try:
+            return self._add_to_gpu(placed.values(), old, progress, may_refuse)
+        except MissingRecordError:
+            rewritten = [
+                key for key, each in placed.items() if isinstance(each, _GpuPlacement) and each.is_rewritten
+            ]
+            if not rewritten:
+                raise
+        placed |= {
+            key: self._place(open_model(sources[key], may_rewrite=False), progress) for key in rewritten
+        }
+        rejected = self._add_to_gpu(placed.values(), old, progress, may_refuse)
+        for key in rewritten:
+            message = (
+                "%s runs each request alone, since the frozen plans have no batches of it; tune it again."
+            )
+            log.warning(message, sources[key].title)
+        return rejected
 
     def _add_to_gpu(
         self,
@@ -234,7 +263,7 @@ class EngineLoader:
         if not self.gpu:
             return self._on_cpu(opened, cause)
         try:
-            request = opened.request(buckets(source.settings.max_batch_size), self._settings, progress)
+            request = opened.request(buckets(opened.max_rows), self._settings, progress)
         except UnsupportedModelError as error:
             if self._settings.device != "auto":
                 advice = "--device auto would serve it on the CPU"
@@ -245,7 +274,9 @@ class EngineLoader:
         preprocessing = (
             gpu_preprocessing(request.network.signature, source.image) if has_preprocessor else None
         )
-        return _GpuPlacement(request, ends_in_probabilities(opened.model), preprocessing)
+        return _GpuPlacement(
+            request, ends_in_probabilities(opened.model), preprocessing, bool(opened.rewritten_rows)
+        )
 
     def _on_gpu(self, key: ModelKey, source: ModelSource, placed: _GpuPlacement) -> EngineModel:
         assert self._session
@@ -257,6 +288,7 @@ class EngineLoader:
             ModelInfo.on_gpu(network, placed.gives_probabilities, plan),
             decodes_jpeg=bool(placed.preprocessing),
         )
+        info = info.as_rewritten() if placed.is_rewritten else info
         return EngineModel(
             info, GpuRunner(instance, self._session.l2, self._executors, self._planner, placed.preprocessing)
         )
@@ -277,8 +309,9 @@ class EngineLoader:
         level = logging.INFO if reason in ("requested", "no_gpu") else logging.WARNING
         log.log(level, "%s runs on the CPU, in the file's own %s: %s", source.title, plan.precision, detail)
         mergeable = bool(opened.probe and opened.probe.mergeable)
-        rows = source.settings.max_batch_size if mergeable else 1
+        rows = opened.max_rows if mergeable else 1
         info = ModelInfo(declared, mergeable, rows, ends_in_probabilities(model), plan, reason, detail)
+        info = info.as_rewritten() if opened.rewritten_rows else info
         return EngineModel(info.with_probe(opened.probe), CpuRunner(opened.on_host))
 
 

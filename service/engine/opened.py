@@ -9,6 +9,7 @@ import onnx
 
 from gpu.errors import InputError, ModelError
 from gpu.graph.constants import with_usable_opset
+from gpu.graph.dynamic_batch import with_dynamic_batch
 from gpu.graph.host import HostModel
 from gpu.graph.ir import InputShapes
 from gpu.graph.network import build_network
@@ -26,16 +27,27 @@ from service.tasks import preprocess
 
 log = logging.getLogger(__name__)
 
+# A rewritten file's batch has no tensor larger than this, since its user did not ask for the memory.
+_MAX_REWRITTEN_ELEMENTS = 1 << 26
+
 
 @dataclass(frozen=True)
 class OpenedModel:
-    """A parsed model, its ONNX Runtime session, the shapes to plan, and the result of its probe run."""
+    """A parsed model, its ONNX Runtime session, the shapes to plan, and the result of its probe run.
+
+    If a file for one row was rewritten to take several, `rewritten_rows` is the most that it is to run with.
+    """
 
     source: ModelSource
     model: onnx.ModelProto
     on_host: HostModel
     shapes: Sequence[InputShapes]
     probe: Probe | None
+    rewritten_rows: int = 0
+
+    @property
+    def max_rows(self) -> int:
+        return self.rewritten_rows or self.source.settings.max_batch_size
 
     def request(
         self, batch_sizes: Sequence[int], server: Settings | None = None, progress: Progress = silent
@@ -66,13 +78,17 @@ class OpenedModel:
             return calibrated(with_configured_layers(request, settings), self.source, server, progress)
 
 
-def open_model(source: ModelSource) -> OpenedModel:
-    """Reads and probes a model, at its configured shapes or sample, or else at its image size."""
+def open_model(source: ModelSource, may_rewrite: bool = True) -> OpenedModel:
+    """Reads and probes a model, at its configured shapes or sample, or else at its image size. A file for one
+    row is rewritten to take several, if it `may_rewrite` and the rows are independent."""
     with _naming(source):
         model = with_usable_opset(source.read())
-        declared, on_host = signature(model), HostModel(model)
+        declared = signature(model)
         shapes = [samples.fit_shapes(named, declared) for named in source.settings.shape]
         sample = _sample(source, declared)
+        if may_rewrite and (rewritten := _rewritten(source, model, shapes, sample)):
+            return rewritten
+        on_host = HostModel(model)
         if not shapes and sample is None:
             with suppress(InputError, ModelError):
                 image_shapes = _image_shapes(source, declared)
@@ -80,6 +96,21 @@ def open_model(source: ModelSource) -> OpenedModel:
                     source, model, on_host, image_shapes, probe_model(on_host, declared, image_shapes)
                 )
         return OpenedModel(source, model, on_host, shapes, probe_model(on_host, declared, shapes, sample))
+
+
+def _rewritten(
+    source: ModelSource, model: onnx.ModelProto, shapes: Sequence[InputShapes], sample: Tensors | None
+) -> OpenedModel | None:
+    if source.settings.max_batch_size == 1 or not (found := with_dynamic_batch(model)):
+        return None
+    if (fitting_rows := _MAX_REWRITTEN_ELEMENTS // found.row_elements) < 2:
+        return None
+    rows = min(source.settings.max_batch_size, 1 << (fitting_rows.bit_length() - 1))
+    with suppress(ModelError):
+        probe = probe_model(on_host := HostModel(found.model), signature(found.model), shapes, sample)
+        if probe and probe.mergeable:
+            return OpenedModel(source, found.model, on_host, shapes, probe, rows)
+    return None
 
 
 def check_labels(source: ModelSource, declared: Signature) -> None:

@@ -35,7 +35,8 @@ DeviceReason = Literal[
 @dataclass(frozen=True)
 class ModelInfo:
     """What an engine reports of a loaded model. `reason` and `detail` say why it runs on its device.
-    `probed` has the shapes of the probe's outputs."""
+    `probed` has the shapes of the probe's outputs. A model that `is_rewritten` merges callers, but each still
+    sends the one row that its file takes."""
 
     signature: Signature
     mergeable: bool
@@ -47,6 +48,7 @@ class ModelInfo:
     decodes_jpeg: bool = False
     shape_graph: bytes = b""
     probed: Mapping[str, Dims] = field(default_factory=dict)
+    is_rewritten: bool = False
 
     @classmethod
     def on_gpu(cls, network: Network, gives_probabilities: bool, plan: ModelPlan) -> "ModelInfo":
@@ -57,10 +59,21 @@ class ModelInfo:
     def with_probe(self, probe: Probe | None) -> "ModelInfo":
         return replace(self, probed={name: y.shape for name, y in probe.outputs.items()} if probe else {})
 
+    def as_rewritten(self) -> "ModelInfo":
+        """The report with the file's batch size of 1 in its signature again."""
+        inputs, outputs = (
+            tuple(replace(x, dims=(1, *x.dims[1:])) if x.dims else x for x in specs)
+            for specs in (self.signature.inputs, self.signature.outputs)
+        )
+        return replace(self, signature=Signature(inputs, outputs), is_rewritten=True)
+
+    def interface(self, source: ModelSource) -> ModelInterface:
+        return ModelInterface.of(self.signature, self.mergeable and not self.is_rewritten, source.interface)
+
     def description(self, source: ModelSource) -> ModelDescription:
         outputs = {y.name: replace(y, dims=self.probed.get(y.name, y.dims)) for y in self.signature.outputs}
         return ModelDescription(
-            ModelInterface.of(self.signature, self.mergeable, source.interface).required, outputs,
+            self.interface(source).required, outputs,
             source.labels_of(list(outputs)), self.gives_probabilities, source.settings.task, source.metadata,
             source.image, source.image_problem,
         )  # fmt: skip

@@ -10,7 +10,6 @@ from gpu.plan.program import Program
 from service.ipc.engine_messages import ChangeApplied, GpuState, ModelInfo, ShapePlanned, ShapesReleased
 from service.ipc.view import ModelKey, ServedModel
 from service.models.source import ModelSource
-from service.protocol.interface import ModelInterface
 
 
 @dataclass(frozen=True)
@@ -72,8 +71,8 @@ def served_model(key: ModelKey, source: ModelSource, infos: Sequence[ModelInfo])
         for program in (*each.plan.programs, *each.plan.later_programs)
     }
     return ServedModel(
-        key, ModelInterface.of(info.signature, info.mergeable, source.interface), info.mergeable,
+        key, info.interface(source), info.mergeable,
         info.max_rows if info.mergeable else source.settings.max_batch_size, source.settings.max_batch_delay,
         all(each.decodes_jpeg for each in infos), [each.plan.device for each in infos],
-        info.description(source), outputs, info.shape_graph,
+        info.description(source), outputs, info.shape_graph, info.is_rewritten,
     )  # fmt: skip

@@ -48,6 +48,12 @@ class ServedModel:
     description: ModelDescription
     outputs: Mapping[tuple[Dims, ...], Mapping[str, Dims]]
     shape_graph: bytes
+    is_rewritten: bool = False
+
+    @property
+    def takes_rows(self) -> bool:
+        """Whether a client may send several rows. A rewritten file still takes one from each."""
+        return self.mergeable and not self.is_rewritten
 
 
 @dataclass(frozen=True)

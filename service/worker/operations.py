@@ -115,7 +115,7 @@ async def model_config(state: WorkerState, name: str, version: str | None) -> Do
         "output": [output_of(spec) for spec in interface.shown.outputs],
         "parameters": {key: {"string_value": value} for key, value in config.parameters.items()},
         "instance_group": [instance(device) for device in model.devices],
-        **({"dynamic_batching": batching} if model.mergeable and is_batched else {}),
+        **({"dynamic_batching": batching} if model.takes_rows and is_batched else {}),
     }
 
 

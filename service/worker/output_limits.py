@@ -75,7 +75,7 @@ def checked_cost(
 
 def classifies_rows(model: ServedModel, parsed: ParsedRequest) -> bool:
     """Whether classification lists the best values of each row, and not those of the whole output."""
-    return model.interface.has_batch_axis if parsed.as_configured else model.mergeable
+    return model.interface.has_batch_axis if parsed.as_configured else model.takes_rows
 
 
 def outputs_too_large(size: str, settings: Settings) -> RequestError:
