@@ -25,9 +25,11 @@ _EXPLAINED = {
     "planning.md#tuning": ["planner", "tune_budget"],
     "planning.md#the-plan-store": ["plan_store", "frozen_plans"],
     "planning.md#banning-a-kernel": ["deny"],
-    "shapes.md": ["shape", "max_shapes"],
+    "shapes.md": ["shape", "max_shapes", "idle_shape_timeout"],
     "l2.md": ["l2_pinning", "l2_budget"],
     "memory.md#the-limit": ["memory_limit"],
+    "memory.md#weight-paging": ["page_weights", "host_weight_limit"],
+    "operating.md#streams": ["streams"],
     "api.md#images": ["jpeg_decoder"],
     "predict.md#tasks": ["task"],
     "triton.md#grpc": ["grpc_port"],
@@ -85,7 +87,7 @@ def triton_names():
 
 
 def tables():
-    sections = ("PLANS", "MEMORY", "LATER_SHAPES", "L2", "TRAFFIC", "PROCESSES", "GPU")
+    sections = ("PLANS", "MEMORY", "PAGING", "LATER_SHAPES", "L2", "TRAFFIC", "PROCESSES", "GPU")
     return {
         "operators": operators(),
         "model_settings": settings(RunSettings.model_fields),

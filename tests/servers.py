@@ -17,8 +17,12 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from service.protocol.tensors import DATATYPES
+from tests.onnx_models import Builder, save
 
 COMMAND = [sys.executable, "-m", "service"]
+# The environment in which a server's engine takes Triton's interpreter for its GPU.
+ON_INTERPRETER = {"PYTHONPATH": str(Path(__file__).with_name("interpreter_as_gpu"))}
+PAGED_INPUTS = {"x": np.ones((1, 8, 1, 1), "float32")}
 
 
 def convserve(*arguments, **environment):
@@ -110,6 +114,15 @@ class Server(Client):
 
 def serving(*arguments, cwd=None, **environment):
     return started([*COMMAND, "serve", "--port", "0", *map(str, arguments)], cwd, **environment)
+
+
+def serving_paged(folder):
+    """The models a and b on the interpreter, with room for one's weights. Each takes `PAGED_INPUTS`."""
+    b = Builder()
+    model = b.model(b.conv(b.input("N", 8, 1, 1), 8, 8, 1, name="y"))
+    paths = [save(model, folder / f"{name}.onnx") for name in "ab"]
+    flags = ("--device", "cuda", "--jpeg-decoder", "cpu", "--max-batch-size", 1, "--memory-limit", "10MiB")
+    return serving(*paths, *flags, "--page-weights", **ON_INTERPRETER)
 
 
 @contextmanager

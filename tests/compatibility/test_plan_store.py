@@ -1,11 +1,18 @@
 """A plan store that release 0.1.0 wrote on an H100, with `convserve tune` and the FLAGS below."""
 
 import json
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import pytest
 
 from gpu.errors import UserError
+from gpu.load.options import Options
+from gpu.progress import silent
+from service.config.settings import Settings
+from service.engine import loading
+from service.ipc.view import ModelKey
+from service.models.source import resolve_models
 from tests.devices import loaded
 from tests.onnx_models import bottlenecks, random_inputs, reference, relative_error, residual_network, save
 from tests.servers import outputs_of, serving
@@ -42,6 +49,18 @@ def test_a_frozen_load_keeps_the_old_winners_and_none_of_their_times(h100):
 def test_what_it_never_tuned_is_refused(h100, model, batch, precision):
     with pytest.raises(UserError, match="frozen"), loaded(h100, model, [batch], precision, **FROZEN):
         pass
+
+
+def test_a_file_for_one_row_that_it_tuned_is_still_served_unmerged(h100, monkeypatch, tmp_path, caplog):
+    (model := bottlenecks()).graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+    settings = Settings(device="cuda", precision="fp16", planner="tuned", plan_store=STORE, frozen_plans=True)
+    [source] = resolve_models([str(save(model, tmp_path / "net.onnx"))], settings)
+    monkeypatch.setattr(loading, "open_device", lambda settings: nullcontext(h100))
+    monkeypatch.setattr(loading, "session_options", lambda settings: Options(**FROZEN))
+    with closing(loading.EngineLoader(settings)) as loader:
+        [served] = loader.load({ModelKey("net", "1"): source}, silent).values()
+    assert ([program.batch for program in served.info.plan.programs], served.info.mergeable) == ([1], False)
+    assert "net runs each request alone" in caplog.text
 
 
 @pytest.mark.gpu

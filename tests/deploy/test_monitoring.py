@@ -1,4 +1,4 @@
-"""Prometheus, as it is shipped, scrapes a live server on the CPU and the recording of one on an H100."""
+"""Prometheus, as it is shipped, scrapes a live server on the CPU, one that pages, and a recording from an H100."""
 
 import json
 import os
@@ -17,7 +17,7 @@ import yaml
 from service.metrics.series import SERIES
 from tests.deploy.conftest import answers_rightly
 from tests.deploy.programs import DEPLOY, ROOT, run, running
-from tests.servers import Server, free_port, serving, wait_for
+from tests.servers import PAGED_INPUTS, Server, free_port, serving, serving_paged, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -61,10 +61,12 @@ def monitored(tmp_path_factory, model_path):
         stack.enter_context(
             running(folder, sys.executable, "-m", "http.server", "-b127.0.0.1", recorded_port)
         )
+        paging = stack.enter_context(serving_paged(folder))
         recorded = {"source": "recorded", "__metrics_path__": "/metrics.txt"}
         targets = [
             {"targets": [f"127.0.0.1:{server.port}"], "labels": {"source": "live"}},
             {"targets": [f"127.0.0.1:{recorded_port}"], "labels": recorded},
+            {"targets": [f"127.0.0.1:{paging.port}"], "labels": {"source": "paging"}},
         ]
         (folder / "targets.yml").write_text(yaml.dump(targets))
         flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
@@ -73,9 +75,10 @@ def monitored(tmp_path_factory, model_path):
 
         def has_seen_traffic():
             assert answers_rightly(server)
+            assert [paging.infer(name, PAGED_INPUTS).status_code for name in "ab"] == [200, 200]
             with suppress(httpx.ConnectError, AssertionError):
                 scraped_twice = watched.query("sum_over_time(up[1m]) > 2")
-                return len(scraped_twice) == 2 and watched.query("rate(convserve_requests_total[1m]) > 0")
+                return len(scraped_twice) == 3 and watched.query("rate(convserve_requests_total[1m]) > 0")
 
         watched = Monitored(server, api)
         wait_for(has_seen_traffic)
@@ -122,7 +125,11 @@ def test_the_autoscalers_query_gives_a_queue_depth_for_each_pod(monitored):
     [rule] = yaml.safe_load((DEPLOY / "helm/adapter-values.yaml").read_text())["rules"]["custom"]
     parts = {"Series": rule["seriesQuery"].partition("{")[0], "GroupBy": "source", "LabelMatchers": 'job!=""'}
     expression = re.sub(r"<<\.(\w+)>>", lambda match: parts[match[1]], rule["metricsQuery"])
-    assert {series["metric"]["source"] for series in monitored.query(expression)} == {"live", "recorded"}
+    assert {series["metric"]["source"] for series in monitored.query(expression)} == {
+        "live",
+        "recorded",
+        "paging",
+    }
 
 
 def test_alerts_follow_a_fallback_a_killed_engine_and_a_server_that_is_gone(monitored):

@@ -15,7 +15,7 @@ def ints(*values):
 
 
 def heads_after_tokens(b, x):
-    """As PyTorch's MultiheadAttention has it: rows behind the tokens, merged with the heads and then with those."""
+    """As in MultiheadAttention: rows follow the tokens, and merge with the heads and then with the tokens."""
     tokens = b.Transpose(b.Reshape(x, ints(1, 4, 16)), perm=[2, 0, 1])
     heads = b.Transpose(b.Reshape(tokens, ints(16, 2, 2)), perm=[1, 0, 2])
     mixed = b.MatMul(b.Softmax(b.MatMul(heads, b.Transpose(heads, perm=[0, 2, 1]))), heads)
@@ -33,7 +33,7 @@ def windows(b, x):
 def recurrent(b, x):
     steps, zeros = b.Transpose(b.Reshape(x, ints(1, 4, 16)), perm=[2, 0, 1]), np.full((1, 1, 3), 0.1)
     states = b.GRU(steps, b.normal(1, 9, 4), b.normal(1, 9, 3), "", "", zeros, hidden_size=3)
-    return b.Transpose(b.Squeeze(states, ints(1)), perm=[1, 0, 2])
+    return b.Relu(b.Transpose(b.Squeeze(states, ints(1)), perm=[1, 0, 2]))
 
 
 REWRITTEN = {

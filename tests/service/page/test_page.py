@@ -22,7 +22,7 @@ from service.models.source import resolve_models
 from service.page import write_report
 from tests import photos
 from tests.onnx_models import random_inputs, residual_network, save
-from tests.servers import convserve, serving, traffic, wait_for
+from tests.servers import PAGED_INPUTS, convserve, serving, serving_paged, traffic, wait_for
 from tests.service.tasks.test_images import encoded
 from tests.task_models import TEXT, scene
 
@@ -280,3 +280,14 @@ def test_the_api_page_lists_the_routes_with_nothing_from_elsewhere(browser, task
     with opened(browser, task_server.url) as page:
         page.get_by_role("link", name="API").click()
         expect(page.locator('[data-path="/v2/models/{model}/predict"]')).to_be_visible()
+
+
+def test_the_page_follows_whose_weights_are_resident(browser, tmp_path):
+    with serving_paged(tmp_path) as server, opened(browser, server.url) as page:
+        for page_ins, name in enumerate("ab", 1):
+            assert server.infer(name, PAGED_INPUTS).status_code == 200
+            expect(page.locator("#paging")).to_contain_text(
+                f"1 of 2 models are resident, after {page_ins} page-ins"
+            )
+            expect(page.locator("#memory .legend span").first).to_contain_text(f"{name} ")
+        expect(page.locator("#traffic")).to_contain_text("evicted, after 1 page-ins")
