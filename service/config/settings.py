@@ -252,7 +252,7 @@ class Settings(RunSettings):
     access_log: bool = Field(False, description="Log every request, with its id.")
     cache_dir: Folder = Field(
         default_factory=_default_cache_dir,
-        description="For compiled kernels, plans and exports. By default, under $XDG_CACHE_HOME or ~/.cache.",
+        description="For kernels, plans, probes and exports. By default, under $XDG_CACHE_HOME or ~/.cache.",
     )
     models: dict[str, ModelSettings] = Field(default_factory=dict)
     _outside_file: frozenset[str] = PrivateAttr(frozenset())

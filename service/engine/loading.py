@@ -128,7 +128,7 @@ class EngineLoader:
         placed: dict[ModelKey, EngineModel | _GpuPlacement] = {}
         for key, source in sources.items():
             try:
-                placed[key] = self._place(open_model(source), progress)
+                placed[key] = self._place(self._open(source), progress)
             except ModelError as error:
                 if not skip_broken:
                     raise
@@ -138,7 +138,7 @@ class EngineLoader:
         while rejected := self._add_as_stored(sources, placed, old, progress, may_refuse):
             key = next(key for key in placed if sources[key].title == rejected.model)
             if self._settings.device == "auto":
-                placed[key] = self._on_cpu(open_model(sources[key]), rejected)
+                placed[key] = self._on_cpu(self._open(sources[key]), rejected)
             elif skip_broken:
                 log.error("Going on without %s: %s", rejected.model, rejected.detail)
                 del placed[key]
@@ -167,6 +167,9 @@ class EngineLoader:
             self._session.instances = self._session.instances | {each.request.name: each for each in back}
             self._session.l2.divide(self._session.instances, progress)
 
+    def _open(self, source: ModelSource, may_rewrite: bool = True) -> OpenedModel:
+        return open_model(source, may_rewrite, self._settings.cache_dir)
+
     def _add_as_stored(
         self,
         sources: Mapping[ModelKey, ModelSource],
@@ -185,7 +188,7 @@ class EngineLoader:
             if not rewritten:
                 raise
         placed |= {
-            key: self._place(open_model(sources[key], may_rewrite=False), progress) for key in rewritten
+            key: self._place(self._open(sources[key], may_rewrite=False), progress) for key in rewritten
         }
         rejected = self._add_to_gpu(placed.values(), old, progress, may_refuse)
         for key in rewritten:

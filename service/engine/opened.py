@@ -1,9 +1,11 @@
 """Reads a model's file and runs it once on the host, which is the first step of a load on any device."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
 
 import onnx
 
@@ -20,6 +22,7 @@ from gpu.plan.planner import ModelRequest
 from gpu.progress import Progress, silent
 from service.config.settings import Settings
 from service.engine.precision import calibrated, model_precision, with_configured_layers
+from service.engine.probe_cache import probe_path, read_probe, write_probe
 from service.models import samples
 from service.models.source import ModelSource
 from service.protocol.errors import RequestError
@@ -33,17 +36,22 @@ _MAX_REWRITTEN_ELEMENTS = 1 << 26
 
 @dataclass(frozen=True)
 class OpenedModel:
-    """A parsed model, its ONNX Runtime session, the shapes to plan, and the result of its probe run.
+    """A parsed model, the shapes to plan, and the result of its probe run.
 
     If a file for one row was rewritten to take several, `rewritten_rows` is the most that it is to run with.
     """
 
     source: ModelSource
     model: onnx.ModelProto
-    on_host: HostModel
+    open_on_host: Callable[[], HostModel]
     shapes: Sequence[InputShapes]
     probe: Probe | None
     rewritten_rows: int = 0
+
+    @property
+    def on_host(self) -> HostModel:
+        """Its ONNX Runtime session, which is made at first use."""
+        return self.open_on_host()
 
     @property
     def max_rows(self) -> int:
@@ -62,8 +70,10 @@ class OpenedModel:
             log.warning(
                 message, self.source.title, network.buckets[-1], f"{MAX_ELEMENTS:,}", max(batch_sizes)
             )
-        others = [shapes for shapes in self.shapes if shapes != network.probe.shapes]
-        network = replace(network, other_probes=tuple(probe_shapes(self.on_host, network.signature, others)))
+        if others := [shapes for shapes in self.shapes if shapes != network.probe.shapes]:
+            network = replace(
+                network, other_probes=tuple(probe_shapes(self.on_host, network.signature, others))
+            )
         request = ModelRequest(
             self.source.title,
             network,
@@ -78,7 +88,7 @@ class OpenedModel:
             return calibrated(with_configured_layers(request, settings), self.source, server, progress)
 
 
-def open_model(source: ModelSource, may_rewrite: bool = True) -> OpenedModel:
+def open_model(source: ModelSource, may_rewrite: bool = True, cache_dir: Path | None = None) -> OpenedModel:
     """Reads and probes a model, at its configured shapes or sample, or else at its image size. A file for one
     row is rewritten to take several, if it `may_rewrite` and the rows are independent."""
     with _naming(source):
@@ -86,31 +96,39 @@ def open_model(source: ModelSource, may_rewrite: bool = True) -> OpenedModel:
         declared = signature(model)
         shapes = [samples.fit_shapes(named, declared) for named in source.settings.shape]
         sample = _sample(source, declared)
-        if may_rewrite and (rewritten := _rewritten(source, model, shapes, sample)):
-            return rewritten
-        on_host = HostModel(model)
+
+        def probed(model: onnx.ModelProto, shapes: Sequence[InputShapes], rows: int = 0) -> OpenedModel:
+            opened = OpenedModel(source, model, cache(partial(HostModel, model)), shapes, None, rows)
+            return replace(opened, probe=_probe(opened, sample, cache_dir))
+
+        if may_rewrite and (rewritten := _rewritten(model, source.settings.max_batch_size)):
+            with suppress(ModelError):
+                if (opened := probed(rewritten[0], shapes, rewritten[1])).probe and opened.probe.mergeable:
+                    return opened
         if not shapes and sample is None:
             with suppress(InputError, ModelError):
-                image_shapes = _image_shapes(source, declared)
-                return OpenedModel(
-                    source, model, on_host, image_shapes, probe_model(on_host, declared, image_shapes)
-                )
-        return OpenedModel(source, model, on_host, shapes, probe_model(on_host, declared, shapes, sample))
+                return probed(model, _image_shapes(source, declared))
+        return probed(model, shapes)
 
 
-def _rewritten(
-    source: ModelSource, model: onnx.ModelProto, shapes: Sequence[InputShapes], sample: Tensors | None
-) -> OpenedModel | None:
-    if source.settings.max_batch_size == 1 or not (found := with_dynamic_batch(model)):
+def _rewritten(model: onnx.ModelProto, max_rows: int) -> tuple[onnx.ModelProto, int] | None:
+    """A file for one row with a dynamic batch, and its largest batch."""
+    if max_rows == 1 or not (found := with_dynamic_batch(model)):
         return None
-    if (fitting_rows := _MAX_REWRITTEN_ELEMENTS // found.row_elements) < 2:
-        return None
-    rows = min(source.settings.max_batch_size, 1 << (fitting_rows.bit_length() - 1))
-    with suppress(ModelError):
-        probe = probe_model(on_host := HostModel(found.model), signature(found.model), shapes, sample)
-        if probe and probe.mergeable:
-            return OpenedModel(source, found.model, on_host, shapes, probe, rows)
-    return None
+    fitting_rows = _MAX_REWRITTEN_ELEMENTS // found.row_elements
+    return (found.model, min(max_rows, 1 << (fitting_rows.bit_length() - 1))) if fitting_rows > 1 else None
+
+
+def _probe(opened: OpenedModel, sample: Tensors | None, cache_dir: Path | None) -> Probe | None:
+    """Runs the probe, unless the cache has it. One on the user's own sample is not kept."""
+    model, files, path = opened.model, opened.source.fingerprints, None
+    if cache_dir and files and sample is None:
+        path = probe_path(cache_dir, files, model, opened.shapes)
+    if path and (stored := read_probe(path, model)):
+        return stored
+    if (probe := probe_model(opened.on_host, signature(model), opened.shapes, sample)) and path:
+        write_probe(path, probe)
+    return probe
 
 
 def check_labels(source: ModelSource, declared: Signature) -> None:

@@ -1,4 +1,4 @@
-"""Prometheus, as it is shipped, scrapes a live server on the CPU, one that pages, and a recording from an H100."""
+"""Prometheus, as shipped, scrapes a server on the CPU, one that pages, and a recording from an H100."""
 
 import json
 import os
