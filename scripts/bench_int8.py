@@ -31,7 +31,7 @@ from scripts.bench_models import print_table, request_for
 from service.cli.check import run_check
 from service.config.settings import load_settings
 from service.engine.datasets import Dataset
-from service.engine.loading import open_device
+from service.engine.devices import open_device
 from service.engine.opened import open_model
 from service.models.source import resolve_one
 from tests.onnx_models import quantize

@@ -12,7 +12,7 @@ from gpu.graph.network import buckets
 from gpu.load.session import open_session
 from gpu.progress import Progress
 from service.config.settings import Settings
-from service.engine.loading import require_device, session_options
+from service.engine.devices import require_device, session_options
 from service.engine.opened import open_model
 from service.models.source import ModelSource
 

@@ -23,7 +23,7 @@ from gpu.tuning.calibration import MAX_COMPARED_SAMPLES, layer_errors
 from gpu.tuning.emulation import Emulator, layer_roundings, root_mean_square
 from service.config.settings import Settings
 from service.engine.datasets import Dataset
-from service.engine.loading import open_device, session_options
+from service.engine.devices import open_device, session_options
 from service.engine.opened import open_model
 from service.models.source import ModelSource
 

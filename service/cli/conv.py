@@ -16,7 +16,7 @@ from gpu.plan.report import candidate_document
 from gpu.progress import Progress
 from gpu.tuning.tuner import Tuner
 from service.config.settings import Settings
-from service.engine.loading import require_device, session_options
+from service.engine.devices import require_device, session_options
 
 
 def describe_problem(

@@ -30,7 +30,8 @@ from service.cli.summary import describe, describe_memory, steps_table
 from service.config.logs import progress_bars
 from service.config.settings import Settings
 from service.config.text_files import read_json_object
-from service.engine.loading import EngineLoader, session_options
+from service.engine.devices import session_options
+from service.engine.loading import EngineLoader
 from service.engine.opened import open_model
 from service.ipc.engine_messages import ModelInfo
 from service.ipc.view import ModelKey

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from service.cli.plan import plan_models
 from service.config.settings import Settings
-from service.engine.loading import refuse_cpu
+from service.engine.devices import refuse_cpu
 from service.models.source import ModelSource
 
 

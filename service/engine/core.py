@@ -12,9 +12,10 @@ from gpu.errors import DeviceError, UserError
 from gpu.graph.onnx_file import DYNAMIC
 from service.config.logs import progress_bars
 from service.engine.batcher import BatchLimits
+from service.engine.batches import ScheduledModel
 from service.engine.inbox import ThreadInbox
 from service.engine.loading import EngineLoader, EngineModel
-from service.engine.scheduler import DeviceSchedule, ScheduledModel, Scheduler, exit_on_error
+from service.engine.scheduler import DeviceSchedule, Scheduler, exit_on_error
 from service.engine.worker_connections import WorkerConnections
 from service.ipc.activity import RECORD_CELLS
 from service.ipc.counters import SharedCounters

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from gpu.device.discovery import open_gpu
 from gpu.errors import (
     DeviceError,
     ModelError,
@@ -21,7 +20,6 @@ from gpu.graph.onnx_file import ends_in_probabilities, file_precision, signature
 from gpu.graph.tensors import Array
 from gpu.kernels import resample
 from gpu.kernels.resample import Preprocessing
-from gpu.load.options import Options
 from gpu.load.session import Session, open_empty_session
 from gpu.plan.budget import describe_concessions
 from gpu.plan.l2.policy import L2Policy, policy_without_gpu
@@ -34,6 +32,7 @@ from gpu.runtime.executor import Executor, open_executor
 from gpu.runtime.model import ModelInstance
 from gpu.runtime.preprocessor import GpuPreprocessor, open_preprocessor
 from service.config.settings import Settings
+from service.engine.devices import open_device, session_options
 from service.engine.opened import OpenedModel, check_labels, open_model
 from service.engine.runners import CpuRunner, GpuRunner, Runner
 from service.engine.scheduler import DeviceSchedule
@@ -316,39 +315,3 @@ class EngineLoader:
         info = ModelInfo(declared, mergeable, rows, ends_in_probabilities(model), plan, reason, detail)
         info = info.as_rewritten() if opened.rewritten_rows else info
         return EngineModel(info.with_probe(opened.probe), CpuRunner(opened.on_host))
-
-
-def open_device(settings: Settings) -> "CudaDevice":
-    return open_gpu(int(settings.devices[0].partition(":")[2] or 0), settings.cache_dir)
-
-
-def refuse_cpu(settings: Settings, command: str) -> None:
-    """Raises UserError if a command that needs a GPU was given --device cpu."""
-    if settings.devices[0] == "cpu":
-        raise UserError(f"{command} measures time on a GPU, so it cannot run with --device cpu")
-
-
-def require_device(settings: Settings, command: str) -> "CudaDevice":
-    """Opens the GPU for a command that cannot work without one."""
-    refuse_cpu(settings, command)
-    try:
-        return open_device(settings)
-    except NoDeviceError as error:
-        raise UserError(f"{command} measures time on a GPU, but {error}") from error
-
-
-def session_options(settings: Settings) -> Options:
-    """Translates the settings into the options of a GPU session."""
-    return Options(
-        planner=settings.planner,
-        workspace_limit=settings.workspace_limit,
-        memory_limit=settings.memory_limit,
-        deny=settings.deny,
-        l2_mode=settings.l2_pinning,
-        l2_budget=settings.l2_budget,
-        store=settings.plan_folder,
-        frozen=settings.frozen_plans,
-        tune_seconds=settings.tune_budget,
-        profile=True,
-        host_limit=settings.host_weight_limit,
-    )

@@ -18,20 +18,19 @@ from typing import NamedTuple
 
 from gpu.device.interface import Device
 from gpu.errors import DeviceError, InputError
-from gpu.runtime.executor import PendingBatch
 from gpu.runtime.loaded_program import BatchItem
 from gpu.runtime.paging import WeightPager
 from service.engine.batcher import Batcher, BatchLimits, RequestSlice
+from service.engine.batches import InFlightBatch, ScheduledModel, count_batch, try_launch
 from service.engine.inbox import Inbox
 from service.engine.requests import EngineRequest, became_non_finite, failed_to_decode
 from service.engine.residency import WeightHolds, counting
-from service.engine.runners import CommitShape, Runner
+from service.engine.runners import CommitShape
 from service.engine.streams import BatchTraits, StreamChooser
-from service.ipc import activity, counters
+from service.ipc import activity
 from service.ipc.counters import CounterRow
 from service.ipc.engine_messages import EngineReport, GpuReadings
 from service.ipc.memory import SharedMemory
-from service.ipc.view import ModelKey
 from service.ipc.wire import Infer, Reply
 from service.protocol.errors import UndecodableError
 
@@ -48,34 +47,6 @@ class DeviceSchedule:
     streams: int = 1
     pager: WeightPager | None = None
     idle_shape_seconds: float = math.inf
-
-
-@dataclass(frozen=True)
-class ScheduledModel:
-    """A model on a scheduler, with its runner and its counters."""
-
-    key: ModelKey
-    runner: Runner
-    counts: CounterRow
-
-
-@dataclass(frozen=True, eq=False)
-class _InFlightBatch:
-    """A batch that is launched and not yet answered. `errors` has an entry for each slice."""
-
-    model: ScheduledModel
-    parts: Sequence[RequestSlice]
-    batch: Sequence[BatchItem]
-    errors: Sequence[Exception | None]
-    pending_batch: PendingBatch | None
-    started: float
-    stream: int
-    traits: BatchTraits
-
-    def shares_request(self, other: "_InFlightBatch") -> bool:
-        """Whether the other has slices of a request that this one continues."""
-        continued = {part.request.id for part in self.parts if part.start}
-        return any(part.request.id in continued for part in other.parts) if continued else False
 
 
 class _NextBatch(NamedTuple):
@@ -126,7 +97,7 @@ class Scheduler:
         self._open = True
         # Batches whose shape was planned while others ran.
         self._prepared: deque[tuple[Sequence[RequestSlice], Future[CommitShape]]] = deque()
-        self._in_flight: list[_InFlightBatch] = []
+        self._in_flight: list[InFlightBatch] = []
         self._schedule, self._readings = schedule, GpuReadings(0, 0)
         self._last_completion = [0.0] * schedule.streams
         self._quick_models: set[int] = set()
@@ -253,7 +224,7 @@ class Scheduler:
         if self._open:
             self._inbox.wait(None if seconds == math.inf else max(0, seconds))
 
-    def _next_finished(self) -> _InFlightBatch | None:
+    def _next_finished(self) -> InFlightBatch | None:
         """The batch to complete next. If nothing else could start meanwhile, it need not have finished yet.
 
         A request's slices complete in their order, whichever streams they are on.
@@ -305,7 +276,7 @@ class Scheduler:
         self._record_planning()
         future.add_done_callback(resume)
 
-    def _launch(self, model: ScheduledModel, taken: _NextBatch, batch: Sequence[BatchItem]) -> _InFlightBatch:
+    def _launch(self, model: ScheduledModel, taken: _NextBatch, batch: Sequence[BatchItem]) -> InFlightBatch:
         parts, stream, traits, prepared = taken
         started, pending_batch = time.perf_counter(), None
         try:
@@ -315,7 +286,7 @@ class Scheduler:
             if self._holds:
                 self._holds.require(model.key.serial)
             is_behind = any(launched.stream == stream for launched in self._in_flight)
-            errors, pending_batch = _try_launch(model.runner, batch, stream, is_behind)
+            errors, pending_batch = try_launch(model.runner, batch, stream, is_behind)
         except DeviceError:
             raise
         except Exception as error:
@@ -331,9 +302,9 @@ class Scheduler:
             if errors[index]:
                 with self._lock:
                     self._batcher.discard(part.request.id)
-        return _InFlightBatch(model, parts, batch, errors, pending_batch, started, stream, traits)
+        return InFlightBatch(model, parts, batch, errors, pending_batch, started, stream, traits)
 
-    def _complete(self, launched: _InFlightBatch) -> None:
+    def _complete(self, launched: InFlightBatch) -> None:
         """Waits for a batch to finish, counts it, and sends its replies."""
         model = launched.model
         is_finite = bool(launched.pending_batch and launched.pending_batch.wait())
@@ -353,7 +324,7 @@ class Scheduler:
             pending.started = started = pending.started or launched.started
             if reply := pending.fail(model.key.name, error) if error else pending.complete(part, item):
                 replies.append(reply._replace(seconds=(started - part.arrived, now - started)))
-        _count(launched, now - launched.started, non_finite, on_gpu=bool(self._gpu))
+        count_batch(launched, now - launched.started, non_finite, on_gpu=bool(self._gpu))
         if (gpu := self._gpu) and (
             readings := GpuReadings(gpu.allocations, gpu.set_aside_bytes)
         ) != self._readings:
@@ -368,44 +339,3 @@ class Scheduler:
                 del self._requests[reply.id]
             self._answered.notify_all()
         self._reply(replies)
-
-
-def _try_launch(
-    runner: Runner, batch: Sequence[BatchItem], stream: int, is_behind: bool
-) -> tuple[list[Exception | None], PendingBatch | None]:
-    """Launches a batch, and returns each item's error and the batch to wait for.
-
-    A host node may refuse one caller's values, such as an index. The other callers are not to blame, so each
-    item then runs alone, in the bucket that they had together.
-    """
-    try:
-        return [None] * len(batch), runner.launch(batch, stream, is_behind)
-    except InputError as error:
-        return [_run_alone(runner, batch, stream, item) for item in batch] if batch[1:] else [error], None
-
-
-def _run_alone(runner: Runner, batch: Sequence[BatchItem], stream: int, item: BatchItem) -> InputError | None:
-    """Runs one item of a batch to its end, and returns its error if it has one."""
-    try:
-        runner.launch(batch, stream, only=item).wait()
-    except InputError as error:
-        return error
-    return None
-
-
-def _count(launched: _InFlightBatch, seconds: float, non_finite: int, on_gpu: bool) -> None:
-    """Adds a finished batch to its model's counters."""
-    counts = launched.model.counts
-    counters.BATCH_SIZE.observe(counts, launched.traits.rows)
-    counters.COMPUTE_SECONDS.observe(counts, seconds)
-    counts[counters.CALLER_SECONDS] += seconds * len(launched.parts)
-    counts[counters.REPLAYS] += on_gpu
-    for part in (part for part in launched.parts if part.start == 0):
-        counters.QUEUE_SECONDS.observe(counts, launched.started - part.arrived)
-    before = int(counts[counters.NON_FINITE])
-    counts[counters.NON_FINITE] = total = before + non_finite
-    # Warn the first time, and then each time that the count has doubled.
-    if total.bit_length() > before.bit_length():
-        advice = "If it runs in fp16, try --precision tf32."
-        key = launched.model.key
-        log.warning("%s has answered finite inputs with NaN or infinity %d times. %s", key, total, advice)

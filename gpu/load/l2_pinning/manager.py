@@ -104,7 +104,8 @@ class L2Manager:
         if is_current:
             is_harmed = loaded.program.activation_bytes > self._max_activation_bytes[name]
         else:
-            is_harmed = self._policy.mode != "on"
+            # It has been replaced, or it is a paged model that the scheme does not cover.
+            is_harmed = name in self._instances or self._policy.mode != "on"
         self._set_pinned(self._hysteresis.should_pin(is_harmed))
         if self._is_pinned and is_current and loaded.graph not in self._windowed:
             self._put_window(name, loaded)

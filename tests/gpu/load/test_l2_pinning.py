@@ -1,7 +1,10 @@
 """The limit is read back from the driver, and the windows from the graphs' nodes."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
+from subprocess import PIPE
 
 import pytest
 from cuda.bindings import driver
@@ -16,6 +19,7 @@ from gpu.plan.planner import ModelRequest
 from gpu.progress import silent
 from tests.devices import assert_matches_reference, loaded, network_of, session_of
 from tests.onnx_models import Builder, random_inputs, residual_network
+from tests.servers import wait_for
 
 pytestmark = pytest.mark.gpu
 
@@ -145,6 +149,22 @@ def test_auto_unpins_for_a_bucket_that_loses_and_pins_again_with_the_same_bits(c
         later = [run(1) for _ in range(REPIN_BATCHES)]
         assert (later[0], later[-1]) == ((default, 0, first[2]), first)
         assert pinned > default
+
+
+def test_auto_lets_go_while_another_process_has_a_context(cuda, monkeypatch):
+    with_gains(monkeypatch, {1: 10})
+    default = limit()
+    script = "from cuda.bindings.driver import *; cuInit(0); cuDevicePrimaryCtxRetain(0); print(); input()"
+    with session_of(cuda, network_of(weighing(20)), "fp16", l2_mode="auto") as session:
+        assert (pinned := limit()) > default
+        assert not session.l2.follow_sharing()
+        with subprocess.Popen([sys.executable, "-uc", script], stdin=PIPE, stdout=PIPE) as other:
+            other.stdout.readline()
+            wait_for(session.l2.follow_sharing)
+            assert (session.l2.policy.reason, limit()) == ("shared_gpu", default)
+            other.communicate(b"\n")
+        wait_for(session.l2.follow_sharing)
+        assert (session.l2.policy.reason, limit()) == ("measured_gain", pinned)
 
 
 def test_on_warns_with_the_loss_and_pins_all_the_same(cuda, monkeypatch, caplog):

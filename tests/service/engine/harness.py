@@ -12,9 +12,10 @@ from gpu.load.options import Options
 from gpu.load.session import open_session
 from gpu.runtime.executor import open_executor
 from service.engine.batcher import BatchLimits
+from service.engine.batches import ScheduledModel
 from service.engine.inbox import ThreadInbox
 from service.engine.runners import GpuRunner
-from service.engine.scheduler import DeviceSchedule, ScheduledModel, Scheduler
+from service.engine.scheduler import DeviceSchedule, Scheduler
 from service.ipc.engine_messages import ShapePlanned
 from service.ipc.memory import SharedMemory, SharedTensor
 from service.ipc.view import ModelKey
