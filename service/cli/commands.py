@@ -40,6 +40,9 @@ _PREDICTING_FLAGS = (
     "stall_timeout",
 )
 _PLANNING_FLAGS = [name for name in FLAGS if name not in _SERVING_FLAGS]
+_BENCH_FLAGS = [
+    name for name in _PLANNING_FLAGS if name not in ("streams", "page_weights", "host_weight_limit")
+]
 _CHECKING_FLAGS = (
     "precision", "calibration", "calibration_method", "tolerance", "shape", "device", "deny", "plan_store",
     "cache_dir",
@@ -167,7 +170,7 @@ def conv(
 
 
 @app.command()
-@with_settings(_PLANNING_FLAGS)
+@with_settings(_BENCH_FLAGS)
 def bench(
     settings: Settings,
     model: Model,

@@ -13,7 +13,6 @@ from rich.table import Table
 from gpu.device.compiler import compile_for
 from gpu.device.discovery import INSTALL_HINT
 from gpu.errors import UserError
-from gpu.graph.network import buckets
 from gpu.kernels.launch import H100
 from gpu.load.memory_limit import fit_memory_limit, requirements_of
 from gpu.plan.budget import footprint
@@ -101,7 +100,7 @@ def plan_for_h100(sources: Sequence[ModelSource], settings: Settings) -> Planned
     """Plans the models for an H100 without using a GPU, and so with no cuDNN, check or measurement."""
     options, opened = session_options(settings), [open_model(source) for source in sources]
     with progress_bars() as progress:
-        requests = [each.request(buckets(each.max_rows), settings, progress) for each in opened]
+        requests = [each.request_to_serve(settings, progress) for each in opened]
 
     def plan(request: ModelRequest, limits: Limits) -> PlannedModel:
         return plan_model(request, Target(H100, limits))

@@ -15,7 +15,7 @@ from gpu.errors import (
     UnsupportedModelError,
     UserError,
 )
-from gpu.graph.network import buckets, with_probed_outputs
+from gpu.graph.network import with_probed_outputs
 from gpu.graph.onnx_file import ends_in_probabilities, file_precision, signature
 from gpu.graph.tensors import Array
 from gpu.kernels import resample
@@ -265,7 +265,7 @@ class EngineLoader:
         if not self.gpu:
             return self._on_cpu(opened, cause)
         try:
-            request = opened.request(buckets(opened.max_rows), self._settings, progress)
+            request = opened.request_to_serve(self._settings, progress)
         except UnsupportedModelError as error:
             if self._settings.device != "auto":
                 advice = "--device auto would serve it on the CPU"

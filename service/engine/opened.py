@@ -14,7 +14,7 @@ from gpu.graph.constants import with_usable_opset
 from gpu.graph.dynamic_batch import with_dynamic_batch
 from gpu.graph.host import HostModel
 from gpu.graph.ir import InputShapes
-from gpu.graph.network import build_network
+from gpu.graph.network import buckets, build_network
 from gpu.graph.onnx_file import DYNAMIC, Signature, signature
 from gpu.graph.probe import Probe, Tensors, probe_model, probe_shapes
 from gpu.graph.tensors import MAX_ELEMENTS
@@ -81,11 +81,14 @@ class OpenedModel:
             settings.tolerance,
             settings.max_shapes,
             settings.l2_priority,
-            streams=server.streams,
-            pages_weights=server.page_weights,
         )
         with _naming(self.source):
             return calibrated(with_configured_layers(request, settings), self.source, server, progress)
+
+    def request_to_serve(self, server: Settings, progress: Progress) -> ModelRequest:
+        """The request for all of its buckets, with the server's streams and paging."""
+        request = self.request(buckets(self.max_rows), server, progress)
+        return replace(request, streams=server.streams, pages_weights=server.page_weights)
 
 
 def open_model(source: ModelSource, may_rewrite: bool = True, cache_dir: Path | None = None) -> OpenedModel:
