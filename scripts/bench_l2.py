@@ -1,6 +1,6 @@
 """What L2 pinning gains and loses. It needs an idle Hopper GPU, PyTorch, torchvision and ncu.
 
-Usage: python -m scripts.bench_l2 FOLDER [PART ...], where the parts are those of PARTS, and all by default.
+Usage: python -m scripts.bench_l2 FOLDER [PART ...], where the parts are live and PARTS, by default all.
 
 Each round times every arm once, in a random order, on a fresh copy of the graph. An effect is the median of
 the rounds' paired differences, with its 95% interval.
@@ -387,7 +387,8 @@ def part_int8(gpu, folder):
     )
 
 
-def part_live(gpu, folder):
+def part_live(folder):
+    """It runs before this process opens the GPU, since `auto` would unpin beside it."""
     rows = []
     for name, flags in (("mlp", []), ("resnet18", ["--max-batch-size", "1"])):
         with (
@@ -413,13 +414,15 @@ PARTS = {
     "switch": part_switch,
     "dram": part_dram,
     "int8": part_int8,
-    "live": part_live,
 }
 
 if __name__ == "__main__":
+    if "live" in (parts := sys.argv[2:] or ["live", *PARTS]):
+        parts.remove("live")
+        part_live(sys.argv[1])
     with open_gpu(0, load_settings({}, os.environ, None).cache_dir) as device:
         print(device.description)
-        for part in sys.argv[2:] or PARTS:
+        for part in parts:
             (PARTS | {"profiled": part_profiled, "int8_profiled": part_int8_profiled})[part](
                 device, sys.argv[1]
             )
