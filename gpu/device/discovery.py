@@ -3,6 +3,8 @@
 import ctypes
 import importlib.util
 import re
+import threading
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
@@ -15,6 +17,17 @@ if TYPE_CHECKING:
 
 _OLDEST_DRIVER = 13000
 INSTALL_HINT = 'install the gpu extra: pip install -c constraints.txt ".[gpu]"'
+
+
+def start_driver() -> None:
+    """Initialises the CUDA driver on a thread, so that it overlaps the caller's imports. It imports nothing
+    and makes no context. `count_gpus` reports any failure."""
+
+    def initialise() -> None:
+        with suppress(OSError):
+            ctypes.CDLL("libcuda.so.1").cuInit(0)
+
+    threading.Thread(target=initialise, name="driver").start()
 
 
 def count_gpus() -> int:

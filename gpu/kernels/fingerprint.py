@@ -63,10 +63,9 @@ def _source_fingerprint(module: str, name: str) -> str:
             else f"{source}.{original}"
         )
     definition = definitions[name]
-    assigned = [
-        n.id for n in ast.walk(definition) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
-    ]
-    parameters = [n.arg for n in ast.walk(definition) if isinstance(n, ast.arg)]
+    nodes = list(ast.walk(definition))
+    assigned = [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    parameters = [n.arg for n in nodes if isinstance(n, ast.arg)]
     variables = {variable: index for index, variable in enumerate(dict.fromkeys(parameters + assigned))}
 
     def canonical(node: object) -> object:

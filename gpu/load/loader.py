@@ -25,7 +25,7 @@ from gpu.plan.l2.policy import obstacle
 from gpu.plan.planner import ModelRequest, PlannedModel, plan_model
 from gpu.plan.program import AccuracyCheck
 from gpu.plan.store.keys import kernels_key, program_key
-from gpu.plan.store.records import REPLAYS, PlanStore
+from gpu.plan.store.records import KERNELS, REPLAYS, PlanStore
 from gpu.plan.weights import TooLargeError
 from gpu.progress import Progress
 from gpu.providers.interface import Ranking, Target
@@ -145,7 +145,8 @@ class ModelLoader:
 
     def _plan_by_rule(self, request: ModelRequest, limits: Limits) -> PlannedModel:
         """Plans by the heuristic. Times that the store has are shown, but decide nothing."""
-        target, store = self._target(limits), self.store
+        target = self._target(limits)
+        store = self.store if self.store and self.store.has_any(KERNELS) else None
 
         def rank(problem: Problem) -> Ranking:
             ranking = heuristic_ranking(problem, target)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Generic, Literal, Protocol, TypeVar
 
 from gpu.kernels.launch import Chip, Launch
@@ -75,6 +76,11 @@ class Target:
     limits: Limits = field(default_factory=Limits)
     cudnn_engines: Callable[[ConvProblem], Sequence[CudnnEngine]] = lambda problem: ()
     failed: Mapping[tuple[Problem, str], Failure] = field(default_factory=dict)
+
+    @cached_property
+    def known_launches(self) -> dict[Problem, Mapping[str, Launch]]:
+        """The results of `table.triton_launches`, which a tuned load needs several times for each problem."""
+        return {}
 
     def screen(self, problem: Problem, candidate: Candidate) -> Candidate:
         """The candidate, rejected if it has failed or the limits rule it out."""

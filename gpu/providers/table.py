@@ -1,5 +1,7 @@
 """Every provider. Among equals in priority, the heuristic prefers the earlier."""
 
+from collections.abc import Mapping
+
 from gpu.kernels.launch import Launch
 from gpu.kernels.problems import Problem
 from gpu.providers import (
@@ -39,12 +41,12 @@ PROVIDERS: tuple[Provider, ...] = (
 )
 
 
-def triton_launches(problem: Problem, target: Target) -> dict[str, Launch]:
+def triton_launches(problem: Problem, target: Target) -> Mapping[str, Launch]:
     """The launches of all of convserve's own kernels for a problem, by algorithm."""
-    offered = (
-        c for provider in PROVIDERS if not provider.is_costly for c in provider.candidates(problem, target)
-    )
-    return {candidate.algorithm: candidate.launch for candidate in offered if candidate.launch}
+    if (launches := target.known_launches.get(problem)) is None:
+        offered = (c for each in PROVIDERS if not each.is_costly for c in each.candidates(problem, target))
+        launches = target.known_launches[problem] = {c.algorithm: c.launch for c in offered if c.launch}
+    return launches
 
 
 def find_candidate(problem: Problem, algorithm: str, target: Target) -> Candidate | None:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from gpu.device.compiler import OUT_OF_TIME
 from gpu.device.interface import Device
@@ -37,7 +38,7 @@ class Tuner:
     measured: dict[ConvProblem, Ranking] = field(default_factory=dict)
     failed: dict[tuple[Problem, str], Failure] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def target(self) -> Target:
         return replace(self.device.target(self.limits), failed=self.failed)
 

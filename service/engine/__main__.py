@@ -2,9 +2,12 @@
 
 import sys
 
-from service.ipc.children import inherit
+from gpu.device.discovery import start_driver
+from service.ipc.children import USES_GPU, inherit
 
 inherited = inherit()
+if USES_GPU in sys.argv:
+    start_driver()
 
 from service.engine.process import main  # noqa: E402 (signals are set before the slow imports)
 

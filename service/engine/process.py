@@ -16,12 +16,13 @@ from service.ipc.engine_messages import ChangeFailed, StartEngine
 from service.ipc.memory import SharedMemory
 
 _SWITCH_SECONDS = 1e-4
-# A full queue of requests is thousands of objects, none of them in a cycle.
+# A plan, or a full queue of requests, is thousands of objects, none of them in a cycle.
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def main(sockets: ChildSockets, memory_descriptor: int) -> int:
     """Loads the models, then carries out the supervisor's commands. Returns the exit status."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     channel = BlockingChannel(sockets.control)
     commands = channel.receive()
     if not isinstance(start := next(commands, None), StartEngine):
@@ -55,7 +56,6 @@ def _start(
     sys.setswitchinterval(_SWITCH_SECONDS)
     release_host_memory()
     gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     shared_counters, process = SharedCounters(memory, start.layout), start.layout.workers + start.index
     connections = WorkerConnections(
         sockets.links, shared_counters.heartbeats(process)[:1], channel.send, start.layout.spin_seconds

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from service.ipc.layout import ServerLayout
 
 _MAX_OPEN_FILES = 65536
+# An engine's last argument if it is going to open a GPU. It gets its settings only after its imports.
+USES_GPU = "--gpu"
 
 
 class SocketPasser:
@@ -62,7 +64,7 @@ class ChildSockets:
 class ChildProcess:
     """A running engine or worker. It dies with the thread that starts it, so use the main thread."""
 
-    def __init__(self, module: str, memory_descriptor: int) -> None:
+    def __init__(self, module: str, memory_descriptor: int, *flags: str) -> None:
         kinds = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET, socket.SOCK_SEQPACKET)
         pairs = [socket.socketpair(type=kind) for kind in kinds]
         self.sockets, theirs = (
@@ -70,7 +72,7 @@ class ChildProcess:
         )
         descriptors = [memory_descriptor, *(sock.fileno() for sock in theirs.all)]
         # -P keeps the working directory's packages out, and a session of its own keeps Ctrl-C out.
-        command = [sys.executable, "-P", "-m", module, *map(str, [os.getpid(), *descriptors])]
+        command = [sys.executable, "-P", "-m", module, *map(str, [os.getpid(), *descriptors]), *flags]
         try:
             self.process = subprocess.Popen(command, pass_fds=descriptors, start_new_session=True)
         finally:
@@ -91,7 +93,7 @@ class ChildProcesses:
         self.workers = [self.new_worker() for _ in range(layout.workers)]
 
     def new_engine(self) -> ChildProcess:
-        return ChildProcess("service.engine", self.memory_descriptor)
+        return ChildProcess("service.engine", self.memory_descriptor, *[USES_GPU] * self.layout.has_gpu)
 
     def new_worker(self) -> ChildProcess:
         return ChildProcess("service.worker", self.memory_descriptor)
@@ -107,7 +109,7 @@ class ChildProcesses:
 
 def inherit() -> tuple[ChildSockets, int]:
     """Sets up a child process, as its first step. Returns its sockets and the shared memory's descriptor."""
-    parent_pid, memory_descriptor, *descriptors = map(int, sys.argv[1:])
+    parent_pid, memory_descriptor, *descriptors = map(int, sys.argv[1:6])
     die_with(parent_pid)
     # A service manager signals every process; this one must outlive the requests that are draining.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -35,6 +35,7 @@ class ServerLayout:
     heap_bytes: int
     output_bytes: int
     spin_seconds: float = 0
+    has_gpu: bool = False
 
     @classmethod
     def of(cls, settings: Settings) -> "ServerLayout":
@@ -46,7 +47,8 @@ class ServerLayout:
         heap_mib = max(256, math.ceil(4 * settings.max_body_size / _MIB))
         spin_seconds = _SPIN_SECONDS if has_gpu and cores >= _MIN_CORES_TO_SPIN else 0
         pool_mib, output_mib = max(64, 256 // workers), math.ceil(settings.max_output_size / _MIB)
-        return cls(workers, engines, pool_mib * _MIB, heap_mib * _MIB, output_mib * _MIB, spin_seconds)
+        sizes = pool_mib * _MIB, heap_mib * _MIB, output_mib * _MIB
+        return cls(workers, engines, *sizes, spin_seconds, has_gpu)
 
     @property
     def overflow_bytes(self) -> int:

@@ -149,6 +149,10 @@ class PlanStore:
                 if (record := orjson.loads(path.read_bytes()))["gpu"] == self.gpu:
                     yield record["subject"]
 
+    def has_any(self, kind: RecordKind[Any]) -> bool:
+        """Whether there is a record of that kind, for any GPU."""
+        return any(self.folder.glob(f"{kind.name}-*.json"))
+
     def has_format(self, version: int) -> bool:
         """Whether any record for this GPU is of that format."""
         for path in self.folder.glob("*.json"):
