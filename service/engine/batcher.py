@@ -54,6 +54,10 @@ class Batcher:
         self._held: set[Hashable] = set()
         self.paused: Collection[int] = ()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._queues
+
     def open(self, model: int, limits: BatchLimits) -> None:
         self._limits[model], self._lead_seconds[model] = limits, 0
 

@@ -175,6 +175,8 @@ class Scheduler:
 
     def _take(self) -> _NextBatch | None:
         """The next batch that a stream has room for. One whose shape was just planned goes first."""
+        if self._batcher.is_empty and not self._prepared and not self._holds:
+            return None
         queues: list[list[BatchTraits]] = [[] for _ in range(self._schedule.streams)]
         for launched in self._in_flight:
             queues[launched.stream].append(launched.traits)

@@ -12,7 +12,7 @@ import orjson
 from gpu.graph.tensors import Array
 from gpu.kernels.resample import Crop
 from service.ipc.memory import SharedTensor
-from service.protocol.tensors import from_bytes, to_bytes
+from service.protocol.tensors import from_bytes, name_of, to_bytes
 
 _LENGTHS = struct.Struct("<IQ")
 # Outputs start at multiples of this in a frame's bytes, so that each is aligned for its type.
@@ -68,7 +68,7 @@ def encode_reply(reply: Reply) -> list[bytes | memoryview]:
     layout, parts, offset = [], list[bytes | memoryview](), 0
     for name, y in reply.outputs.items():
         blob = to_bytes(y)
-        layout.append((name, y.dtype.name, y.shape, offset, len(blob)))
+        layout.append((name, name_of(y.dtype), y.shape, offset, len(blob)))
         parts += blob, bytes(padding := -len(blob) % _ALIGNMENT_BYTES)
         offset += len(blob) + padding
     message = reply.message and reply.message.encode(errors="replace").decode()

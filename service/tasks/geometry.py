@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 from gpu.graph.onnx_file import DYNAMIC
@@ -14,6 +15,8 @@ HeightAndWidth = tuple[int, int]
 _ROUNDINGS: dict[str, Callable[[float], int]] = {
     "down": math.floor, "up": math.ceil, "even": round, "half_up": lambda x: math.floor(x + 0.5),
 }  # fmt: skip
+# Copying the settings takes as long as the rest of a layout.
+_at_size = lru_cache(maxsize=1024)(ImageSettings.at_size)
 
 
 class Axis(NamedTuple):
@@ -37,7 +40,7 @@ class Axis(NamedTuple):
 
     def seen(self) -> tuple[float, float]:
         """Where the part of the image that the input shows starts and ends."""
-        start, stop = self.window.start - self.offset, self.window.stop - self.offset
+        start, stop = max(0, -self.offset), min(self.size - self.offset, self.resized)
         return start * self.length / self.resized, stop * self.length / self.resized
 
 
@@ -80,7 +83,7 @@ def fit(
         resized, size = _line(image, model_size, settings)
     else:
         if model_size != (DYNAMIC, DYNAMIC):
-            settings = settings.at_size(_completed(model_size, image, settings))
+            settings = _at_size(settings, _completed(model_size, image, settings))
         resized = _resized(image, settings)
         size = settings.size or (_padded(resized[0], settings), _padded(resized[1], settings))
     if follows_image:

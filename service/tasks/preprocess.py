@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from PIL import Image
@@ -63,6 +64,7 @@ def takes_images(signature: Signature) -> bool:
     return True
 
 
+@lru_cache(maxsize=1024)
 def image_input(signature: Signature) -> ImageInput:
     """Reads a model's input as an NCHW, NHWC or CHW image. Raises InputError if it is none of them."""
     others = tuple(

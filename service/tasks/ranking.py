@@ -33,12 +33,17 @@ def classification(output: Array, count: int, has_batch: bool, labels: Mapping[i
 def best_indices(scores: Array, count: int) -> list[int]:
     """The indices of the `count` highest scores. Of equal scores the first wins, and NaN comes last. A long
     row goes in chunks, so that it is never copied whole."""
-    best = np.arange(0)
-    for start in range(0, len(scores), _CHUNK_ELEMENTS):
+    best = _best(scores[:_CHUNK_ELEMENTS], count)
+    for start in range(_CHUNK_ELEMENTS, len(scores), _CHUNK_ELEMENTS):
         near = np.concatenate([best, np.arange(start, min(start + _CHUNK_ELEMENTS, len(scores)))])
-        losses = -scores[near].astype(np.float64)
-        if count < len(near):
-            is_near = ~(losses > np.partition(losses, count - 1)[count - 1])
-            near, losses = near[is_near], losses[is_near]
-        best = near[np.argsort(losses, kind="stable")[:count]]
+        best = near[_best(scores[near], count)]
     return list(best.tolist())
+
+
+def _best(scores: Array, count: int) -> Array:
+    losses = np.negative(scores, dtype=np.float64)
+    if count >= len(losses):
+        return losses.argsort(kind="stable")
+    [near] = (~(losses > np.partition(losses, count - 1)[count - 1])).nonzero()
+    best: Array = near[losses[near].argsort(kind="stable")[:count]]
+    return best

@@ -127,7 +127,7 @@ class HttpConnection(HttpToolsProtocol):
         cast(dict[str, Any], self.scope)[SCOPE_KEY] = exchange
         super().on_headers_complete()
         self.exchange = exchange
-        if self.scope["method"] == "POST" and self.scope["path"].endswith(("/infer", "/image")):
+        if self.scope["method"] == "POST" and self.scope["path"].endswith(("/infer", "/image", "/predict")):
             self.cycle.transport = cast(asyncio.Transport, _OneWrite(self.transport))
             if b"content-encoding" not in headers:
                 start = headers.get(_TENSORS_START, b"")[:20]

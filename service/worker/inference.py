@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 # Writing a response whose outputs cost this much takes about a millisecond.
 _SLOW_JSON_BYTES, _SLOW_CLASSES = 400_000, 200
 _NO_COST = OutputCost(0, 0, 0)
+_SERVER_TIMING = ", ".join(name + ";dur={:.3f}" for name in ("read", "prepare", "queue", "compute", "total"))
 
 
 class InferenceRequest:
@@ -41,7 +42,7 @@ class InferenceRequest:
         self._state, self._name, self._version, self._lease = state, name, version, lease
         self._started, self._is_admitted, self._is_alone = time.perf_counter(), False, False
         self.key, self.cost = state.view.find(name, version), _NO_COST
-        self._seconds = dict.fromkeys(("read", "prepare", "queue", "compute"), 0.0)
+        self._read_seconds, self._run_seconds = 0.0, [0.0] * 3
         self.regions = RequestRegions(state) if state.settings.client_shared_memory else None
 
     def __enter__(self) -> "InferenceRequest":
@@ -71,8 +72,8 @@ class InferenceRequest:
 
     def server_timing(self) -> str:
         """The value of the Server-Timing header. Of several runs, each phase has the longest."""
-        phases = self._seconds | {"total": time.perf_counter() - self._started}
-        return ", ".join(f"{name};dur={1e3 * seconds:.3f}" for name, seconds in phases.items())
+        phases = self._read_seconds, *self._run_seconds, time.perf_counter() - self._started
+        return _SERVER_TIMING.format(*[1e3 * seconds for seconds in phases])
 
     def check(self) -> ServedModel:
         """Returns the model, or raises if the request cannot be queued. It is also called before the body is
@@ -94,7 +95,7 @@ class InferenceRequest:
         be unloaded.
         """
         await self._state.demand(self._name)
-        self._seconds["read"] = time.perf_counter() - self._started
+        self._read_seconds = time.perf_counter() - self._started
         self.key = self._state.view.find(self._name, self._version)
         # Counted before it is checked, so that two workers cannot both take the last place.
         self._counter_row()[counters.WAITING] += 1
@@ -175,10 +176,10 @@ class InferenceRequest:
         seconds_left = timeout_seconds and self._started + timeout_seconds - time.perf_counter()
         if seconds_left is not None and seconds_left <= 0:
             raise timed_out()
-        prepared = time.perf_counter() - self._started - self._seconds["read"]
+        prepared = time.perf_counter() - self._started - self._read_seconds
         reply = await self._state.dispatcher.run(request, self._lease, seconds_left, self._is_alone)
-        for phase, seconds in zip(("prepare", "queue", "compute"), (prepared, *reply.seconds), strict=True):
-            self._seconds[phase] = max(self._seconds[phase], seconds)
+        # In place, since a request's parts share the list.
+        self._run_seconds[:] = map(max, self._run_seconds, (prepared, *reply.seconds))
         match reply.outcome:
             case "invalid":
                 raise InputError(reply.message)

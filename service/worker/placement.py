@@ -17,7 +17,7 @@ from service.ipc.view import ServedModel
 from service.ipc.wire import Infer
 from service.protocol.errors import over_limit
 from service.protocol.requests import ParsedRequest
-from service.protocol.tensors import from_bytes, to_bytes
+from service.protocol.tensors import from_bytes, name_of, to_bytes
 
 # A copy of more than this goes in steps, and other requests are served between them.
 _COPY_BYTES = 2 << 20
@@ -55,7 +55,7 @@ async def place(
     offset = await pools.for_tensors(nbytes, sum(sizes[: len(data)]), model.key, lease) if nbytes else 0
     places = (offset + start for start in starts)
     for name, blob in data.items():
-        inputs[name] = SharedTensor(arrays[name].dtype.name, arrays[name].shape, next(places), len(blob))
+        inputs[name] = SharedTensor(name_of(arrays[name].dtype), arrays[name].shape, next(places), len(blob))
         await _copy(memory.raw(inputs[name]).data, blob)
     outputs |= {name: y._replace(offset=next(places)) for name, y in known.items()}
     crop = None
