@@ -6,7 +6,7 @@ meets. With one row, each node computes what it did before. The probe must still
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 from gpu.errors import InputError, ModelError, UnsupportedModelError
 from gpu.graph.constants import FoldedGraph, evaluate, fold_constants
 from gpu.graph.host import OnnxNode
-from gpu.graph.onnx_file import Signature, signature
+from gpu.graph.onnx_file import TensorSpec, signature
 from gpu.graph.tensors import Array, Dims
 
 _ROWS = 3
@@ -64,7 +64,7 @@ def with_dynamic_batch(model: onnx.ModelProto) -> DynamicBatchModel | None:
     ):
         return None
     try:
-        rewriter = _Rewriter(fold_constants(model), Signature(specs, ()))
+        rewriter = _Rewriter(fold_constants(model), specs)
         replacements = {node.outputs: rewriter.rewrite(node) for node in rewriter.folded.nodes}
     except (_LostBatchError, InputError, ModelError, UnsupportedModelError):
         return None
@@ -84,10 +84,10 @@ def with_dynamic_batch(model: onnx.ModelProto) -> DynamicBatchModel | None:
 class _Rewriter:
     """Takes a graph's nodes in order. What the file computes from shapes becomes a constant for one row."""
 
-    def __init__(self, folded: FoldedGraph, declared: Signature) -> None:
+    def __init__(self, folded: FoldedGraph, inputs: Sequence[TensorSpec]) -> None:
         self.folded, self._known = folded, dict(folded.constants)
-        self.tensors = {x.name: _Batched(np.dtype(x.dtype), x.dims or (), 0) for x in declared.inputs}
-        self._first_input, self._added, self._names = declared.inputs[0].name, list[onnx.NodeProto](), 0
+        self.tensors = {x.name: _Batched(np.dtype(x.dtype), x.dims or (), 0) for x in inputs}
+        self._first_input, self._added, self._names = inputs[0].name, list[onnx.NodeProto](), 0
 
     def rewrite(self, node: OnnxNode) -> list[onnx.NodeProto]:
         """The nodes that take this one's place."""

@@ -78,7 +78,7 @@ def _given_up(request: ModelRequest, wished: PlannedModel, fitted: PlannedModel)
 
 def _too_small(models: Sequence[PlannedModel], least: Footprint) -> ModelError:
     names = " and ".join(model.request.name for model in models)
-    weights = mebibytes(least.resident_bytes or least.weight_bytes)
+    weights = mebibytes(least.device_weight_bytes)
     streams = f" for each of {least.streams} streams" * (least.streams > 1)
     return ModelError(
         f"--memory-limit is too low for {names}: the models on the device need at least "

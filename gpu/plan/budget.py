@@ -73,6 +73,11 @@ class Footprint:
     resident_bytes: int = 0
 
     @property
+    def device_weight_bytes(self) -> int:
+        """The most that weights take on the device at a time."""
+        return self.resident_bytes or self.weight_bytes
+
+    @property
     def fits(self) -> bool:
         return self.limit_bytes is None or self.total_bytes <= self.limit_bytes
 

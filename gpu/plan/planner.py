@@ -86,9 +86,13 @@ class PlannedModel:
         )
 
     @property
+    def has_host_steps(self) -> bool:
+        return any(program.graph for program in self.programs)
+
+    @property
     def requirements(self) -> list[MemoryRequirement]:
         """What it needs in each context. A model that waits for the host runs in the first alone."""
-        streams = 1 if any(program.graph for program in self.programs) else self.request.streams
+        streams = 1 if self.has_host_steps else self.request.streams
         shared = replace(first := self.memory, weight_bytes=0, is_paged=False)
         return [first, *(replace(shared, context=index) for index in range(1, streams))]
 

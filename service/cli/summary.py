@@ -61,7 +61,7 @@ def _usage(model: ModelDescription, route: str) -> list[str]:
 def describe_memory(memory: Footprint) -> str:
     """One line on the GPU memory that all models take together."""
     parts = {
-        "weights": memory.resident_bytes or memory.weight_bytes,
+        "weights": memory.device_weight_bytes,
         "shared activations": memory.activation_bytes,
         "shared workspace": memory.workspace_bytes,
         "staging": memory.inbound_bytes + memory.outbound_bytes,

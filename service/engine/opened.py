@@ -105,8 +105,9 @@ def open_model(source: ModelSource, may_rewrite: bool = True, cache_dir: Path | 
             return replace(opened, probe=_probe(opened, sample, cache_dir))
 
         if may_rewrite and (rewritten := _rewritten(model, source.settings.max_batch_size)):
+            dynamic, rows = rewritten
             with suppress(ModelError):
-                if (opened := probed(rewritten[0], shapes, rewritten[1])).probe and opened.probe.mergeable:
+                if (opened := probed(dynamic, shapes, rows)).probe and opened.probe.mergeable:
                     return opened
         if not shapes and sample is None:
             with suppress(InputError, ModelError):

@@ -69,7 +69,7 @@ class GpuRunner:
 
     @cached_property
     def overlaps(self) -> bool:
-        return not any(program.graph for program in self.instance.model.planned.programs)
+        return not self.instance.model.planned.has_host_steps
 
     @property
     def paged_weights(self) -> PagedWeights | None:

@@ -40,7 +40,7 @@ class Axis(NamedTuple):
 
     def seen(self) -> tuple[float, float]:
         """Where the part of the image that the input shows starts and ends."""
-        start, stop = max(0, -self.offset), min(self.size - self.offset, self.resized)
+        start, stop = self.window.start - self.offset, self.window.stop - self.offset
         return start * self.length / self.resized, stop * self.length / self.resized
 
 
