@@ -174,7 +174,12 @@ def conv(
 def bench(
     settings: Settings,
     model: Model,
-    batch: Annotated[str, typer.Option(metavar="1,8,32", help="Batch sizes, in place of the buckets.")] = "",
+    batch: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="1,8,32", help="Batch sizes, in place of the buckets. Repeat it, or use commas."
+        ),
+    ] = None,
     against: Annotated[
         BenchPeer | None, typer.Option(help="Also time the same graph in compiled PyTorch.")
     ] = None,
@@ -184,9 +189,10 @@ def bench(
     from service.cli.bench import bench_table, run_bench
     from service.models.source import resolve_one
 
-    sizes = [size.strip() for size in batch.split(",")] if batch else []
+    listed = ",".join(filter(None, batch or ()))
+    sizes = [size.strip() for size in listed.split(",")] if listed else []
     if not all(size.isdecimal() and int(size) > 0 for size in sizes):
-        raise UserError(f"--batch cannot be {batch!r}: give batch sizes such as 1,8,32")
+        raise UserError(f"--batch cannot be {listed!r}: give batch sizes such as 1,8,32")
     source = resolve_one(model, settings, "bench")
     with progress_bars() as progress:
         rows = run_bench(source, settings, list(map(int, sizes)), against is BenchPeer.TORCH, progress)

@@ -63,6 +63,7 @@ def test_cuda_without_a_gpu_is_an_error_and_never_a_fallback(path):
 def test_bench_needs_a_gpu_and_batch_sizes(path):
     assert "measures time on a GPU" in failure("bench", path)
     assert "such as 1,8,32" in failure("bench", path, "--batch", "0,x")
+    assert "cannot be '0,8'" in failure("bench", path, "--batch", "0", "--batch", "8")
 
 
 def test_tune_conv_and_diff_say_what_they_lack(path):
