@@ -11,6 +11,7 @@ from gpu.kernels.resample import JpegImage
 from gpu.runtime.loaded_program import BatchItem
 from service.config.units import format_size
 from service.engine.batcher import RequestSlice
+from service.engine.residency import PageInError
 from service.ipc.memory import SharedMemory
 from service.ipc.wire import Infer, Reply
 from service.protocol.errors import UndecodableError
@@ -80,6 +81,8 @@ class EngineRequest:
             return Reply(request.id, "undecodable")
         if isinstance(error, OutputsTooLargeError):
             return Reply(request.id, "too_large", str(error))
+        if isinstance(error, PageInError):
+            return Reply(request.id, "unavailable", f"the weights of {model} cannot be paged in: {error}")
         if not isinstance(error, InputError):
             return Reply(request.id, "failed", f"{model} failed: {error}")
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in request.inputs.items())

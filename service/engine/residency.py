@@ -11,6 +11,10 @@ from service.ipc import counters
 from service.ipc.counters import CounterRow
 
 
+class PageInError(Exception):
+    """The GPU has no memory for a model's weights at present. Unlike a DeviceError, it ends no engine."""
+
+
 class WeightHolds:
     """A scheduler's holds, one for each model. `weights_of` gives a model's weights, and `wake` is called
     when they have come.
@@ -51,7 +55,7 @@ class WeightHolds:
         if model in self._holds and (error := self._holds[model][1].exception()):
             del self._holds[model]
             if isinstance(error, OutOfMemoryError):
-                raise RuntimeError(f"its weights cannot be paged in: {error}")
+                raise PageInError(error) from error
             raise error
 
 

@@ -53,7 +53,7 @@ class Reply(NamedTuple):
     """
 
     id: int
-    outcome: Literal["ok", "invalid", "cancelled", "failed", "undecodable", "too_large"]
+    outcome: Literal["ok", "invalid", "cancelled", "failed", "unavailable", "undecodable", "too_large"]
     message: str = ""
     outputs: Mapping[str, Array] = MappingProxyType({})
     seconds: tuple[float, float] = (0, 0)

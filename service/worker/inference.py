@@ -185,6 +185,8 @@ class InferenceRequest:
                 raise InputError(reply.message)
             case "failed":
                 raise RequestError(500, reply.message, "failed")
+            case "unavailable":
+                raise unavailable(reply.message, "failed")
             case "cancelled":
                 raise timed_out()
             case "undecodable":

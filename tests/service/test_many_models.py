@@ -4,6 +4,7 @@ import os
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,18 @@ from tests.onnx_models import Builder, reference, relative_error, save
 from tests.servers import ON_INTERPRETER, convserve, error_of, outputs_of, serving, wait_for
 
 FLAGS = ("--device", "cuda", "--precision", "fp32", "--jpeg-decoder", "cpu", "--max-batch-size", "2")
+FULL_GPU = """
+if "service.engine" in sys.orig_argv:
+    import os
+    from gpu.device import interpreter
+    from gpu.errors import OutOfMemoryError
+
+    def map_unless_full(self):
+        if os.path.exists({trigger!r}):
+            raise OutOfMemoryError("the GPU is full")
+
+    interpreter._HostRange.map = map_unless_full
+"""
 
 
 @pytest.fixture(params=[ON_INTERPRETER, pytest.param({}, marks=pytest.mark.gpu)], ids=["interpreter", "cuda"])
@@ -59,6 +72,24 @@ def test_paged_models_on_two_streams_answer_through_a_reload_and_a_restart(envir
         wait_for(lambda: server.metric("engine_restarts_total") and server.metric("engine_up"))
         wait_for(lambda: server.status("/v2/health/ready") == 200)
         assert_all_answer_within_the_limit()
+
+
+def test_a_page_in_on_a_full_gpu_asks_the_caller_to_try_again(tmp_path):
+    models, trigger = {f"net{seed}": convolution(seed) for seed in range(2)}, tmp_path / "full"
+    paths = [save(model, tmp_path / f"{name}.onnx") for name, model in models.items()]
+    opener = Path(ON_INTERPRETER["PYTHONPATH"], "sitecustomize.py").read_text()
+    (tmp_path / "sitecustomize.py").write_text(opener + FULL_GPU.format(trigger=str(trigger)))
+    paging, x = ("--page-weights", "--memory-limit", "9MiB"), np.ones((1, 8, 2, 2), "float32")
+    with serving(*paths, *FLAGS, *paging, PYTHONPATH=str(tmp_path)) as server:
+        assert_right(server, "net0", models["net0"], x)
+        trigger.touch()
+        response = server.infer("net1", {"x": x})
+        assert "net1 cannot be paged in: the GPU is full; try again" in error_of(response, 503)
+        assert response.headers["retry-after"] == "1"
+        trigger.unlink()
+        assert_right(server, "net1", models["net1"], x)
+        assert server.metric("requests_total", model="net1", outcome="failed") == 1
+        assert server.metric("engine_restarts_total") == 0
 
 
 def test_a_file_for_one_row_merges_its_callers_and_keeps_its_interface(environment, tmp_path):

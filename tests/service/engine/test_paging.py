@@ -115,8 +115,8 @@ def test_a_page_in_that_finds_the_device_full_fails_its_own_requests_and_is_trie
             client.send(np.ones((1, 8, 2, 2), "float32"))
             [reply] = client.replies(1)
             assert (reply.outcome, reply.message) == (
-                "failed",
-                "model0 failed: its weights cannot be paged in: the GPU is full",
+                "unavailable",
+                "the weights of model0 cannot be paged in: the GPU is full",
             )
             models.ask(client, [1])
         models.ask(client, [0])
