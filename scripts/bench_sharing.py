@@ -38,14 +38,17 @@ while True:
 
 
 def copies(folder, count):
-    """Copies of ResNet-50. The nth has its classes rotated by n, so that another's weights would show."""
+    """Copies of ResNet-50. The nth has the channels of every layer, and so its classes, rotated by n. One
+    reference then checks them all, and a layer with another copy's weights gives a wrong answer."""
     model, paths = onnx.load(path_of(folder, MODEL)), []
-    classifier = [each for each in model.graph.initializer if each.dims[0] == 1000]
+    weights = [each for each in model.graph.initializer if each.data_type == onnx.TensorProto.FLOAT]
     for index in range(count):
         path = Path(folder, "copies", f"copy{index}.onnx")
         paths.append(path if path.exists() else save(model, path))
-        for tensor in classifier:
-            tensor.raw_data = np.roll(numpy_helper.to_array(tensor), 1, 0).tobytes()
+        for tensor in weights:
+            # The first layer's three input channels are the image's.
+            axes = [axis for axis, size in enumerate(tensor.dims[:2]) if size > 3]
+            tensor.raw_data = np.roll(numpy_helper.to_array(tensor), 1, axes).tobytes()
     return paths
 
 
