@@ -13,7 +13,7 @@ import orjson
 
 from tests.servers import raw_post
 
-PROCESSES = 4
+PROCESSES, TIMEOUT_SECONDS = 4, 30
 _WARM_UP_SECONDS = 1.5
 _LENGTH = re.compile(rb"(?i)\r\ncontent-length: (\d+)")
 
@@ -21,21 +21,21 @@ _LENGTH = re.compile(rb"(?i)\r\ncontent-length: (\d+)")
 class Caller:
     """A client library would take more of the cores than the server does."""
 
-    def __init__(self, port):
-        self._port = port
+    def __init__(self, port, timeout_seconds=TIMEOUT_SECONDS):
+        self._port, self._timeval = port, np.array([timeout_seconds, 0]).tobytes()
         self.connect()
 
     def connect(self):
         self._socket = socket.create_connection(("127.0.0.1", self._port))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # Unlike Python's own timeout, this costs no call to poll.
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, np.array([30, 0]).tobytes())
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, self._timeval)
 
     def close(self):
         self._socket.close()
 
     def call(self, request):
-        """The status and the body. Raises BlockingIOError after 30 s of silence."""
+        """The status and the body. Raises BlockingIOError after the timeout in silence."""
         self._socket.sendall(request)
         data = self._read()
         while b"\r\n\r\n" not in data:

@@ -26,6 +26,8 @@ from tests.onnx_models import random_inputs, reference, relative_error, save
 from tests.servers import serving, traffic, wait_for
 
 MODEL, COPIES, SECONDS = "resnet50", 100, 4
+# How long the soak's requests wait for an engine, whose restart loads every model again.
+RESTART_SECONDS = 300
 FLAGS = ("--device", "cuda", "--precision", "fp16")
 # It sweeps the L2 for as long as it lives.
 NEIGHBOUR = """
@@ -219,15 +221,16 @@ def part_soak(folder):
     """The soak, while other callers keep its model's weights going to the host and back."""
     path, others = with_stamp(path_of(folder, MODEL)), copies(folder, 24)
     flags = ("--precision", "fp16", "--max-batch-size", 8, "--streams", 2, "--page-weights")
+    flags += ("--memory-limit", "1280MiB", "--client-timeout", f"{RESTART_SECONDS}s")
     requests = [tensor_request(each.stem, IMAGE["x"]) for each in others]
 
     def call_another():
-        with suppress(ConnectionError), closing(Caller(server.port)) as caller:
+        with suppress(ConnectionError), closing(Caller(server.port, RESTART_SECONDS)) as caller:
             caller.call(random.choice(requests))
 
-    arguments = (f"{MODEL}={path}", *others, *serve_arguments(folder), *flags, "--memory-limit", "1280MiB")
+    arguments = (f"{MODEL}={path}", *others, *serve_arguments(folder), *flags)
     with serving(*arguments) as server, traffic(call_another, 24):
-        soak(server, MODEL, path, 100_000)
+        soak(server, MODEL, path, 100_000, RESTART_SECONDS)
         print(f"Page-ins: {sum(sample.value for sample in server.samples('weight_page_ins_total')):,.0f}")
 
 

@@ -23,7 +23,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from scripts import bench_hostile
-from scripts.bench_load import PROCESSES, Caller, in_processes, in_threads, tensor_request
+from scripts.bench_load import PROCESSES, TIMEOUT_SECONDS, Caller, in_processes, in_threads, tensor_request
 from scripts.bench_memory import gpu_bytes, mebibytes
 from scripts.bench_models import print_table
 from tests.onnx_models import Builder, reference, save
@@ -52,7 +52,7 @@ def with_stamp(path):
     return stamped
 
 
-def soak(server, name, path, requests=REQUESTS):
+def soak(server, name, path, requests=REQUESTS, timeout_seconds=TIMEOUT_SECONDS):
     """The server needs the arguments from `bench_hostile.serve_arguments` too."""
     rng = np.random.default_rng(0)
     images = rng.standard_normal((IMAGES, 3, 7, 7), np.float32).repeat(32, 2).repeat(32, 3)
@@ -62,7 +62,7 @@ def soak(server, name, path, requests=REQUESTS):
     arguments = server.port, [tensor_request(name, x[None]) for x in images], expected, images[0].nbytes
     hostile, sent, outages, rows = cycle(cases.values()), 0, [], []
     with in_processes() as pool:
-        jobs = [pool.submit(_keep_checking, *arguments, requests) for _ in range(PROCESSES)]
+        jobs = [pool.submit(_keep_checking, *arguments, requests, timeout_seconds) for _ in range(PROCESSES)]
         for share, event in EVENTS.items():
             while _next_number.value < share * requests and not any(job.done() for job in jobs):
                 bench_hostile.send(server, next(hostile))
@@ -131,12 +131,12 @@ def _numbers(count):
         yield number
 
 
-def _keep_checking(port, requests, expected, tensor_bytes, count):
+def _keep_checking(port, requests, expected, tensor_bytes, count, timeout_seconds):
     lengths = np.square(expected).sum(1)
 
     def keep_checking(_):
         own, counts, times, retries, worst = list(map(bytearray, requests)), Counter(), [], [], 0
-        caller = Caller(port)
+        caller = Caller(port, timeout_seconds)
         for number in _numbers(count):
             stamp = (np.frombuffer(number.to_bytes(DIGITS), np.uint8) / np.float32(256)).tobytes()
             request = own[image := number % IMAGES]
