@@ -46,7 +46,8 @@ LITSERVE_TRIALS = (
     (4, 8, 5, "zmq", "nvjpeg"),
     (8, 4, 20, "zmq", "pillow"),
 )
-PEERS = [sys.executable, "-m", "scripts.bench_peers"]
+LITSERVE = [sys.executable, "-m", "scripts.bench_litserve"]
+FASTAPI = [sys.executable, "-m", "scripts.bench_fastapi"]
 TENSORS = list(np.random.default_rng(0).standard_normal((16, 1, 3, 224, 224), np.float32))
 
 
@@ -73,10 +74,10 @@ def ours(folder, *flags, path=None):
 
 
 @contextmanager
-def peer(kind, *arguments):
+def peer(command, *arguments):
     """Its port, and its group of processes."""
     port = free_port()
-    process = subprocess.Popen([*PEERS, kind, *map(str, (port, *arguments))], start_new_session=True)
+    process = subprocess.Popen([*command, *map(str, (port, *arguments))], start_new_session=True)
     try:
         yield port, process.pid
     finally:
@@ -109,13 +110,14 @@ def measure_litserve(folder):
     from tests.torch_models import build
 
     torch.save(build(MODEL), module_file := Path(folder, f"{MODEL}.pt"))
-    subprocess.run([*PEERS, "compile", module_file], check=True)
+    subprocess.run([*LITSERVE, "compile", module_file], check=True)
     bodies = {"FP32": [x.tobytes() for x in TENSORS], "JPEG": jpegs()}
     raw = "Content-Type: application/octet-stream"
     requests = {kind: [raw_post("/predict", body, raw) for body in own] for kind, own in bodies.items()}
     with ExitStack() as stack:
         servers = {
-            each: stack.enter_context(peer("litserve", module_file, *each)) for each in LITSERVE_TRIALS
+            each: stack.enter_context(peer([*LITSERVE, "serve"], module_file, *each))
+            for each in LITSERVE_TRIALS
         }
         for port, group in servers.values():
             with running(group):
@@ -204,7 +206,7 @@ def lone_us(ports, request, pause_ms):
 
 def part_lone(folder):
     request, on_device, rows = tensor_request(MODEL, TENSORS[0]), device_us(folder)[1], []
-    with peer("fastapi") as (port, _), ours(folder) as server:
+    with peer(FASTAPI) as (port, _), ours(folder) as server:
         wait_for(lambda: is_healthy(port))
         for pause_ms in (0, 5):
             whole, bare = lone_us((server.port, port), request, pause_ms)

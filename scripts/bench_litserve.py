@@ -1,8 +1,7 @@
-"""The servers that convserve is compared with, each on loopback.
+"""The LitServe server that convserve is compared with, on loopback.
 
-python -m scripts.bench_peers fastapi PORT
-python -m scripts.bench_peers compile MODULE_FILE    # fills Inductor's cache for the workers
-python -m scripts.bench_peers litserve PORT MODULE_FILE WORKERS API_SERVERS BATCH_TIMEOUT_MS QUEUE DECODER
+python -m scripts.bench_litserve compile MODULE_FILE    # fills Inductor's cache for the workers
+python -m scripts.bench_litserve serve PORT MODULE_FILE WORKERS API_SERVERS BATCH_TIMEOUT_MS QUEUE DECODER
 """
 
 import io
@@ -13,8 +12,7 @@ from typing import Annotated
 import litserve
 import numpy as np
 import torch
-import uvicorn
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import Depends, Request, Response
 from PIL import Image
 from torchvision.io import ImageReadMode, decode_jpeg
 from torchvision.transforms.v2 import functional
@@ -111,18 +109,6 @@ def serve_litserve(port, module_file, workers, api_servers, batch_timeout_ms, qu
     server.run("127.0.0.1", port, int(api_servers), "warning", generate_client_file=False)
 
 
-def serve_fastapi(port):
-    app = FastAPI()
-
-    @app.post("/v2/models/{model}/infer")
-    async def infer(request: Request):
-        return {"bytes": len(await request.body())}
-
-    app.get("/health")(lambda: "ok")
-    uvicorn.run(app, host="127.0.0.1", port=int(port), log_level="warning")
-
-
 if __name__ == "__main__":
-    commands = {"fastapi": serve_fastapi, "litserve": serve_litserve}
-    commands["compile"] = lambda module_file: Classifier(module_file).setup("cuda")
+    commands = {"serve": serve_litserve, "compile": lambda module_file: Classifier(module_file).setup("cuda")}
     commands[sys.argv[1]](*sys.argv[2:])
