@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpu.graph.tensors import Array, Dims
+from gpu.kernels.jpeg_scan import Scan
 from gpu.kernels.launch import Launch, ceil_div, describe
 from gpu.kernels.problems import Operand
 
@@ -58,11 +59,13 @@ class Crop(NamedTuple):
 
 @dataclass(eq=False)
 class JpegImage:
-    """A JPEG file in place of a one-row input of this `shape`. If decoding `failed`, the row is junk."""
+    """A JPEG file in place of a one-row input of this `shape`. It has a `scan` if that is yet to be checked.
+    If decoding `failed`, the row is black."""
 
     jpeg: Array
     crop: Crop
     shape: Dims
+    scan: Scan | None = None
     failed: bool = False
 
 

@@ -7,14 +7,20 @@ from typing import Protocol
 import numpy as np
 
 from gpu.device.streams import Event
-from gpu.kernels import resample
+from gpu.kernels import jpeg_scan, resample
+from gpu.kernels.launch import Kernel
 from gpu.kernels.resample import MAX_PIXELS, JpegImage, Preprocessing
 from gpu.plan.memory import align
 from gpu.runtime.context import ExecutionContext
+from gpu.runtime.scan_checker import BUFFER_BYTES, MAX_IMAGES, ScanChecker, bytes_to_check, open_scan_checker
 
 _PIXEL_BYTES = 3 * MAX_PIXELS
-_MAX_GROUP = 256
-_TABLE_BYTES = _MAX_GROUP * resample.FIELDS * 8
+_TABLE_BYTES = MAX_IMAGES * resample.FIELDS * 8
+
+
+def kernels_for(preprocessing: Preprocessing) -> set[Kernel]:
+    """The kernels that a preprocessor needs for one model."""
+    return {resample.launch(preprocessing, 1, (1, 1)).kernel, jpeg_scan.launch(1).kernel}
 
 
 class JpegDecoder(Protocol):
@@ -26,21 +32,28 @@ class JpegDecoder(Protocol):
 class GpuPreprocessor:
     """Decodes and resizes JPEGs on the GPU. Large batches go in groups, since one buffer holds the pixels."""
 
-    def __init__(self, context: ExecutionContext, decoder: JpegDecoder, address: int) -> None:
-        self._context, self._decoder = context, decoder
+    def __init__(
+        self, context: ExecutionContext, decoder: JpegDecoder, checker: ScanChecker, address: int
+    ) -> None:
+        self._context, self._decoder, self._checker = context, decoder, checker
         self._table, self._pixels = address, address + _TABLE_BYTES
         self._buffer_free = Event()
 
     def decode(self, preprocessing: Preprocessing, images: Mapping[int, JpegImage], address: int) -> None:
         """Queues the writing of those rows of the input at `address`. Hold the device's lock."""
         group: dict[int, tuple[JpegImage, int]] = {}
-        end = 0
+        end = checked = 0
         for row, image in images.items():
-            if end + image.crop.nbytes > _PIXEL_BYTES or len(group) == _MAX_GROUP:
+            pixel_bytes, check_bytes = align(image.crop.nbytes), bytes_to_check(image)
+            if (
+                end + pixel_bytes > _PIXEL_BYTES
+                or checked + check_bytes > BUFFER_BYTES
+                or len(group) == MAX_IMAGES
+            ):
                 self._decode_group(preprocessing, group, address)
-                group, end = {}, 0
+                group, end, checked = {}, 0, 0
             group[row] = image, end
-            end += align(image.crop.nbytes)
+            end, checked = end + pixel_bytes, checked + check_bytes
         self._decode_group(preprocessing, group, address)
 
     def _decode_group(
@@ -49,14 +62,22 @@ class GpuPreprocessor:
         stream, upload = self._context.stream, self._context.upload_stream
         images = [image for image, _ in group.values()]
         places = [self._pixels + offset for _, offset in group.values()]
-        self._buffer_free.synchronize()
-        if not self._decoder.decode(images, places):
-            for image, place in zip(images, places, strict=True):
-                image.failed = not self._decoder.decode([image], [place])
+        with self._checker.checking(images):
+            table = [
+                resample.table_row(preprocessing, p.crop, offset, row) for row, (p, offset) in group.items()
+            ]
+            self._buffer_free.synchronize()
+            if not self._decoder.decode(images, places):
+                for image, place in zip(images, places, strict=True):
+                    image.failed = not self._decoder.decode([image], [place])
         _, first, second, third = images[0].shape
         size = (first, second) if preprocessing.channels_last else (second, third)
-        table = [resample.table_row(preprocessing, p.crop, offset, row) for row, (p, offset) in group.items()]
         stream.wait_event(upload.record_event())
+        for image, place in zip(images, places, strict=True):
+            if (
+                image.failed
+            ):  # its pixels may be another caller's, and its outputs may be in a client's region
+                stream.fill(place, 0, image.crop.nbytes)
         stream.write(self._table, np.array(table, np.float64))
         addresses = {"pixels": self._pixels, "table": self._table, "y": address}
         stream.bind_launch(resample.launch(preprocessing, len(table), size), addresses)()
@@ -65,5 +86,6 @@ class GpuPreprocessor:
 
 @contextmanager
 def open_preprocessor(context: ExecutionContext, decoder: JpegDecoder) -> Iterator[GpuPreprocessor]:
-    with context.device.memory(_TABLE_BYTES + _PIXEL_BYTES) as address:
-        yield GpuPreprocessor(context, decoder, address)
+    device = context.device
+    with device.memory(_TABLE_BYTES + _PIXEL_BYTES) as address, open_scan_checker(device) as checker:
+        yield GpuPreprocessor(context, decoder, checker, address)

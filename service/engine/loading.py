@@ -2,13 +2,12 @@
 
 import logging
 from collections.abc import Collection, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from gpu.errors import (
-    DeviceError,
     ModelError,
     NoDeviceError,
     RejectedModelError,
@@ -18,7 +17,6 @@ from gpu.errors import (
 from gpu.graph.network import with_probed_outputs
 from gpu.graph.onnx_file import ends_in_probabilities, file_precision, signature
 from gpu.graph.tensors import Array
-from gpu.kernels import resample
 from gpu.kernels.resample import Preprocessing
 from gpu.load.session import Session, open_empty_session
 from gpu.plan.budget import describe_concessions
@@ -27,12 +25,12 @@ from gpu.plan.planner import ModelRequest
 from gpu.plan.program import ModelPlan
 from gpu.plan.store.records import MissingRecordError
 from gpu.progress import Progress
-from gpu.runtime.context import ExecutionContext
-from gpu.runtime.executor import Executor, open_executor
+from gpu.runtime.executor import Executor
 from gpu.runtime.model import ModelInstance
-from gpu.runtime.preprocessor import GpuPreprocessor, open_preprocessor
+from gpu.runtime.preprocessor import kernels_for
 from service.config.settings import Settings
 from service.engine.devices import open_device, session_options
+from service.engine.executors import may_decode_jpegs, open_executors
 from service.engine.opened import OpenedModel, check_labels, open_model
 from service.engine.runners import CpuRunner, GpuRunner, Runner
 from service.engine.scheduler import DeviceSchedule
@@ -68,15 +66,15 @@ class _GpuPlacement:
 class EngineLoader:
     """Loads and unloads an engine's models, each on the GPU or on the CPU.
 
-    Use it from one thread at a time. The GPU opens in the background while the first model's file is read.
-    `suffix` is appended to the device's name. A loader that is to serve gets `request_memory`, the shared
-    memory that requests arrive in.
+    Use it from one thread at a time. The GPU opens in the background while the first model's file is read,
+    and its executors while that model is planned. `suffix` is appended to the device's name. A loader that is
+    to serve gets `request_memory`, the shared memory that requests arrive in.
     """
 
     def __init__(self, settings: Settings, suffix: str = "", request_memory: Array | None = None) -> None:
         self._settings, self._suffix, self._request_memory = settings, suffix, request_memory
         self._stack = ExitStack()
-        self._executors: list[Executor] = []
+        self._opening_executors: Future[list[Executor]] | None = None
         self._planner = ThreadPoolExecutor(1, "planner")
         self._session: Session | None = None
         self._opening = None if settings.devices[0] == "cpu" else self._planner.submit(self._open_gpu)
@@ -132,6 +130,8 @@ class EngineLoader:
                 if not skip_broken:
                     raise
                 log.error("Going on without %s: %s", source.title, error)
+        if self._settings.jpeg_decoder == "gpu" and not self._executors:
+            raise UserError("--jpeg-decoder is gpu, but no GPU is in use; set it to auto")
         old = [self._instances[key] for key in replacing if key in self._instances]
         may_refuse = self._is_first and not skip_broken
         while rejected := self._add_as_stored(sources, placed, old, progress, may_refuse):
@@ -143,9 +143,11 @@ class EngineLoader:
                 del placed[key]
             else:
                 raise ModelError(f"{rejected}; --device auto would serve it on the CPU") from rejected
-        if self._settings.jpeg_decoder == "gpu" and not self.gpu:
-            raise UserError("--jpeg-decoder is gpu, but no GPU is in use; set it to auto")
-        if self._is_first and not self.gpu and (self._settings.streams > 1 or self._settings.page_weights):
+        if (
+            self._is_first
+            and not self._executors
+            and (self._settings.streams > 1 or self._settings.page_weights)
+        ):
             log.info("No GPU is in use, so --streams and --page-weights have no effect.")
         self._is_first = False
         return {
@@ -207,10 +209,8 @@ class EngineLoader:
         """Loads the models that are for the GPU. If one is rejected, it loads none, and returns why."""
         wanted = [each for each in placed if isinstance(each, _GpuPlacement)]
         if self.gpu and self._session and (wanted or old or not self._instances):
-            resizers = {
-                resample.launch(each.preprocessing, 1, (1, 1)).kernel for each in wanted if each.preprocessing
-            }
-            self.gpu.require(resizers, progress)
+            kernels = {k for each in wanted if each.preprocessing for k in kernels_for(each.preprocessing)}
+            self.gpu.require(kernels, progress)
             try:
                 self._session.add([each.request for each in wanted], progress, old, may_refuse)
             except RejectedModelError as error:
@@ -220,35 +220,22 @@ class EngineLoader:
     def _open_gpu(self) -> "CudaDevice":
         gpu, options = self._stack.enter_context(open_device(self._settings)), session_options(self._settings)
         gpu.name += self._suffix
-        stack, settings = self._stack, self._settings
-        if self._request_memory is not None:
-            stack.enter_context(gpu.page_locked(self._request_memory))
-        session = stack.enter_context(
-            open_empty_session(gpu, options, settings.streams, settings.page_weights)
-        )
-        decodes = self._request_memory is not None
-        for context in session.contexts:
-            preprocessor = self._open_preprocessor(gpu, context) if decodes else None
-            self._executors.append(stack.enter_context(open_executor(context, preprocessor)))
-            decodes = bool(preprocessor)
-        self._session = session
+        streams, pages_weights = self._settings.streams, self._settings.page_weights
+        self._session = self._stack.enter_context(open_empty_session(gpu, options, streams, pages_weights))
         self._stack.callback(gpu.make_current)
+        self._opening_executors = self._planner.submit(self._open_executors, gpu, self._session)
         return gpu
 
-    def _open_preprocessor(self, gpu: "CudaDevice", context: ExecutionContext) -> GpuPreprocessor | None:
-        """Opens the GPU's JPEG preprocessor, if the settings allow it. Under a memory limit, auto does not,
-        since nvJPEG's allocations cannot be bounded."""
-        decoder = self._settings.jpeg_decoder
-        if decoder == "cpu" or (decoder == "auto" and self._settings.memory_limit):
-            return None
-        try:
-            engines = self._stack.enter_context(gpu.jpeg_decoder(context.upload_stream))
-            return self._stack.enter_context(open_preprocessor(context, engines))
-        except DeviceError as error:
-            if decoder == "gpu":
-                raise UserError(f"--jpeg-decoder is gpu, but {error}") from error
-            log.info("JPEGs are decoded on the CPU: %s.", error)
-            return None
+    def _open_executors(self, gpu: "CudaDevice", session: Session) -> list[Executor]:
+        opened = open_executors(gpu, session.contexts, self._settings, self._request_memory)
+        executors = self._stack.enter_context(opened)
+        self._stack.callback(gpu.make_current)
+        return executors
+
+    @property
+    def _executors(self) -> list[Executor]:
+        """One for each stream, or none without a GPU. It waits for them to open."""
+        return self._opening_executors.result() if self.gpu and self._opening_executors else []
 
     def _no_gpu(self) -> NoDeviceError | None:
         """Why the GPU could not be opened, if it could not. It raises that unless --device is auto."""
@@ -272,10 +259,8 @@ class EngineLoader:
                 raise ModelError(f"cannot load {source.title}: {error}; {advice}") from error
             return self._on_cpu(opened, error)
         check_labels(source, request.network.signature)
-        has_preprocessor = all(executor.preprocessor for executor in self._executors)
-        preprocessing = (
-            gpu_preprocessing(request.network.signature, source.image) if has_preprocessor else None
-        )
+        may_decode = self._request_memory is not None and may_decode_jpegs(self._settings)
+        preprocessing = gpu_preprocessing(request.network.signature, source.image) if may_decode else None
         return _GpuPlacement(
             request, ends_in_probabilities(opened.model), preprocessing, bool(opened.rewritten_rows)
         )
@@ -286,13 +271,13 @@ class EngineLoader:
         network, plan = instance.request.network, self._session.plan(source.title)
         if given_up := describe_concessions(plan.concessions):
             log.warning("To fit --memory-limit, %s gives up %s.", source.title, given_up)
+        preprocessing = placed.preprocessing if all(each.preprocessor for each in self._executors) else None
         info = replace(
-            ModelInfo.on_gpu(network, placed.gives_probabilities, plan),
-            decodes_jpeg=bool(placed.preprocessing),
+            ModelInfo.on_gpu(network, placed.gives_probabilities, plan), decodes_jpeg=bool(preprocessing)
         )
         info = info.as_rewritten() if placed.is_rewritten else info
         return EngineModel(
-            info, GpuRunner(instance, self._session.l2, self._executors, self._planner, placed.preprocessing)
+            info, GpuRunner(instance, self._session.l2, self._executors, self._planner, preprocessing)
         )
 
     def _on_cpu(

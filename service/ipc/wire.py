@@ -10,6 +10,7 @@ import numpy as np
 import orjson
 
 from gpu.graph.tensors import Array
+from gpu.kernels.jpeg_scan import Scan
 from gpu.kernels.resample import Crop
 from service.ipc.memory import SharedTensor
 from service.protocol.tensors import from_bytes, name_of, to_bytes
@@ -24,9 +25,10 @@ class Infer(NamedTuple):
     """Asks an engine to run a model on tensors in shared memory.
 
     `model` is a key's serial. `rows` is None for a request that must run alone and unsplit. An output whose
-    size is not known ahead has no shared tensor. With a `crop`, the 4-D input's bytes are a JPEG. `sent_at`
-    is from `perf_counter`, which on Linux is the same in every process. The outputs with no shared tensor may
-    take `max_output_bytes`, or any size if that is 0. An `isolated` request shares no batch.
+    size is not known ahead has no shared tensor. With a `crop`, the 4-D input's bytes are a JPEG, whose
+    `scan` the engine may have to check. `sent_at` is from `perf_counter`, which on Linux is the same in every
+    process. The outputs with no shared tensor may take `max_output_bytes`, or any size if that is 0. An
+    `isolated` request shares no batch.
     """
 
     id: int
@@ -38,6 +40,7 @@ class Infer(NamedTuple):
     sent_at: float = 0
     max_output_bytes: int = 0
     isolated: bool = False
+    scan: Scan | None = None
 
 
 class Cancel(NamedTuple):
@@ -85,7 +88,7 @@ class FrameDecoder:
         self._blob = self._unfilled = _NO_BYTES
 
     def requests(self, data: bytes) -> list[Infer | Cancel]:
-        return [_infer(*fields) if fields[1:] else Cancel(*fields) for fields, _ in self._frames(data)]
+        return [_infer(fields) if fields[1:] else Cancel(*fields) for fields, _ in self._frames(data)]
 
     def replies(self, data: bytes) -> list[Reply]:
         return [_reply(blob, *fields) for fields, blob in self._frames(data)]
@@ -122,12 +125,11 @@ def _head(fields: tuple[Any, ...], blob_bytes: int) -> bytes:
     return _LENGTHS.pack(len(text), blob_bytes) + text
 
 
-def _infer(
-    number: int, model: int, rows: int | None, inputs: Any, outputs: Any, crop: Any, *rest: Any
-) -> Infer:
-    return Infer(
-        number, model, rows, _tensors(inputs), _tensors(outputs), Crop(*crop) if crop else None, *rest
-    )
+def _infer(fields: list[Any]) -> Infer:
+    inputs, outputs, crop = fields[3:6]
+    fields[3:6] = _tensors(inputs), _tensors(outputs), crop and Crop._make(crop)
+    fields[-1] = fields[-1] and Scan._make(fields[-1])
+    return Infer._make(fields)
 
 
 def _tensors(named: Mapping[str, Any]) -> dict[str, Any]:

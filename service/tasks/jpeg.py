@@ -10,24 +10,20 @@ from PIL import ExifTags, Image
 from gpu.kernels.resample import MAX_PIXELS, Crop, JpegImage, upright_size
 from service.config.image import DEFAULT_LIMITS, ImageLimits, ImageSettings
 from service.tasks.geometry import Geometry, fit
+from service.tasks.jpeg_header import baseline_header, scan_to_check
 from service.tasks.preprocess import ImageInput, tensor_shape
 
 _MIN_SIDE = 16
-# A camera writes about a dozen segments before the scan, and a few more for a large profile or depth map.
-_MAX_SEGMENTS, _MAX_HEADER_BYTES = 128, 1 << 20
-_BASELINE, _TABLES, _SCAN, _METADATA = 0xC0, 0xDB, 0xDA, 0xE1
-# Huffman tables, the restart interval, a comment, and the application segments.
-_HARMLESS = {0xC4, 0xDD, 0xFE, *range(0xE0, 0xF0)}
 _SUBSAMPLINGS = ("444", "422", "420", "Gray")
 
 
 def for_gpu(
     data: memoryview, target: ImageInput, settings: ImageSettings, limits: ImageLimits = DEFAULT_LIMITS
 ) -> tuple[JpegImage, Geometry] | None:
-    """Checks a JPEG and lays it out for the GPU. Returns None for any file that Pillow must decode or
-    refuse instead."""
+    """Lays a JPEG out for the GPU, and checks its scan unless the GPU will. Returns None for any file that
+    Pillow must decode or refuse instead."""
     try:
-        if not (markers := _baseline_markers(data)):
+        if not (header := baseline_header(data)):
             return None
         height, width, colours, subsampling = simplejpeg.decode_jpeg_header(data)
         is_usual = colours in ("YCbCr", "Gray") and subsampling in _SUBSAMPLINGS
@@ -35,37 +31,15 @@ def for_gpu(
             return None
         if height * width > min(MAX_PIXELS, limits.pixels):
             return None
-        # Check that the scan is whole, by decoding at an eighth of the size, which does little but read it.
-        # For a truncated scan, nvJPEG would leave an earlier caller's pixels in place.
-        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, strict=True)
-        orientation = _orientation(data) if _METADATA in markers else 1
+        if not (scan := scan_to_check(file := np.frombuffer(data, np.uint8), header)):
+            # Decoding at an eighth of the size does little but read the scan.
+            simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, strict=True)
+        orientation = _orientation(data) if header.has_metadata else 1
     except (ValueError, IndexError, KeyError, OSError):
         return None
     geometry = fit(upright_size(width, height, orientation), target.size, settings, limits)
     crop = Crop(width, height, orientation, *geometry.box, *geometry.window)
-    return JpegImage(np.frombuffer(data, np.uint8), crop, tensor_shape(target, geometry.size)), geometry
-
-
-def _baseline_markers(data: memoryview) -> set[int]:
-    """Lists the markers before the scan. It is empty unless the file is baseline, with 8-bit tables and all
-    its components in that scan."""
-    markers: set[int] = set()
-    at, components = 2, 0
-    for _ in range(_MAX_SEGMENTS if bytes(data[:2]) == b"\xff\xd8" else 0):
-        if data[at] != 0xFF or at >= _MAX_HEADER_BYTES:
-            break
-        marker, length = data[at + 1], int.from_bytes(data[at + 2 : at + 4])
-        if marker == _SCAN:
-            return markers if data[at + 4] == components else set()
-        if marker == _BASELINE:
-            components = data[at + 9]
-        elif not (
-            max(data[at + 4 : at + 2 + length : 65]) < 16 if marker == _TABLES else marker in _HARMLESS
-        ):
-            break
-        markers.add(marker)
-        at += 2 + length
-    return set()
+    return JpegImage(file, crop, tensor_shape(target, geometry.size), scan), geometry
 
 
 def _orientation(data: memoryview) -> int:

@@ -58,11 +58,11 @@ async def place(
         inputs[name] = SharedTensor(name_of(arrays[name].dtype), arrays[name].shape, next(places), len(blob))
         await _copy(memory.raw(inputs[name]).data, blob)
     outputs |= {name: y._replace(offset=next(places)) for name, y in known.items()}
-    crop = None
+    crop = scan = None
     for name, x in parsed.inputs.items():
         if isinstance(x, JpegImage):
-            inputs[name], crop = inputs[name]._replace(shape=x.shape), x.crop
-    return Infer(number, model.key.serial, rows, inputs, outputs, crop, time.perf_counter())
+            inputs[name], crop, scan = inputs[name]._replace(shape=x.shape), x.crop, x.scan
+    return Infer(number, model.key.serial, rows, inputs, outputs, crop, time.perf_counter(), scan=scan)
 
 
 async def write_to(buffer: Array, name: str, array: Array) -> None:

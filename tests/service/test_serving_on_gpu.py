@@ -11,7 +11,7 @@ from service.config.image import ImageSettings
 from service.tasks import images, preprocess
 from tests.onnx_models import Builder, random_inputs, reference, relative_error, residual_network, save
 from tests.servers import error_of, outputs_of, serving, wait_for
-from tests.service.tasks.test_jpeg import CAT, LEFT_TO_PILLOW, MAX_DIFFERENCE, turned
+from tests.service.tasks.test_jpeg import CAT, LEFT_TO_PILLOW, MAX_DIFFERENCE, WHOLE, turned
 from tests.service.worker.test_tritonclient import call_concurrently
 
 pytestmark = pytest.mark.gpu
@@ -26,7 +26,8 @@ def test_jpegs_share_batches_with_other_images_and_a_damaged_one_fails_alone(tmp
     target = preprocess.ImageInput("x", "float32", 1, 3, (32, 32), channels_last=False)
     quick = [turned(CAT.rotate(9 * n).resize((200 + n, 150)), 1 + n % 8) for n in range(40)]
     slow = [LEFT_TO_PILLOW[kind] for kind in ("progressive", "CMYK", "RGB-coded", "tiny", "PNG")]
-    files = [*quick, *slow * 4, LEFT_TO_PILLOW["cut off"]] * 3
+    short = WHOLE[:-3000] + WHOLE[-2:]
+    files = [*quick, *slow * 4, short, LEFT_TO_PILLOW["cut off"]] * 3
     files = [files[index] for index in np.random.default_rng(0).permutation(len(files))]
     flags = ["--device", "cuda", "--max-batch-delay", "5ms", "--triton-metrics"]
     with serving(path, *FLAGS, *flags) as server, ThreadPoolExecutor(12) as pool:
@@ -37,8 +38,8 @@ def test_jpegs_share_batches_with_other_images_and_a_damaged_one_fails_alone(tmp
                 continue
             expected = preprocess.to_tensor(images.decode(data), target, ImageSettings())
             assert 255 * np.abs(outputs_of(answer)["y"] - expected).max() <= MAX_DIFFERENCE
-        assert [server.metric("pictures_total", decoder=decoder) for decoder in ("gpu", "cpu")] == [120, 60]
-        assert server.metric("batch_size_count") < 180
+        assert [server.metric("pictures_total", decoder=decoder) for decoder in ("gpu", "cpu")] == [120, 63]
+        assert server.metric("batch_size_count") < 183
         assert 'nv_gpu_memory_used_bytes{gpu_uuid="GPU-' in server.http.get("/metrics").text
 
 

@@ -93,7 +93,7 @@ class CudaDevice(Device):
 
     def jpeg_decoder(self, stream: Stream) -> closing[NvJpeg]:
         assert isinstance(stream, CudaStream)
-        return closing(NvJpeg(int(stream.handle)))
+        return closing(NvJpeg(int(stream.handle), self))
 
     def free_bytes(self) -> int:
         return int(check(cu.cuMemGetInfo())[0])

@@ -9,10 +9,9 @@ import pytest
 from PIL import Image
 
 from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec
-from gpu.kernels import resample
 from gpu.progress import silent
 from gpu.runtime.context import open_context
-from gpu.runtime.preprocessor import open_preprocessor
+from gpu.runtime.preprocessor import kernels_for, open_preprocessor
 from service.config.image import ImageSettings
 from service.tasks import images, jpeg, preprocess
 from tests import photos
@@ -57,7 +56,7 @@ def assert_paths_agree(device, files, dims=(3, 9, 12), dtype="float32", **fields
     expected = np.concatenate([preprocess.to_tensor(images.decode(data), target, settings) for data in files])
     batch = [jpeg.for_gpu(memoryview(data), target, settings)[0] for data in files]
     actual = np.empty_like(expected)
-    device.require({resample.launch(preprocessing, 1, (1, 1)).kernel}, silent)
+    device.require(kernels_for(preprocessing), silent)
     with (
         open_context(device) as context,
         decoder_of(device, context.upload_stream) as decoder,
@@ -123,7 +122,7 @@ def test_photos_in_a_letterbox(cuda):
     assert_paths_agree(cuda, files, (3, 640, 640), **LETTERBOX)
 
 
-WHOLE = encoded(CAT, "JPEG")
+WHOLE, RESTARTING = encoded(CAT, "JPEG"), encoded(CAT, "JPEG", restart_marker_rows=1)
 LEFT_TO_PILLOW = {
     "progressive": encoded(CAT, "JPEG", progressive=True),
     "CMYK": encoded(CAT.convert("CMYK"), "JPEG"),
@@ -132,7 +131,10 @@ LEFT_TO_PILLOW = {
     "tiny": encoded(CAT.resize((40, 2)), "JPEG"),
     "huge": encoded(Image.new("L", (4097, 4096)), "JPEG"),
     "cut off": WHOLE[: len(WHOLE) // 2],
-    "cut off and closed": WHOLE[: len(WHOLE) // 2] + b"\xff\xd9",
+    "cut off early and closed": WHOLE[:2000] + b"\xff\xd9",
+    "short of a restart interval": RESTARTING[:5000] + RESTARTING[5400:],
+    "no quantization tables": WHOLE.replace(b"\xff\xdb", b"\xff\xfe", 2),
+    "too many Huffman codes": WHOLE.replace(b"\0\0\1\5\1\1", b"\0\3\0\3\1\1", 1),
     "cut off in the header": WHOLE[:100],
     "a stray marker": WHOLE[:5000] + b"\xff\xd3" + WHOLE[5000:],
     "PNG": encoded(SMALL),
@@ -143,28 +145,3 @@ LEFT_TO_PILLOW = {
 @pytest.mark.parametrize("kind", LEFT_TO_PILLOW)
 def test_rare_and_damaged_files_never_reach_the_gpu(kind):
     assert jpeg.for_gpu(memoryview(LEFT_TO_PILLOW[kind]), TARGET, ImageSettings()) is None
-
-
-@pytest.mark.gpu
-def test_a_damaged_file_that_passes_the_check_shows_nothing_of_an_earlier_image(cuda):
-    random, nbytes, passed = np.random.default_rng(0), 3 * CAT.width * CAT.height, 0
-    with cuda.stream() as stream, cuda.jpeg_decoder(stream) as decoder, cuda.memory(nbytes) as address:
-
-        def decoded_over(encoded_image, level):
-            stream.write(address, pixels := np.full(nbytes, level, np.uint8))
-            stream.synchronize()
-            is_decoded = decoder.decode([encoded_image], [address])
-            stream.copy([(pixels.ctypes.data, address, nbytes)])
-            stream.synchronize()
-            return is_decoded and pixels.tobytes()
-
-        for trial in range(600):
-            data, at = bytearray(WHOLE), random.integers(20, len(WHOLE) - 8 if trial % 3 else 620)
-            # A run of ones is no code of any Huffman table.
-            patch = b"\xff\x00" * 3 if trial % 3 == 1 else random.bytes(1)
-            data[at : at + len(patch)] = patch
-            encoded_image, _ = jpeg.for_gpu(memoryview(data), TARGET, ImageSettings()) or (None, None)
-            if encoded_image and encoded_image.crop.nbytes == nbytes:
-                passed += 1
-                assert decoded_over(encoded_image, 1) == decoded_over(encoded_image, 254), (trial, at)
-    assert passed > 50
