@@ -73,10 +73,9 @@ class GpuPreprocessor:
         _, first, second, third = images[0].shape
         size = (first, second) if preprocessing.channels_last else (second, third)
         stream.wait_event(upload.record_event())
+        # A failed image's pixels may be another caller's, and its outputs may go to a client's region.
         for image, place in zip(images, places, strict=True):
-            if (
-                image.failed
-            ):  # its pixels may be another caller's, and its outputs may be in a client's region
+            if image.failed:
                 stream.fill(place, 0, image.crop.nbytes)
         stream.write(self._table, np.array(table, np.float64))
         addresses = {"pixels": self._pixels, "table": self._table, "y": address}

@@ -37,8 +37,9 @@ class Header(NamedTuple):
 def baseline_header(data: memoryview) -> Header | None:
     """Returns None unless the file is baseline, with 8-bit tables and all its components in the first scan.
     Raises IndexError or ValueError if it is cut off."""
-    frame, huffman, quantization, has_restarts, has_metadata, end = b"", [], set[int](), False, False, 2
-    for _ in range(_MAX_SEGMENTS if data[:2] == b"\xff\xd8" else 0):
+    huffman: list[tuple[int, int]] = []
+    frame, quantization, has_restarts, has_metadata, end = b"", set[int](), False, False, 2
+    for _ in range(_MAX_SEGMENTS if bytes(data[:2]) == b"\xff\xd8" else 0):
         if data[end] != 0xFF or end >= _MAX_HEADER_BYTES:
             break
         marker, start, end = data[end + 1], end + 4, end + 2 + (data[end + 2] << 8 | data[end + 3])

@@ -64,8 +64,8 @@ def count_blocks(
     file, scratch = buffer + tl.load(fields), buffer + tl.load(fields + 1)
     start, mcu_blocks, selectors = tl.load(fields + 2), tl.load(fields + 5), tl.load(fields + 6)
     lookups, data = scratch.to(tl.pointer_type(tl.int16)), scratch + 8 * ENTRIES
-    for slot in tl.static_range(4):
-        _write_lookup(file + tl.load(fields + 7 + slot), lookups + slot * ENTRIES, slot >= 2, ENTRIES)
+    for each in tl.static_range(4):
+        _write_lookup(file + tl.load(fields + 7 + each), lookups + each * ENTRIES, each >= 2, ENTRIES)
     nbytes = _unstuff(file + start, tl.load(fields + 3) - start, data, 16 * LANES)
     tl.debug_barrier()
     # The last byte is padded with ones, and no code is all ones.
