@@ -3,6 +3,7 @@
 import codecs
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +15,13 @@ from gpu.graph.tensors import Array
 from service.protocol import large_json
 from service.protocol.interface import ModelInterface
 from service.protocol.requests import OutputOptions, ParsedRequest, Regions, check_request, validated
-from service.protocol.schemas import RequestInput
+from service.protocol.schemas import InferRequest, RequestInput
 from service.protocol.tensors import DATATYPES, STRINGS, from_bytes, name_of, to_bytes
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 # Reading this much JSON takes a millisecond or two: too long for the event loop.
 LARGE_JSON_BYTES = 100_000
+_SHORT_JSON_BYTES = 1024
 # An output with more elements is written in chunks of so many, since a call to orjson holds the GIL.
 _CHUNK_ELEMENTS = 1 << 15
 
@@ -48,7 +50,8 @@ def parse_request(
     """Parses a body, and checks it against the model's signature. Binary tensors are not copied."""
     if (json_bytes := json_length(header_length, len(body))) == 0 and header_length is not None:
         return _parse_raw(body, interface)
-    request = validated(_parse_json(body[:json_bytes]))
+    text = body[:json_bytes]
+    request = _short_request(bytes(text)) if json_bytes <= _SHORT_JSON_BYTES else validated(_parse_json(text))
     return check_request(request, list(_blobs(request.inputs, body[json_bytes:])), interface, regions)
 
 
@@ -100,6 +103,12 @@ def _spliced(
         text = b"," * bool(index) + _dumps(output)
         yield from (text[:-1] + b',"data":[', *chunked[index], b"]}") if index in chunked else (text,)
     yield b"]}"
+
+
+@lru_cache(256)
+def _short_request(text: bytes) -> InferRequest:
+    """A client of binary tensors or of shared memory sends the same JSON again and again."""
+    return validated(_parse_json(memoryview(text)))
 
 
 def _parse_json(text: memoryview) -> object:

@@ -29,7 +29,7 @@ def name_of(dtype: np.dtype[Any]) -> str:
 
 def to_bytes(array: Array) -> memoryview:
     """Packs an array, without a copy where that is possible. Each string is its length, then its UTF-8."""
-    if array.dtype != STRINGS:
+    if not array.dtype.hasobject:
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     encoded = (str(text).encode() for text in array.flat)
     return memoryview(b"".join(_LENGTH.pack(len(text)) + text for text in encoded))

@@ -36,7 +36,6 @@ def create_app(state: WorkerState) -> ASGIApp:
         status: {"model": schemas.Error} for status in ("4XX", "5XX")
     }
     app = FastAPIOffline(title="convserve", version=__version__, redoc_url=None, responses=errors)
-    app.state.convserve = state
     versioned = [Depends(models.declare_version)]
     for of_model in (images.router, models.router):
         app.include_router(of_model, prefix="/v2/models/{model}")
@@ -61,7 +60,7 @@ async def _take_shortcut(app: FastAPI, scope: Scope, receive: Receive, send: Sen
         # Every GET route also answers HEAD. uvicorn keeps its own scope, and so leaves the body out.
         return await app({**scope, "method": "GET"} if scope["method"] == "HEAD" else scope, receive, send)
     model, version, route = path.groups()
-    request = Request({**scope, "app": app, "path_params": {"version": version}})
+    scope["path_params"], request = {"version": version}, Request(scope)
     try:
         if route == "infer":
             response = await models.infer(request, model)

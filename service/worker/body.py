@@ -30,11 +30,11 @@ _JSON_START, _JSON_START_BYTES = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?=[{\[])"), 
 
 async def read_body(request: Request) -> memoryview:
     """Waits for the whole body, and decompresses it. The memory is valid until the request is answered."""
-    encoding = request.headers.get("content-encoding", "identity").strip().lower()
+    exchange = exchange_of(request.scope)
+    encoding = exchange.header(b"content-encoding").strip().lower()
     if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
         raise RequestError(415, f"Content-Encoding {encoding!r} is not supported; send gzip, deflate or none")
-    state, exchange = state_of(request), exchange_of(request.scope)
-    body = await exchange.body()
+    state, body = state_of(request), await exchange.body()
     if encoding in ("", "identity"):
         return body
     expanded = await state.compute(
@@ -82,7 +82,7 @@ async def read_images(request: Request) -> list[memoryview]:
 
 
 def _is_form(request: Request) -> bool:
-    return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
+    return exchange_of(request.scope).header(b"content-type").lower().startswith("multipart/form-data")
 
 
 async def _form_files(

@@ -16,8 +16,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from service.protocol.errors import RequestError, client_too_slow
-from service.protocol.http_codec import HEADER_LENGTH
-from service.worker.exchange import SCOPE_KEY, HttpExchange, exchange_of
+from service.worker.exchange import JSON_LENGTH_HEADER, SCOPE_KEY, HttpExchange, exchange_of
 from service.worker.middleware import error_response
 from service.worker.state import WorkerState
 
@@ -32,14 +31,13 @@ _SCRATCH = memoryview(bytearray(256 << 10))
 _RESPONSE_START, _PROBE_SECONDS = b"HTTP/1.1 ", 0.5
 # While memory is short, how long a client may leave one piece of its response unread.
 _UNREAD_SECONDS = 2
-_TENSORS_START = HEADER_LENGTH.lower().encode()
 
 
 class HttpConnection(HttpToolsProtocol):
     """One client's connection. `exchange` is the request whose body is arriving."""
 
     def __init__(self, config: Config, shared: ServerState, state: WorkerState) -> None:
-        super().__init__(config, shared, {})
+        super().__init__(config, shared, {"worker": state})
         self.access_log, self._state = False, state
         self.exchange: HttpExchange | None = None
         self._served: HttpExchange | None = None
@@ -121,16 +119,14 @@ class HttpConnection(HttpToolsProtocol):
         if self.parser.should_upgrade():
             return
         state, headers = self._state, dict(self.headers)
-        exchange = HttpExchange(
-            state.pools, state.settings.max_body_size, int(headers.get(b"content-length", 0))
-        )
+        exchange = HttpExchange(state.pools, state.settings.max_body_size, headers)
         cast(dict[str, Any], self.scope)[SCOPE_KEY] = exchange
         super().on_headers_complete()
         self.exchange = exchange
         if self.scope["method"] == "POST" and self.scope["path"].endswith(("/infer", "/image", "/predict")):
             self.cycle.transport = cast(asyncio.Transport, _OneWrite(self.transport))
             if b"content-encoding" not in headers:
-                start = headers.get(_TENSORS_START, b"")[:20]
+                start = headers.get(JSON_LENGTH_HEADER, b"")[:20]
                 exchange.reserve(int(start) if start.isdigit() else 0)
         if self.expect_100_continue:
             self._defer_continue(exchange, self.cycle)

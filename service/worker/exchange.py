@@ -1,35 +1,42 @@
 """An HTTP request's body as it arrives. The connection writes it, and a route waits for all of it."""
 
 import asyncio
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 from service.config.units import format_size
 from service.ipc.pools import ALIGNMENT_BYTES, MemoryLease, MemoryPools
 from service.protocol.errors import RequestError
+from service.protocol.http_codec import HEADER_LENGTH
 
 SCOPE_KEY = "convserve.exchange"
+JSON_LENGTH_HEADER = HEADER_LENGTH.lower().encode()
 
 
 class HttpExchange:
-    """The state that a connection and a route share for one request: its body and its memory.
+    """The state that a connection and a route share for one request: its headers, body and memory.
 
     `missing_bytes` are those of a declared length that have yet to come. Once it is closed or has failed,
     they are counted and dropped. `send_continue` tells a client that sent "Expect: 100-continue" to go on.
     """
 
-    def __init__(self, pools: MemoryPools, limit_bytes: int, declared_bytes: int) -> None:
-        self._pools, self._limit_bytes, self.missing_bytes = pools, limit_bytes, declared_bytes
+    def __init__(self, pools: MemoryPools, limit_bytes: int, headers: Mapping[bytes, bytes]) -> None:
+        self._pools, self._limit_bytes, self.headers = pools, limit_bytes, headers
+        self.missing_bytes = int(headers.get(b"content-length", 0))
         self.lease, self.is_disconnected = MemoryLease(), False
         self.send_continue: Callable[[], None] | None = None
-        self.server_timing: Callable[[], str] | None = None
+        self.server_timing: Callable[[], bytes] | None = None
         self.task: asyncio.Task[Any] | None = None
         self._shared: memoryview | None = None
         self._heap: bytearray | None = bytearray()
         self._error: RequestError | None = None
         self._complete = asyncio.Event()
-        if declared_bytes > limit_bytes:
+        if self.missing_bytes > limit_bytes:
             self.fail(too_large("the body", limit_bytes))
+
+    def header(self, name: bytes) -> str:
+        """A header's value, by its name in lower case, or "". Starlette's lookup takes much longer."""
+        return self.headers.get(name, b"").decode("latin-1")
 
     def reserve(self, tensors_start: int) -> None:
         """Reserves shared memory for the body, if there is room, so that byte `tensors_start` is aligned."""

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 # Writing a response whose outputs cost this much takes about a millisecond.
 _SLOW_JSON_BYTES, _SLOW_CLASSES = 400_000, 200
 _NO_COST = OutputCost(0, 0, 0)
-_SERVER_TIMING = ", ".join(name + ";dur={:.3f}" for name in ("read", "prepare", "queue", "compute", "total"))
+_SERVER_TIMING = b"read;dur=%.3f, prepare;dur=%.3f, queue;dur=%.3f, compute;dur=%.3f, total;dur=%.3f"
 
 
 class InferenceRequest:
@@ -70,10 +70,10 @@ class InferenceRequest:
         """Whether making the response would hold the event loop for too long."""
         return self.cost.json_bytes > _SLOW_JSON_BYTES or self.cost.classes > _SLOW_CLASSES
 
-    def server_timing(self) -> str:
+    def server_timing(self) -> bytes:
         """The value of the Server-Timing header. Of several runs, each phase has the longest."""
         phases = self._read_seconds, *self._run_seconds, time.perf_counter() - self._started
-        return _SERVER_TIMING.format(*[1e3 * seconds for seconds in phases])
+        return _SERVER_TIMING % tuple([1e3 * seconds for seconds in phases])
 
     def check(self) -> ServedModel:
         """Returns the model, or raises if the request cannot be queued. It is also called before the body is

@@ -85,15 +85,14 @@ class RequestMiddleware:
         self._app, self._state = app, state
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, headers = exchange_of(scope), dict(scope["headers"])
-        given_id = headers.get(b"x-request-id", b"").decode("latin-1")
+        given_id = (exchange := exchange_of(scope)).header(b"x-request-id")
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 request_context.status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", str(request_id.get()).encode())]
                 if exchange.server_timing and message["status"] == 200:
-                    message["headers"].append((b"server-timing", exchange.server_timing().encode()))
+                    message["headers"].append((b"server-timing", exchange.server_timing()))
             await send(message)
 
         exchange.task = asyncio.current_task()
@@ -102,7 +101,7 @@ class RequestMiddleware:
                 app = self._app
                 try:
                     if scope["path"] not in _OPEN_PATHS:
-                        request_context.admit(headers.get(b"authorization", b""))
+                        request_context.admit(exchange.headers.get(b"authorization", b""))
                 except RequestError as error:
                     app = error_response(error.status, str(error))
                 if not exchange.is_disconnected:

@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from service.ipc.pools import SMALL_BYTES
 from service.protocol.http_codec import HEADER_LENGTH, ResponseBody
+from service.worker.exchange import exchange_of
 from service.worker.state import LONG_WORK_BYTES, state_of
 
 _FORMATS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
@@ -21,7 +22,7 @@ async def response_of(request: Request, body: ResponseBody, media_type: str = "a
     parts, json_bytes = body
     headers = {} if json_bytes is None else {HEADER_LENGTH: str(json_bytes)}
     media_type, nbytes = "application/octet-stream" if headers else media_type, sum(map(len, parts))
-    if (encoding := request.headers.get("accept-encoding", "").lower()) in _FORMATS:
+    if (encoding := exchange_of(request.scope).header(b"accept-encoding").lower()) in _FORMATS:
         compute = state_of(request).compute
         parts = await compute(lambda: _compressed(body.parts, encoding), is_long=nbytes > LONG_WORK_BYTES)
         headers["content-encoding"], nbytes = encoding, sum(map(len, parts))

@@ -78,5 +78,5 @@ class WorkerState:
 
 
 def state_of(request: Request) -> WorkerState:
-    state: WorkerState = request.app.state.convserve
+    state: WorkerState = request.scope["state"]["worker"]
     return state

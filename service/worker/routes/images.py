@@ -19,6 +19,7 @@ from service.tasks.answers.classify import TOP_CLASSES, Classify, is_scores
 from service.tasks.geometry import Geometry
 from service.tasks.preprocess import image_input
 from service.worker.body import read_file, read_images
+from service.worker.exchange import exchange_of
 from service.worker.image_inference import ImageInference
 from service.worker.responses import response_of
 from service.worker.routes.models import BINARY, inference_of, tensors_response
@@ -131,7 +132,7 @@ def _check_parameters(request: Request, task: tasks.PredictTask) -> None:
 
 
 def _accepts_only(request: Request, media_type: str) -> bool:
-    return request.headers.get("accept", "").partition(";")[0].strip().lower() == media_type
+    return exchange_of(request.scope).header(b"accept").partition(";")[0].strip().lower() == media_type
 
 
 def _wants_png(request: Request, task: tasks.PredictTask, count: int) -> bool:

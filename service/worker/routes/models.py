@@ -8,17 +8,11 @@ from fastapi.responses import JSONResponse
 from gpu.graph.tensors import Array
 from service.ipc.worker_messages import GetPlan
 from service.protocol import schemas
-from service.protocol.http_codec import (
-    HEADER_LENGTH,
-    LARGE_JSON_BYTES,
-    json_length,
-    parse_request,
-    write_response,
-)
+from service.protocol.http_codec import LARGE_JSON_BYTES, json_length, parse_request, write_response
 from service.protocol.requests import ParsedRequest
 from service.worker import operations
 from service.worker.body import read_body
-from service.worker.exchange import exchange_of
+from service.worker.exchange import JSON_LENGTH_HEADER, exchange_of
 from service.worker.image_inference import run_request
 from service.worker.inference import InferenceRequest
 from service.worker.responses import response_of
@@ -47,7 +41,8 @@ async def infer(request: Request, model: str) -> Response:
     input may be a BYTES tensor of files."""
     with await inference_of(request, model) as inference:
         inference.check()
-        body, header_length = await read_body(request), request.headers.get(HEADER_LENGTH)
+        body, given = await read_body(request), exchange_of(request.scope).headers.get(JSON_LENGTH_HEADER)
+        header_length = None if given is None else given.decode("latin-1")
         served, regions = await inference.admit(), inference.regions
         text_bytes = len(body) if served.interface.takes_strings else json_length(header_length, len(body))
         parsed = await state_of(request).compute(
