@@ -17,6 +17,7 @@ _SCAN, _END = 0xDA, 0xD9
 _HARMLESS = {0xFE, *range(0xE0, 0xF0)}
 # A Huffman table's class and number, in the order of a Scan's four.
 _SLOTS = (0x00, 0x01, 0x10, 0x11)
+_MAX_DC_BITS = 15
 # The GPU's threads cannot find their place within a flat area, so a file with much of that is slow there.
 _MIN_BLOCK_BYTES = 3
 
@@ -101,6 +102,8 @@ def _tables(file: Array, header: Header, used: bytes) -> list[int] | None:
     for at, end in header.huffman:
         while at < end:
             if not (count := _code_count(bytes(data[at + 1 : at + 17]))):
+                return None
+            if data[at] in _SLOTS[:2] and max(data[at + 17 : at + 17 + count]) > _MAX_DC_BITS:
                 return None
             offsets[data[at]], at = at + 1, at + 17 + count
     if not all(each >> 4 in offsets and 0x10 + each % 16 in offsets for each in used):

@@ -34,7 +34,7 @@ def test_a_jpeg_and_a_tensor_share_a_batch_each_with_its_pixel_mask(tmp_path, mo
     monkeypatch.setattr("service.engine.loading.open_device", lambda settings: nullcontext(device))
     with closing(EngineLoader(settings, request_memory=np.zeros(mmap.PAGESIZE, np.uint8))) as loader:
         [loaded] = loader.load({ModelKey("net", "1"): source}, silent).values()
-        target, file = preprocess.image_input(loaded.info.signature), encoded(SMALL, "JPEG")
+        target, file = preprocess.image_input(loaded.info.signature), encoded(SMALL, "JPEG", quality=40)
         image, geometry = jpeg.for_gpu(memoryview(file), target, source.image)
         on_cpu = preprocess.to_inputs(images.decode(file), target, source.image)
         on_gpu = {"x": image, **preprocess.companions(target, geometry)}

@@ -55,6 +55,8 @@ def assert_paths_agree(device, files, dims=(3, 9, 12), dtype="float32", **fields
     )
     expected = np.concatenate([preprocess.to_tensor(images.decode(data), target, settings) for data in files])
     batch = [jpeg.for_gpu(memoryview(data), target, settings)[0] for data in files]
+    for image in batch if device.name == "interpreter" else ():
+        image.scan = None  # slow to check there, and tested by itself
     actual = np.empty_like(expected)
     device.require(kernels_for(preprocessing), silent)
     with (

@@ -15,9 +15,11 @@ from service.config.image import ImageSettings
 from service.tasks import jpeg
 from tests import photos
 from tests.service.tasks.test_images import encoded
-from tests.service.tasks.test_jpeg import CAT, RESTARTING, SMALL, TARGET, WHOLE, decoder_of
+from tests.service.tasks.test_jpeg import CAT, RESTARTING, TARGET, WHOLE, decoder_of
 
-FILE = encoded(SMALL, "JPEG", quality=90)
+# The interpreter takes seconds for each hundred bytes.
+TINY = CAT.resize((20, 16))
+FILE = encoded(TINY, "JPEG")
 # A run of ones is no code of any Huffman table.
 ONES = b"\xff\x00" * 4
 
@@ -44,9 +46,9 @@ def damaged(data, random):
     "file",
     [
         FILE,
-        encoded(SMALL, "JPEG", quality=100, subsampling=0),
-        encoded(SMALL, "JPEG", subsampling=1, optimize=True),
-        encoded(SMALL.convert("L"), "JPEG", optimize=True),
+        encoded(TINY.resize((16, 16)), "JPEG", quality=90, subsampling=0),
+        encoded(TINY, "JPEG", subsampling=1, optimize=True),
+        encoded(TINY.convert("L"), "JPEG", optimize=True),
         FILE + b"what a phone appends\xff\xd8",
     ],
     ids=["4:2:0", "4:4:4", "4:2:2 with its own tables", "grey", "trailing bytes"],
@@ -58,7 +60,7 @@ def test_a_whole_scan_passes_and_has_not_a_block_to_spare(device, file):
 
 
 def test_a_short_scan_and_an_invalid_code_each_fail_alone(device):
-    files = [FILE[:-3] + FILE[-2:], FILE, FILE[:800] + ONES + FILE[808:], FILE[:-200] + FILE[-2:]]
+    files = [FILE[:-3] + FILE[-2:], FILE, FILE[:660] + ONES + FILE[668:], FILE[:-40] + FILE[-2:]]
     assert failures(device, list(map(laid_out, files))) == [True, False, True, True]
 
 
@@ -91,7 +93,7 @@ def test_the_worker_checks_what_would_be_slow_on_the_gpu(file):
 
 def test_a_damaged_file_becomes_a_black_row(device):
     preprocessing = Preprocessing("uint8", 3, False, False, "bilinear", (1,), (0,))
-    images, rows = [laid_out(FILE), laid_out(FILE[:-200] + FILE[-2:])], np.empty((2, 3, 8, 8), np.uint8)
+    images, rows = [laid_out(FILE), laid_out(FILE[:-40] + FILE[-2:])], np.empty((2, 3, 8, 8), np.uint8)
     device.require(kernels_for(preprocessing), silent)
     with (
         open_context(device) as context,
