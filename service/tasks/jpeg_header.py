@@ -36,8 +36,8 @@ class Header(NamedTuple):
 
 
 def baseline_header(data: memoryview) -> Header | None:
-    """Returns None unless the file is baseline, with 8-bit tables and all its components in the first scan.
-    Raises IndexError or ValueError if it is cut off."""
+    """Returns None unless the file is baseline, with 8-bit samples and tables, and all its components in the
+    first scan. Raises IndexError or ValueError if it is cut off."""
     huffman: list[tuple[int, int]] = []
     frame, quantization, has_restarts, has_metadata, end = b"", set[int](), False, False, 2
     for _ in range(_MAX_SEGMENTS if bytes(data[:2]) == b"\xff\xd8" else 0):
@@ -48,7 +48,7 @@ def baseline_header(data: memoryview) -> Header | None:
             header = Header(
                 frame, bytes(data[start:end]), end, huffman, quantization, has_restarts, has_metadata
             )
-            return header if header.scan[0] == frame[5] else None
+            return header if frame[0] == 8 and header.scan[0] == frame[5] else None
         if marker == _BASELINE:
             frame = bytes(data[start:end])
         elif marker == _HUFFMAN:
