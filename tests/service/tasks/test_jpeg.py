@@ -42,6 +42,19 @@ def decoder_of(device, stream):
             yield decoder
 
 
+def decode_into(rows, device, preprocessing, batch):
+    device.require(kernels_for(preprocessing), silent)
+    with (
+        open_context(device) as context,
+        decoder_of(device, context.upload_stream) as decoder,
+        open_preprocessor(context, decoder) as preprocessor,
+        device.memory(rows.nbytes) as y,
+    ):
+        preprocessor.decode(preprocessing, dict(enumerate(batch)), y)
+        context.stream.read(y, rows)
+        device.synchronize()
+
+
 def turned(image, orientation):
     (exif := Image.Exif())[0x0112] = orientation
     return encoded(image, "JPEG", exif=exif)
@@ -58,16 +71,7 @@ def assert_paths_agree(device, files, dims=(3, 9, 12), dtype="float32", **fields
     for image in batch if device.name == "interpreter" else ():
         image.scan = None  # slow to check there, and tested by itself
     actual = np.empty_like(expected)
-    device.require(kernels_for(preprocessing), silent)
-    with (
-        open_context(device) as context,
-        decoder_of(device, context.upload_stream) as decoder,
-        open_preprocessor(context, decoder) as preprocessor,
-        device.memory(actual.nbytes) as y,
-    ):
-        preprocessor.decode(preprocessing, dict(enumerate(batch)), y)
-        context.stream.copy([(actual.ctypes.data, y, actual.nbytes)])
-        device.synchronize()
+    decode_into(actual, device, preprocessing, batch)
     assert not any(encoded_image.failed for encoded_image in batch)
     levels = np.abs(actual.astype(float) - expected) / min(preprocessing.factors)
     print(f"largest difference {levels.max():.2f}, mean {levels.mean():.3f}")

@@ -8,14 +8,12 @@ from PIL import Image
 from gpu.kernels import jpeg_scan
 from gpu.kernels.resample import Preprocessing
 from gpu.progress import silent
-from gpu.runtime.context import open_context
-from gpu.runtime.preprocessor import kernels_for, open_preprocessor
 from gpu.runtime.scan_checker import open_scan_checker
 from service.config.image import ImageSettings
 from service.tasks import jpeg
 from tests import photos
 from tests.service.tasks.test_images import encoded
-from tests.service.tasks.test_jpeg import CAT, RESTARTING, TARGET, WHOLE, decoder_of
+from tests.service.tasks.test_jpeg import CAT, RESTARTING, TARGET, WHOLE, decode_into
 
 # The interpreter takes seconds for each hundred bytes.
 TINY = CAT.resize((20, 16))
@@ -94,16 +92,7 @@ def test_the_worker_checks_what_would_be_slow_on_the_gpu(file):
 def test_a_damaged_file_becomes_a_black_row(device):
     preprocessing = Preprocessing("uint8", 3, False, False, "bilinear", (1,), (0,))
     images, rows = [laid_out(FILE), laid_out(FILE[:-40] + FILE[-2:])], np.empty((2, 3, 8, 8), np.uint8)
-    device.require(kernels_for(preprocessing), silent)
-    with (
-        open_context(device) as context,
-        decoder_of(device, context.upload_stream) as decoder,
-        open_preprocessor(context, decoder) as preprocessor,
-        device.memory(rows.nbytes) as y,
-    ):
-        preprocessor.decode(preprocessing, dict(enumerate(images)), y)
-        context.stream.read(y, rows)
-        device.synchronize()
+    decode_into(rows, device, preprocessing, images)
     assert [(image.failed, row.any()) for image, row in zip(images, rows, strict=True)] == [
         (False, True),
         (True, False),
