@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def may_decode_jpegs(settings: Settings) -> bool:
-    """Whether the settings let the GPU decode. Under a memory limit, auto does not, since nvJPEG's
-    allocations cannot be bounded."""
+def may_decode_jpegs(settings: Settings, request_memory: Array | None) -> bool:
+    """Whether the GPU may decode, which needs `request_memory` to serve from. Under a memory limit, auto does
+    not, since nvJPEG's allocations cannot be bounded."""
+    if request_memory is None:
+        return False
     return settings.jpeg_decoder == "gpu" or (settings.jpeg_decoder == "auto" and not settings.memory_limit)
 
 
@@ -30,7 +32,7 @@ def open_executors(
 ) -> Iterator[list[Executor]]:
     """An executor for each context. They take JPEGs only if there is `request_memory` to serve from."""
     with ExitStack() as stack:
-        executors, decodes = [], request_memory is not None and may_decode_jpegs(settings)
+        executors, decodes = [], may_decode_jpegs(settings, request_memory)
         if request_memory is not None:
             stack.enter_context(gpu.page_locked(request_memory))
         for context in contexts:

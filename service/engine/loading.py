@@ -259,7 +259,7 @@ class EngineLoader:
                 raise ModelError(f"cannot load {source.title}: {error}; {advice}") from error
             return self._on_cpu(opened, error)
         check_labels(source, request.network.signature)
-        may_decode = self._request_memory is not None and may_decode_jpegs(self._settings)
+        may_decode = may_decode_jpegs(self._settings, self._request_memory)
         preprocessing = gpu_preprocessing(request.network.signature, source.image) if may_decode else None
         return _GpuPlacement(
             request, ends_in_probabilities(opened.model), preprocessing, bool(opened.rewritten_rows)
