@@ -118,7 +118,7 @@ class HttpConnection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade():
             return
-        state, headers = self._state, dict(self.headers)
+        state, headers = self._state, dict(reversed(self.headers))
         exchange = HttpExchange(state.pools, state.settings.max_body_size, headers)
         cast(dict[str, Any], self.scope)[SCOPE_KEY] = exchange
         super().on_headers_complete()

@@ -35,7 +35,7 @@ class HttpExchange:
             self.fail(too_large("the body", limit_bytes))
 
     def header(self, name: bytes) -> str:
-        """A header's value, by its name in lower case, or "". Starlette's lookup takes much longer."""
+        """A header's first value, by its name in lower case, or "". Starlette's lookup takes much longer."""
         return self.headers.get(name, b"").decode("latin-1")
 
     def reserve(self, tensors_start: int) -> None:

@@ -85,7 +85,9 @@ class RequestMiddleware:
         self._app, self._state = app, state
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        given_id = (exchange := exchange_of(scope)).header(b"x-request-id")
+        # Of these two headers the last counts, which is the one that a proxy adds.
+        exchange, headers = exchange_of(scope), dict(scope["headers"])
+        given_id = headers.get(b"x-request-id", b"").decode("latin-1")
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -101,7 +103,7 @@ class RequestMiddleware:
                 app = self._app
                 try:
                     if scope["path"] not in _OPEN_PATHS:
-                        request_context.admit(exchange.headers.get(b"authorization", b""))
+                        request_context.admit(headers.get(b"authorization", b""))
                 except RequestError as error:
                     app = error_response(error.status, str(error))
                 if not exchange.is_disconnected:

@@ -67,6 +67,14 @@ def test_a_client_that_asks_first_gets_100_continue_or_a_refusal(server):
         assert (read_answer(connection).status_code, connection.recv(1)) == (413, b"")
 
 
+def test_of_repeated_headers_the_first_encoding_and_the_last_request_id_count(server):
+    repeated = "Content-Encoding: gzip", "Content-Encoding: identity", "X-Request-Id: a", "X-Request-Id: b"
+    with server.connect() as connection:
+        connection.sendall(raw_post(INFER, gzip.compress(b"body"), RAW, *repeated))
+        answer = read_answer(connection)
+    assert (echoed(answer), answer.headers["x-request-id"]) == (b"body", "b")
+
+
 def test_an_offer_of_http2_is_declined_and_the_body_is_read(server):
     with server.connect() as connection:
         connection.sendall(raw_post(INFER, body := noise(9000), RAW, "Connection: Upgrade", "Upgrade: h2c"))
