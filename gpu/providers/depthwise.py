@@ -43,8 +43,20 @@ def launches(problem: ConvProblem, chip: Chip) -> Iterator[Launch]:
     ranked = sorted(tilings(problem), key=lambda tiling: _cost(problem, tiling, chip))
     alone = next(t for t in ranked if not problem.has(OutputMean) or _parts(problem, t) == 1)
     looped = [tiling._replace(unrolled=False) for tiling in ranked[:3] if tiling.rows > 2]
-    for tiling in dict.fromkeys([*ranked[:_SHORTLIST], *looped, alone]):
+    for tiling in dict.fromkeys([*_for_few_outputs(problem, chip), *ranked[:_SHORTLIST], *looped, alone]):
         yield launch(problem, tiling)
+
+
+def _for_few_outputs(problem: ConvProblem, chip: Chip) -> list[DepthwiseTiling]:
+    """The tilings for a large filter whose outputs do not fill the GPU. With two channels a thread, they have
+    more blocks, and the registers to wait for all of their loads at once."""
+    y, window = problem.y, problem.window
+    is_large = window.taps > 25 and _is_tall(problem) and _loads(problem, 4) <= 2 * _MAX_UNROLLED_LOADS
+    if not is_large or y.c < 32 or problem.math.itemsize == 1 or problem.has(OutputMean):
+        return []
+    most = 2 * chip.multiprocessors // (y.n * ceil_div(y.c, 32))
+    listed = DepthwiseTiling(8, 32, 4, 4), DepthwiseTiling(8, 32, 7, 4, unrolled=False)
+    return [tiling for tiling in listed if tiling.rows <= y.h and _parts(problem, tiling) <= most]
 
 
 def launch(problem: ConvProblem, tiling: DepthwiseTiling) -> Launch:
@@ -77,8 +89,7 @@ def launch(problem: ConvProblem, tiling: DepthwiseTiling) -> Launch:
 
 def tilings(problem: ConvProblem) -> Iterator[DepthwiseTiling]:
     y, each = problem.y, 16 // max(2, problem.math.itemsize)
-    few_taps = problem.window.taps <= 25
-    tall = problem.window.dilation[0] == 1 and 1 < problem.window.size[0] <= 7
+    few_taps, tall = problem.window.taps <= 25, _is_tall(problem)
     for c in dict.fromkeys(block_for(y.c, 2, largest) for largest in (16, 32, 64)):
         for rows, per_thread, warps in ((1, each, 4), (2, each, 4), (2, each, 8), (4, each, 4), (7, 4, 4)):
             if rows > 1 and (not tall or rows > y.h):
@@ -95,6 +106,11 @@ def tilings(problem: ConvProblem) -> Iterator[DepthwiseTiling]:
                 )
             if problem.has(OutputMean):
                 yield tiling._replace(tiles=parts)
+
+
+def _is_tall(problem: ConvProblem) -> bool:
+    """Whether neighbouring output rows share inputs, and few enough for a lane to hold."""
+    return problem.window.dilation[0] == 1 and 1 < problem.window.size[0] <= 7
 
 
 def _parts(problem: ConvProblem, tiling: DepthwiseTiling) -> int:

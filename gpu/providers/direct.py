@@ -1,6 +1,6 @@
 """The provider of the direct 3×3 convolution."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpu.graph.ir import Window
 from gpu.kernels.fusions import InputZeroPoint
@@ -26,7 +26,7 @@ class DirectTiling:
 
 
 def launches(problem: ConvProblem, chip: Chip) -> list[Launch]:
-    """Two tilings, for images tall enough to pay for the two halo rows that each band reads."""
+    """A few tilings, for images tall enough to pay for the two halo rows that each band reads."""
     x, y, is_fp32 = problem.x, problem.y, problem.math is Math.FP32
     if problem.window != WINDOW or x.h < 16:
         return []
@@ -45,6 +45,8 @@ def launches(problem: ConvProblem, chip: Chip) -> list[Launch]:
     # Rows are loaded ahead if the taps stay in shared memory.
     stages = max((3, 2), key=resident) if x.c <= c and not is_fp32 and resident(2) else 1
     tilings = [tiling(stages, max(1, resident(stages)), False), tiling(1, 2, True)]
+    if _is_tf32_head(problem):
+        tilings.insert(0, replace(tiling(2, 2, False), c=64))
     return [launch(problem, each) for each in tilings]
 
 
@@ -77,9 +79,14 @@ def launch(problem: ConvProblem, tiling: DirectTiling) -> Launch:
     )
 
 
+def _is_tf32_head(problem: ConvProblem) -> bool:
+    """Whether so few filters leave shared memory for a block of twice the usual input channels."""
+    return problem.math is Math.TF32 and problem.out_channels <= 16 and 32 < problem.x.c <= 64
+
+
 def _is_bound_by_loads(problem: ConvProblem, chip: Chip) -> bool:
     """Whether a large image has so few filters that an implicit GEMM's time goes to reading it nine times."""
-    fits_one_block = 32 < problem.x.c * problem.math.itemsize <= 128
+    fits_one_block = 32 < problem.x.c * problem.math.itemsize <= 128 or _is_tf32_head(problem)
     most = 64 if problem.math is Math.INT8 and problem.x.c <= 64 else 8
     return fits_one_block and problem.out_channels <= most and problem.x.pixels >= 512 * chip.multiprocessors
 

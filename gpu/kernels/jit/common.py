@@ -6,7 +6,7 @@ nothing but weights.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import triton
 import triton.language as tl
@@ -51,11 +51,18 @@ def prefetch(weights: tl.tensor, nbytes: tl.tensor, DEPENDENT: tl.constexpr) -> 
         tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", arguments, tl.int32, is_pure=False, pack=1)
 
 
+@tl.core.builtin  # type: ignore[untyped-decorator]
+def _round_to_tf32(_semantic: Any = None) -> tl.constexpr:
+    """The PTX that rounds to TF32. Ties go to even from Hopper on, which takes one instruction for three."""
+    mode = "rn" if int(_semantic.builder.options.arch.removeprefix("sm")) >= 90 else "rna"
+    return tl.constexpr(f"cvt.{mode}.tf32.f32 $0, $1;")
+
+
 @jit
 def operand(values: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
     """Rounds a product's operand to TF32. Tensor cores would truncate it, which biases every sum."""
     if MATH == "tf32" and COMPILED:
-        values = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [values], tl.float32, True, 1)
+        values = tl.inline_asm_elementwise(_round_to_tf32(), "=r,r", [values], tl.float32, True, 1)
     return values
 
 
@@ -67,8 +74,9 @@ def multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, MATH: tl.constexp
 
 @jit
 def wait_for_product(total: tl.tensor) -> tl.tensor:
-    """Finishes a product within its loop iteration. If one of several is left running into the next,
-    ptxas makes every tensor-core instruction of the kernel wait for the one before."""
+    """Finishes a product within its loop iteration. If one of several, or one of operands that were rounded
+    in registers, is left running into the next, ptxas makes every tensor-core instruction of the kernel wait
+    for the one before."""
     if COMPILED:
         REGISTERS: tl.constexpr = "=r,r" if total.dtype == tl.int32 else "=f,f"
         total = tl.inline_asm_elementwise("mov.b32 $0, $1;", REGISTERS, [total], total.dtype, False, 1)

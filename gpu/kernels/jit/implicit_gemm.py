@@ -10,6 +10,7 @@ from gpu.kernels.jit.common import (
     operand,
     prefetch,
     start_next,
+    wait_for_product,
     within,
 )
 from gpu.kernels.jit.formula import epilogue
@@ -154,6 +155,8 @@ def implicit_gemm(
         if w_zero is not None:
             x_sums += tl.sum(tl.where(deep[None, :], a.to(tl.int32), 0), 1, keep_dims=True)
         total = multiply_add(operand(a, MATH), b, total, MATH)
+        if MATH == "tf32":
+            total = wait_for_product(total)
     start_next(DEPENDENT)
 
     if w_zero is not None:

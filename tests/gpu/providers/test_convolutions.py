@@ -22,11 +22,14 @@ from gpu.kernels.fusions import (
     Shortcut,
     Stem,
 )
+from gpu.kernels.launch import H100
 from gpu.kernels.precision import Math, Precision
 from gpu.kernels.problems import ConvProblem, ConvTypes, Pitches
 from gpu.kernels.reference import expected_outputs, random_operands
+from gpu.plan.kernel_selection.heuristic import heuristic_ranking
 from gpu.progress import silent
 from gpu.providers import depthwise, direct, expansion, implicit_gemm, matvec, planar, stem
+from gpu.providers.gemm_tilings import GemmTiling
 from gpu.providers.interface import Candidate, Target, TritonConvProvider
 from gpu.providers.table import PROVIDERS, triton_launches
 from gpu.tuning.harness import KernelHarness, ReferenceData, comparison, tolerance
@@ -36,6 +39,7 @@ precisions = st.sampled_from([Precision.FP32, Precision.TF32, Precision.FP16])
 activations = st.sampled_from(["none", "relu", "silu"])
 HARD_SWISH = parse("x * minimum(relu(x * 0.1667 + 0.5), 1)", ("x",))
 LATE_RESIDUAL = parse("leaky(x, slope) + r", ("x", "r", "slope"))
+SEVEN = Window((7, 7), pad_before=(3, 3), pad_after=(3, 3))
 epilogues = st.sampled_from(
     [
         {},
@@ -106,9 +110,7 @@ def test_implicit_gemm(interpreter, data, precision, x, k, activation, pointwise
     extras = data.draw(second_inputs(window.output(x, k)))
     extras = {"fusions": [data.draw(st.booleans()) and Scale()]} | extras
     problem = problem_of(precision, x, k, window, activation=activation, **extras)
-    tiling = implicit_gemm.GemmTiling(
-        32, data.draw(blocks), data.draw(blocks), 4, 2, data.draw(st.integers(1, 3))
-    )
+    tiling = GemmTiling(32, data.draw(blocks), data.draw(blocks), 4, 2, data.draw(st.integers(1, 3)))
     assert_right(interpreter, problem, [implicit_gemm.launch(problem, tiling)])
 
 
@@ -120,7 +122,7 @@ def test_implicit_gemm_in_groups_and_within_wider_tensors(
     x = at_least(x, window)._replace(c=(x.c + 1) * groups)
     problem = problem_of(precision, x, k * groups, window, groups=groups, **epilogue)
     problem = within_wider_tensors(problem) if wider else problem
-    tiling = implicit_gemm.GemmTiling(32, 32, 32, 4, 2, 1 + wider, flat=flat and not problem.is_pointwise)
+    tiling = GemmTiling(32, 32, 32, 4, 2, 1 + wider, flat=flat and not problem.is_pointwise)
     assert_right(interpreter, problem, [implicit_gemm.launch(problem, tiling)])
 
 
@@ -131,7 +133,7 @@ def test_implicit_gemm_with_a_gate(interpreter, precision, x, k, epilogue, split
     assert_right(
         interpreter,
         problem,
-        [implicit_gemm.launch(problem, implicit_gemm.GemmTiling(16, 32, 16, 4, 2, splits))],
+        [implicit_gemm.launch(problem, GemmTiling(16, 32, 16, 4, 2, splits))],
     )
 
 
@@ -181,7 +183,7 @@ def test_implicit_gemm_of_a_mean(interpreter, precision, x, k, splits, output):
     assert_right(
         interpreter,
         problem,
-        [implicit_gemm.launch(problem, implicit_gemm.GemmTiling(64, 16, 16, 4, 2, splits))],
+        [implicit_gemm.launch(problem, GemmTiling(64, 16, 16, 4, 2, splits))],
     )
 
 
@@ -290,9 +292,24 @@ def gpu_problems(precision):
             "silu",
             fusions=[PlanarInput(3, "float32")],
         ),
+        problem_of(precision, Shape(2, 40, 15, 13), 40, SEVEN, True, groups=40),
+        problem_of(precision, Shape(2, 48, 21, 70), 3, direct.WINDOW),
         problem_of(precision, Shape(1, 128, 60, 80), 128, direct.WINDOW, False, "relu"),
         problem_of(precision, Shape(1, 128, 60, 80), 256, direct.WINDOW, False, "relu"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("problem", "start"),
+    [
+        (problem_of(Precision.TF32, Shape(1, 96, 128, 128), 32, direct.WINDOW), "implicit_gemm_64x32x32"),
+        (problem_of(Precision.TF32, Shape(1, 64, 512, 512), 3, direct.WINDOW), "direct_64x16x64"),
+        (problem_of(Precision.FP16, Shape(1, 384, 14, 14), 384, SEVEN, groups=384), "depthwise_8x32_rows4"),
+        (problem_of(Precision.FP16, Shape(32, 384, 14, 14), 384, SEVEN, groups=384), "depthwise_32x16_rows7"),
+    ],
+)
+def test_the_first_choice_for_thin_layers_and_large_filters(problem, start):
+    assert heuristic_ranking(problem, Target(H100))[0].algorithm.startswith(start)
 
 
 def first_of_each_kind(problem, chip):
@@ -318,7 +335,7 @@ def test_every_provider_on_the_gpu(cuda, precision):
 @pytest.mark.gpu
 def test_a_kernel_that_llvm_miscompiles_when_left_alone(cuda):
     problem = problem_of(Precision.FP16, Shape(1, 24, 56, 56), 72, Window(), activation="relu")
-    assert_right(cuda, problem, [implicit_gemm.launch(problem, implicit_gemm.GemmTiling(64, 16, 32, 4, 8))])
+    assert_right(cuda, problem, [implicit_gemm.launch(problem, GemmTiling(64, 16, 32, 4, 8))])
 
 
 @pytest.mark.parametrize("k", [128, 256])

@@ -7,6 +7,7 @@ from gpu.kernels.problems import ConvProblem, ConvTypes, Fusion
 from gpu.plan.kernel_selection.heuristic import heuristic_ranking
 from gpu.plan.kernel_selection.tuned import to_measure
 from gpu.providers import implicit_gemm, table
+from gpu.providers.gemm_tilings import GemmTiling
 from gpu.providers.interface import Target, TritonConvProvider
 
 PLAIN = ConvProblem(ConvTypes.uniform(Math.FP16), Shape(1, 16, 8, 8), 16, Window())
@@ -18,7 +19,7 @@ class Unheard(Fusion):
 
 
 def launches(problem, chip):
-    launch = implicit_gemm.launch(problem, implicit_gemm.GemmTiling(16, 16, 16, 4, 2))
+    launch = implicit_gemm.launch(problem, GemmTiling(16, 16, 16, 4, 2))
     return [replace(launch, algorithm="newcomer")]
 
 

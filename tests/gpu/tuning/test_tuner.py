@@ -17,6 +17,7 @@ from gpu.load import loader, options
 from gpu.plan.diff import changes
 from gpu.plan.report import plan_document
 from gpu.providers import implicit_gemm, table
+from gpu.providers.gemm_tilings import GemmTiling
 from gpu.providers.interface import TritonConvProvider
 from gpu.tuning import tuner
 from tests.devices import loaded
@@ -48,7 +49,7 @@ def faulty(problem, fault):
 
 
 def good(problem, rows):
-    return implicit_gemm.launch(problem, implicit_gemm.GemmTiling(rows, 16, 16, 4, 2))
+    return implicit_gemm.launch(problem, GemmTiling(rows, 16, 16, 4, 2))
 
 
 @pytest.fixture
