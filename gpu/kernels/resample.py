@@ -1,6 +1,7 @@
 """The launch that turns decoded images into a model's input, and the table that it reads."""
 
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from gpu.graph.tensors import Array, Dims
@@ -35,6 +36,11 @@ class Preprocessing:
     antialias: bool = True
     padding: tuple[float, ...] = (0.0,)
 
+    @cached_property
+    def channel_fields(self) -> tuple[float, ...]:
+        """The end of each row of the table: three factors, three shifts and three values for padding."""
+        return (self.factors * 3)[:3] + (self.shifts * 3)[:3] + (self.padding * 3)[:3]
+
 
 class Crop(NamedTuple):
     """An image's stored size and EXIF orientation, the box that is kept of it once it is upright, and the
@@ -68,6 +74,9 @@ class JpegImage:
     scan: Scan | None = None
     failed: bool = False
 
+    def __post_init__(self) -> None:
+        self.address: int = self.jpeg.ctypes.data
+
 
 def upright_size(width: int, height: int, orientation: int) -> tuple[int, int]:
     return (height, width) if _ORIENTATIONS[orientation][0] else (width, height)
@@ -75,22 +84,23 @@ def upright_size(width: int, height: int, orientation: int) -> tuple[int, int]:
 
 def table_row(preprocessing: Preprocessing, crop: Crop, offset: int, row: int) -> list[float]:
     """The table's entry for the image at `offset` among the pixels, which becomes that `row` of the input."""
-    swapped, *backwards = _ORIENTATIONS[crop.orientation]
-    axes = []
-    for length, stride, flipped in zip(
-        (crop.height, crop.width), (3 * crop.width, 3), backwards, strict=True
-    ):
-        offset += flipped * (length - 1) * stride
-        axes.append((length, -stride if flipped else stride))
-    down, across = axes[::-1] if swapped else axes
+    swapped, rows_flipped, columns_flipped = _ORIENTATIONS[crop.orientation]
+    pitch = 3 * crop.width
+    offset += rows_flipped * (crop.height - 1) * pitch + columns_flipped * (pitch - 3)
+    rows, columns = (
+        (crop.height, -pitch if rows_flipped else pitch),
+        (crop.width, -3 if columns_flipped else 3),
+    )
+    down, across = (columns, rows) if swapped else (rows, columns)
     return [
         offset, row,
         *down, crop.top, (crop.bottom - crop.top) / crop.window_height, crop.window_top, crop.window_height,
         *across, crop.left, (crop.right - crop.left) / crop.window_width, crop.window_left, crop.window_width,
-        *(preprocessing.factors * 3)[:3], *(preprocessing.shifts * 3)[:3], *(preprocessing.padding * 3)[:3],
+        *preprocessing.channel_fields,
     ]  # fmt: skip
 
 
+@lru_cache(1024)
 def launch(preprocessing: Preprocessing, count: int, size: tuple[int, int]) -> Launch:
     operands = {"pixels": "uint8", "table": "float64", "y": preprocessing.dtype}
     constants = {

@@ -10,7 +10,7 @@ in a staging buffer, and "in" and "out" are copies on the device.
 
 import itertools
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -55,17 +55,19 @@ class Executor:
         batch: Sequence[BatchItem],
         preprocessing: Preprocessing | None,
         is_behind: bool,
+        meanwhile: Callable[[], None] | None = None,
     ) -> PendingBatch:
         """Queues a batch's upload, graph and download. Hold the device's lock.
 
-        Only a batch that `is_behind` another has anything to overlap its upload with.
+        Only a batch that `is_behind` another has anything to overlap its upload with. While it would
+        otherwise wait for the JPEG decoder, it calls `meanwhile`, which must launch nothing.
         """
         program, stream = loaded.program, self._context.stream
         if is_behind and staging_bytes(program.inputs):
             self._upload_staged(loaded.uploads(batch))
         else:
             stream.copy(to_device(loaded.uploads(batch)))
-        self._decode_images(preprocessing, loaded, batch)
+        self._decode_images(preprocessing, loaded, batch, meanwhile)
         downloads = loaded.downloads(batch, loaded.execute(batch))
         flag, rows = None, sum(item.rows or 0 for item in batch) or None
         if scan_outputs(loaded, rows):
@@ -77,13 +79,17 @@ class Executor:
         return PendingBatch(stream.record_event(), flag)
 
     def _decode_images(
-        self, preprocessing: Preprocessing | None, loaded: LoadedProgram, batch: Sequence[BatchItem]
+        self,
+        preprocessing: Preprocessing | None,
+        loaded: LoadedProgram,
+        batch: Sequence[BatchItem],
+        meanwhile: Callable[[], None] | None,
     ) -> None:
         for name, port in loaded.program.inputs.items():
             rows = ((start, item.inputs[name]) for start, item in with_starts(batch))
             images = {row: x for row, x in rows if isinstance(x, JpegImage)}
             if images and preprocessing and self.preprocessor and port.place:
-                self.preprocessor.decode(preprocessing, images, loaded.address(port.place))
+                self.preprocessor.decode(preprocessing, images, loaded.address(port.place), meanwhile)
                 continue
             for image in images.values():
                 image.failed = True

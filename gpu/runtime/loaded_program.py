@@ -21,8 +21,7 @@ from gpu.runtime.context import ExecutionContext
 from gpu.runtime.piecewise import PiecewiseGraph, SubgraphRunner, placeholder
 
 
-@dataclass(frozen=True)
-class BatchItem:
+class BatchItem(NamedTuple):
     """One caller's part of a batch. An output that is None is allocated by the run. If `rows` is None, the
     caller is the only one, and has the program's shape."""
 

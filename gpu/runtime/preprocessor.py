@@ -1,6 +1,7 @@
 """Decoding JPEGs on the device, straight into rows of a program's input."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -16,6 +17,8 @@ from gpu.runtime.scan_checker import BUFFER_BYTES, MAX_IMAGES, ScanChecker, byte
 
 _PIXEL_BYTES = 3 * MAX_PIXELS
 _TABLE_BYTES = MAX_IMAGES * resample.FIELDS * 8
+# Submitting an image to the decoder takes the host 30 µs. From this many, that repays waking another thread.
+MIN_BACKGROUND_IMAGES = 8
 
 
 def kernels_for(preprocessing: Preprocessing) -> set[Kernel]:
@@ -33,14 +36,28 @@ class GpuPreprocessor:
     """Decodes and resizes JPEGs on the GPU. Large batches go in groups, since one buffer holds the pixels."""
 
     def __init__(
-        self, context: ExecutionContext, decoder: JpegDecoder, checker: ScanChecker, address: int
+        self,
+        context: ExecutionContext,
+        decoder: JpegDecoder,
+        checker: ScanChecker,
+        thread: ThreadPoolExecutor,
+        address: int,
     ) -> None:
-        self._context, self._decoder, self._checker = context, decoder, checker
+        self._context, self._decoder, self._checker, self._thread = context, decoder, checker, thread
         self._table, self._pixels = address, address + _TABLE_BYTES
         self._buffer_free = Event()
 
-    def decode(self, preprocessing: Preprocessing, images: Mapping[int, JpegImage], address: int) -> None:
-        """Queues the writing of those rows of the input at `address`. Hold the device's lock."""
+    def decode(
+        self,
+        preprocessing: Preprocessing,
+        images: Mapping[int, JpegImage],
+        address: int,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> None:
+        """Queues the writing of those rows of the input at `address`. Hold the device's lock.
+
+        It calls `meanwhile` whenever another thread is submitting images to the decoder.
+        """
         group: dict[int, tuple[JpegImage, int]] = {}
         end = checked = 0
         for row, image in images.items():
@@ -50,26 +67,31 @@ class GpuPreprocessor:
                 or checked + check_bytes > BUFFER_BYTES
                 or len(group) == MAX_IMAGES
             ):
-                self._decode_group(preprocessing, group, address)
+                self._decode_group(preprocessing, group, address, meanwhile)
                 group, end, checked = {}, 0, 0
             group[row] = image, end
             end, checked = end + pixel_bytes, checked + check_bytes
-        self._decode_group(preprocessing, group, address)
+        self._decode_group(preprocessing, group, address, meanwhile)
 
     def _decode_group(
-        self, preprocessing: Preprocessing, group: Mapping[int, tuple[JpegImage, int]], address: int
+        self,
+        preprocessing: Preprocessing,
+        group: Mapping[int, tuple[JpegImage, int]],
+        address: int,
+        meanwhile: Callable[[], None] | None,
     ) -> None:
         stream, upload = self._context.stream, self._context.upload_stream
         images = [image for image, _ in group.values()]
         places = [self._pixels + offset for _, offset in group.values()]
+        is_large = len(images) >= MIN_BACKGROUND_IMAGES
+        job = self._thread.submit(self._submit, images, places) if is_large else None
         with self._checker.checking(images):
             table = [
                 resample.table_row(preprocessing, p.crop, offset, row) for row, (p, offset) in group.items()
             ]
-            self._buffer_free.synchronize()
-            if not self._decoder.decode(images, places):
-                for image, place in zip(images, places, strict=True):
-                    image.failed = not self._decoder.decode([image], [place])
+            if job and meanwhile:
+                meanwhile()
+            job.result() if job else self._submit(images, places)
         _, first, second, third = images[0].shape
         size = (first, second) if preprocessing.channels_last else (second, third)
         stream.wait_event(upload.record_event())
@@ -82,9 +104,19 @@ class GpuPreprocessor:
         stream.bind_launch(resample.launch(preprocessing, len(table), size), addresses)()
         self._buffer_free = stream.record_event()
 
+    def _submit(self, images: Sequence[JpegImage], places: Sequence[int]) -> None:
+        self._buffer_free.synchronize()
+        if not self._decoder.decode(images, places):
+            for image, place in zip(images, places, strict=True):
+                image.failed = not self._decoder.decode([image], [place])
+
 
 @contextmanager
 def open_preprocessor(context: ExecutionContext, decoder: JpegDecoder) -> Iterator[GpuPreprocessor]:
     device = context.device
-    with device.memory(_TABLE_BYTES + _PIXEL_BYTES) as address, open_scan_checker(device) as checker:
-        yield GpuPreprocessor(context, decoder, checker, address)
+    with (
+        device.memory(_TABLE_BYTES + _PIXEL_BYTES) as address,
+        open_scan_checker(device) as checker,
+        ThreadPoolExecutor(1, "jpeg", device.make_current) as thread,
+    ):
+        yield GpuPreprocessor(context, decoder, checker, thread, address)

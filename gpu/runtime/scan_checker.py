@@ -35,7 +35,7 @@ class ScanChecker:
         table, copies, end = [], [], 0
         for image, scan in scans:
             table.append((end, end + align(scan.end), *scan))
-            copies.append((self._buffer + end, image.jpeg.ctypes.data, scan.end))
+            copies.append((self._buffer + end, image.address, scan.end))
             end += bytes_to_check(image)
         if scans:
             stream.write(self._table, np.array(table, np.int32))

@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from service.ipc.wire import Infer
 
@@ -19,8 +20,7 @@ class BatchLimits:
     max_delay_seconds: float
 
 
-@dataclass(frozen=True)
-class RequestSlice:
+class RequestSlice(NamedTuple):
     """Rows `start` to `stop` of a request. A request that must run alone is one slice, counted as one row."""
 
     request: Infer
@@ -156,14 +156,14 @@ class Batcher:
 def _split_off(queue: deque[RequestSlice], rows: int, now: float) -> RequestSlice:
     """Takes the first rows of the first request, and leaves the rest in the queue."""
     whole = queue.popleft()
-    rest = replace(whole, start=whole.start + rows)
+    rest = whole._replace(start=whole.start + rows)
     if rest.rows > _MAX_BATCHES_IN_A_ROW * rows:
-        queue.append(replace(rest, arrived=now))
+        queue.append(rest._replace(arrived=now))
     else:
         queue.appendleft(rest)
-    return replace(whole, stop=rest.start)
+    return whole._replace(stop=rest.start)
 
 
 def _queue_of(request: Infer) -> Hashable:
     first = 0 if request.rows is None else 1
-    return request.model, frozenset((name, tensor.shape[first:]) for name, tensor in request.inputs.items())
+    return request.model, frozenset([(name, tensor.shape[first:]) for name, tensor in request.inputs.items()])

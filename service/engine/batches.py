@@ -1,7 +1,7 @@
 """A batch in flight: launching it so that one caller's fault stays its own, and counting it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gpu.errors import InputError
@@ -46,7 +46,7 @@ class InFlightBatch:
 
 
 def try_launch(
-    runner: Runner, batch: Sequence[BatchItem], stream: int, is_behind: bool
+    runner: Runner, batch: Sequence[BatchItem], stream: int, is_behind: bool, meanwhile: Callable[[], None]
 ) -> tuple[list[Exception | None], PendingBatch | None]:
     """Launches a batch, and returns each item's error and the batch to wait for.
 
@@ -54,7 +54,7 @@ def try_launch(
     item then runs alone, in the bucket that they had together.
     """
     try:
-        return [None] * len(batch), runner.launch(batch, stream, is_behind)
+        return [None] * len(batch), runner.launch(batch, stream, is_behind, meanwhile=meanwhile)
     except InputError as error:
         return [_run_alone(runner, batch, stream, item) for item in batch] if batch[1:] else [error], None
 

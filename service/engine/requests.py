@@ -1,6 +1,6 @@
 """A request inside the engine: its tensors, the results of its slices, and its reply."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 
 import numpy as np
@@ -35,8 +35,8 @@ class EngineRequest:
             for name, tensor in request.inputs.items()
         }
         self._outputs = {name: memory.view(y) if y else None for name, y in request.outputs.items()}
-        # For each slice, the outputs that have no place in shared memory.
-        self._unshared: list[dict[str, Array]] = []
+        # The outputs that have no place in shared memory, each with its slices.
+        self._unshared: dict[str, list[Array]] = {name: [] for name, y in request.outputs.items() if not y}
         self._unshared_bytes = 0
         # When its first batch was launched.
         self.started = 0.0
@@ -54,25 +54,23 @@ class EngineRequest:
     def check_size(self, item: BatchItem) -> OutputsTooLargeError | None:
         """Counts a slice's outputs that have no place in shared memory. Returns an error once they are over
         the request's limit."""
-        unshared = (y for name, y in item.outputs.items() if y is not None and self._outputs[name] is None)
-        self._unshared_bytes += sum(y.nbytes for y in unshared)
+        for name in self._unshared:
+            self._unshared_bytes += 0 if (y := item.outputs[name]) is None else y.nbytes
         is_over = self._unshared_bytes > self.request.max_output_bytes
         return OutputsTooLargeError(f"{format_size(self._unshared_bytes)} or more") if is_over else None
 
-    def complete(self, part: RequestSlice, item: BatchItem) -> Reply | None:
+    def complete(self, part: RequestSlice, item: BatchItem, seconds: tuple[float, float]) -> Reply | None:
         """Records a slice's results. Returns the reply after the last slice, and None before it."""
-        unshared = {n: y for n, y in item.outputs.items() if y is not None and self._outputs[n] is None}
-        self._unshared.append(unshared)
+        for name, slices in self._unshared.items():
+            if (y := item.outputs[name]) is not None:
+                slices.append(y)
         request = self.request
         if not part.is_last:
             return None
         if self._memory.has_faulted(chain(request.inputs.values(), request.outputs.values())):
             return Reply(request.id, "invalid", "the file of a region was cut short; register it again")
-        if self._unshared[1:]:
-            unshared = {
-                name: np.concatenate([outputs[name] for outputs in self._unshared]) for name in unshared
-            }
-        return Reply(self.request.id, "ok", outputs=unshared)
+        outputs = {name: np.concatenate(y) if y[1:] else y[0] for name, y in self._unshared.items() if y}
+        return Reply(request.id, "ok", "", outputs, seconds)
 
     def fail(self, model: str, error: Exception) -> Reply:
         """The reply for an error. An InputError is the caller's fault, and any other the server's."""
@@ -94,9 +92,15 @@ def failed_to_decode(item: BatchItem) -> bool:
     return any(isinstance(x, JpegImage) and x.failed for x in item.inputs.values())
 
 
-def became_non_finite(item: BatchItem) -> bool:
-    """Whether finite inputs gave NaN or infinity."""
-    return not _all_finite(item.outputs.values()) and _all_finite(item.tensors.values())
+def count_non_finite(batch: Sequence[BatchItem]) -> int:
+    """How many callers' finite inputs gave NaN or infinity. Small outputs are first looked at together."""
+    floats = [y for item in batch for y in item.outputs.values() if y is not None and y.dtype.kind == "f"]
+    is_small = 0 < sum(y.size for y in floats) <= 4 * _CHUNK_ELEMENTS
+    if is_small and np.isfinite(np.concatenate(floats, axis=None)).all():
+        return 0
+    return sum(
+        not _all_finite(item.outputs.values()) and _all_finite(item.tensors.values()) for item in batch
+    )
 
 
 def _all_finite(arrays: Iterable[Array | None]) -> bool:

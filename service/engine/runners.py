@@ -48,9 +48,17 @@ class Runner(Protocol):
         """Starts planning the batch's shape in the background. Returns None if the batch can run at once."""
 
     def launch(
-        self, batch: Sequence[BatchItem], stream: int, is_behind: bool = False, only: BatchItem | None = None
+        self,
+        batch: Sequence[BatchItem],
+        stream: int,
+        is_behind: bool = False,
+        only: BatchItem | None = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> PendingBatch:
-        """Launches a prepared batch, or `only` one item. Raises InputError if the model cannot take it."""
+        """Launches a prepared batch, or `only` one item. Raises InputError if the model cannot take it.
+
+        It may call `meanwhile` where it would otherwise wait.
+        """
 
     def release_shapes(self, key: ModelKey, unused_since: float) -> tuple[ShapesReleased | None, float]:
         """Drops the later shapes that hold much memory and were last used before that time. Returns the
@@ -88,13 +96,18 @@ class GpuRunner:
         return None if self.instance.find(shapes) else self.planner.submit(self._plan, shapes)
 
     def launch(
-        self, batch: Sequence[BatchItem], stream: int, is_behind: bool = False, only: BatchItem | None = None
+        self,
+        batch: Sequence[BatchItem],
+        stream: int,
+        is_behind: bool = False,
+        only: BatchItem | None = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> PendingBatch:
         if not (program := self.instance.find(self._shapes(batch), stream)):
             raise RuntimeError("the batch was not prepared")
         self.l2.before(self.instance, program)
         pending_batch = self.executors[stream].launch(
-            program, [only] if only else batch, self.preprocessing, is_behind
+            program, [only] if only else batch, self.preprocessing, is_behind, meanwhile
         )
         self.l2.after()
         return pending_batch
@@ -145,7 +158,12 @@ class CpuRunner:
         """Does nothing, since ONNX Runtime takes any shape as it comes."""
 
     def launch(
-        self, batch: Sequence[BatchItem], stream: int, is_behind: bool = False, only: BatchItem | None = None
+        self,
+        batch: Sequence[BatchItem],
+        stream: int,
+        is_behind: bool = False,
+        only: BatchItem | None = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> PendingBatch:
         batch = [only] if only else batch
         feeds, *others = inputs = [item.tensors for item in batch]

@@ -23,7 +23,7 @@ from gpu.runtime.paging import WeightPager
 from service.engine.batcher import Batcher, BatchLimits, RequestSlice
 from service.engine.batches import InFlightBatch, ScheduledModel, count_batch, try_launch
 from service.engine.inbox import Inbox
-from service.engine.requests import EngineRequest, became_non_finite, failed_to_decode
+from service.engine.requests import EngineRequest, count_non_finite, failed_to_decode
 from service.engine.residency import WeightHolds, counting
 from service.engine.runners import CommitShape
 from service.engine.streams import BatchTraits, StreamChooser
@@ -98,6 +98,7 @@ class Scheduler:
         # Batches whose shape was planned while others ran.
         self._prepared: deque[tuple[Sequence[RequestSlice], Future[CommitShape]]] = deque()
         self._in_flight: list[InFlightBatch] = []
+        self._launching: Sequence[RequestSlice] = ()
         self._schedule, self._readings = schedule, GpuReadings(0, 0)
         self._last_completion = [0.0] * schedule.streams
         self._quick_models: set[int] = set()
@@ -209,15 +210,24 @@ class Scheduler:
         if taken.prepared:
             self._deferred.remove(parts)
             self._record_planning()
-        self._record_running(parts)
+        self._launching = parts
+        self._record_running()
         model = self._models[parts[0].request.model]
         batch = [self._requests[part.request.id].batch_item(part) for part in parts]
         if not taken.prepared and (future := model.runner.prepare(batch)):
             self._defer(parts, future)
-            self._record_running()
         else:
             with self._gpu.lock if self._gpu else nullcontext():
                 self._in_flight.append(self._launch(model, taken, batch))
+        self._launching = ()
+        self._record_running()
+
+    def _during_launch(self) -> None:
+        """Reads requests and completes a finished batch, while a launch waits for the JPEG decoder."""
+        with exit_on_error():
+            self._inbox.wait(0)
+            if launched := self._first_finished():
+                self._complete(launched)
 
     def _await_work(self) -> None:
         with self._lock:
@@ -227,21 +237,23 @@ class Scheduler:
             self._inbox.wait(None if seconds == math.inf else max(0, seconds))
 
     def _next_finished(self) -> InFlightBatch | None:
-        """The batch to complete next. If nothing else could start meanwhile, it need not have finished yet.
-
-        A request's slices complete in their order, whichever streams they are on.
-        """
-        batches = self._in_flight
+        """The batch to complete next. If nothing else could start meanwhile, it need not have finished."""
         if self._schedule.streams == 1 and not self._holds:
-            return batches[0]
+            return self._in_flight[0]
+        launched = self._first_finished()
+        if not launched and time.perf_counter() > self._in_flight[-1].started + _LONG_BATCH_SECONDS:
+            self._inbox.wait(_POLL_SECONDS)
+        return launched
+
+    def _first_finished(self) -> InFlightBatch | None:
+        """A request's slices complete in their order, whichever streams they are on."""
+        batches = self._in_flight
         for index, launched in enumerate(batches):
             is_next = not any(
                 b.stream == launched.stream or launched.shares_request(b) for b in batches[:index]
             )
             if is_next and (not launched.pending_batch or launched.pending_batch.finished.query()):
                 return launched
-        if time.perf_counter() > batches[-1].started + _LONG_BATCH_SECONDS:
-            self._inbox.wait(_POLL_SECONDS)
         return None
 
     def _release_shapes(self, now: float) -> None:
@@ -254,8 +266,8 @@ class Scheduler:
                 if report:
                     self._report(report)
 
-    def _record_running(self, launching: Sequence[RequestSlice] = ()) -> None:
-        count, first = len(launching), launching
+    def _record_running(self) -> None:
+        count, first = len(self._launching), self._launching
         for batch in self._in_flight:
             count, first = count + len(batch.parts), batch.parts
         activity.record(self._running, count, first[0].request.id if first else 0)
@@ -288,7 +300,7 @@ class Scheduler:
             if self._holds:
                 self._holds.require(model.key.serial)
             is_behind = any(launched.stream == stream for launched in self._in_flight)
-            errors, pending_batch = try_launch(model.runner, batch, stream, is_behind)
+            errors, pending_batch = try_launch(model.runner, batch, stream, is_behind, self._during_launch)
         except DeviceError:
             raise
         except Exception as error:
@@ -310,7 +322,7 @@ class Scheduler:
         """Waits for a batch to finish, counts it, and sends its replies."""
         model = launched.model
         is_finite = bool(launched.pending_batch and launched.pending_batch.wait())
-        now, replies, non_finite = time.perf_counter(), [], 0
+        now, replies, succeeded = time.perf_counter(), [], []
         # While other streams go on, the heartbeat must stop for one that is stuck.
         if launched is self._in_flight[0]:
             self._heartbeat[0] = time.monotonic()
@@ -322,10 +334,15 @@ class Scheduler:
             (self._quick_models.add if seconds < _LONG_BATCH_SECONDS else self._quick_models.discard)(serial)
         for part, item, error in zip(launched.parts, launched.batch, launched.errors, strict=True):
             pending = self._requests[part.request.id]
-            non_finite += not (error or is_finite) and became_non_finite(item)
             pending.started = started = pending.started or launched.started
-            if reply := pending.fail(model.key.name, error) if error else pending.complete(part, item):
-                replies.append(reply._replace(seconds=(started - part.arrived, now - started)))
+            times = started - part.arrived, now - started
+            if error:
+                replies.append(pending.fail(model.key.name, error)._replace(seconds=times))
+                continue
+            succeeded.append(item)
+            if reply := pending.complete(part, item, times):
+                replies.append(reply)
+        non_finite = 0 if is_finite else count_non_finite(succeeded)
         count_batch(launched, now - launched.started, non_finite, on_gpu=bool(self._gpu))
         if (gpu := self._gpu) and (
             readings := GpuReadings(gpu.allocations, gpu.set_aside_bytes)

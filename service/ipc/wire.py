@@ -68,6 +68,8 @@ def encode_request(message: Infer | Cancel) -> bytes:
 
 def encode_reply(reply: Reply) -> list[bytes | memoryview]:
     """A reply's frame in parts. The outputs are not copied."""
+    if not reply.outputs and not reply.message:
+        return [_head((reply.id, reply.outcome, "", (), *reply.seconds), 0)]
     layout, parts, offset = [], list[bytes | memoryview](), 0
     for name, y in reply.outputs.items():
         blob = to_bytes(y)

@@ -92,35 +92,46 @@ class _EngineList:
     """cuDNN's heuristic ranking of its engines for one problem.
 
     The front end does not tell an engine's notes. It can only bar the engines that have one, for good,
-    so each set of notes is asked of a graph of its own.
+    so each set of notes is asked of a graph of its own. Asking builds the engine's plan, which is then kept.
     """
 
     def __init__(self, library: Cudnn, problem: ConvProblem) -> None:
         self.library, self.problem = library, problem
-        self._graph = self._query()
-        self._filtered: dict[frozenset[str], Any] = {}
+        self._unused = graph = self._query()
+        self._graphs: dict[frozenset[str], Any] = {}
+        self._plans: dict[str, _ExecutionPlan] = {}
         self.indices: dict[str, int] = {}
-        for index in range(self._graph.get_execution_plan_count()):
-            self.indices.setdefault(self._graph.get_plan_name_at_index(index), index)
+        for index in range(graph.get_execution_plan_count()):
+            self.indices.setdefault(graph.get_plan_name_at_index(index), index)
 
     def build(self, algorithm: str) -> _ExecutionPlan:
-        if (index := self.indices.get(algorithm)) is None:
+        if algorithm not in self.indices:
             raise DeviceError(f"cuDNN does not offer {algorithm} for this convolution")
-        with _errors():
-            self._graph.build_plan_at_index(index)
-            workspace_bytes = self._graph.get_workspace_size_plan_at_index(index)
-        return _ExecutionPlan(self._graph, index, self.library.handle, workspace_bytes)
+        return self._plans.get(algorithm) or self._build_in(self._graph_without(frozenset()), algorithm)
 
     def has_any_note(self, algorithm: str, notes: frozenset[str]) -> bool:
-        if notes not in self._filtered:
-            self._filtered[notes] = graph = self._query()
-            graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in notes])
+        graph = self._graph_without(notes)
         try:
-            with _errors():
-                self._filtered[notes].build_plan_at_index(self.indices[algorithm])
+            self._build_in(graph, algorithm)
         except DeviceError as error:
             return "Deselecting" in str(error)
         return False
+
+    def _build_in(self, graph: Any, algorithm: str) -> _ExecutionPlan:
+        with _errors():
+            graph.build_plan_at_index(index := self.indices[algorithm])
+            workspace_bytes = graph.get_workspace_size_plan_at_index(index)
+        return self._plans.setdefault(
+            algorithm, _ExecutionPlan(graph, index, self.library.handle, workspace_bytes)
+        )
+
+    def _graph_without(self, notes: frozenset[str]) -> Any:
+        if notes not in self._graphs:
+            graph, self._unused = self._unused or self._query(), None
+            if notes:
+                graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in notes])
+            self._graphs[notes] = graph
+        return self._graphs[notes]
 
     def _query(self) -> Any:
         with _errors():

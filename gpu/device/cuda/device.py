@@ -1,6 +1,7 @@
 """One GPU: its context, its streams, its memory and its kernels."""
 
 import math
+import threading
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -61,6 +62,8 @@ class CudaDevice(Device):
         )
         self._kernels: dict[Kernel, LoadedKernel] = {}
         self._cudnn = Cudnn(self)
+        # Keeps nvJPEG's slow start apart from captures and timings, while planning goes on.
+        self._capture_lock = threading.RLock()
 
     def __enter__(self) -> Self:
         return self
@@ -73,8 +76,13 @@ class CudaDevice(Device):
 
     @contextmanager
     def stream(self) -> Iterator[Stream]:
-        with closing(CudaStream(self.lock, self._kernels, self._cudnn)) as stream:
+        with closing(CudaStream(self._exclusive, self._kernels, self._cudnn)) as stream:
             yield stream
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        with self.lock, self._capture_lock:
+            yield
 
     def make_current(self) -> None:
         check(cu.cuCtxSetCurrent(self._context))
@@ -93,7 +101,8 @@ class CudaDevice(Device):
 
     def jpeg_decoder(self, stream: Stream) -> closing[NvJpeg]:
         assert isinstance(stream, CudaStream)
-        return closing(NvJpeg(int(stream.handle), self))
+        with self._capture_lock:
+            return closing(NvJpeg(int(stream.handle)))
 
     def free_bytes(self) -> int:
         return int(check(cu.cuMemGetInfo())[0])

@@ -1,7 +1,8 @@
 """A CUDA stream and its events."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from gpu.device.cuda.cudnn_engines import Cudnn
@@ -9,7 +10,6 @@ from gpu.device.cuda.driver import check, cu, release
 from gpu.device.cuda.graph import CudaGraph
 from gpu.device.cuda.kernel import LoadedKernel
 from gpu.device.cuda.timing import time_calls
-from gpu.device.lock import DeviceLock
 from gpu.device.streams import Call, CapturedGraph, Copy, Event, Stream
 from gpu.graph.tensors import Array
 from gpu.kernels.launch import Kernel, Launch
@@ -36,10 +36,16 @@ class _CudaEvent(Event):
 
 
 class CudaStream(Stream):
-    """A non-blocking stream, which launches its device's `kernels` and cuDNN plans."""
+    """A non-blocking stream, which launches its device's `kernels` and cuDNN plans. It captures and times
+    within `exclusive`, which keeps other threads off the device."""
 
-    def __init__(self, lock: DeviceLock, kernels: Mapping[Kernel, LoadedKernel], cudnn: Cudnn) -> None:
-        self._lock, self._kernels, self._cudnn = lock, kernels, cudnn
+    def __init__(
+        self,
+        exclusive: Callable[[], AbstractContextManager[None]],
+        kernels: Mapping[Kernel, LoadedKernel],
+        cudnn: Cudnn,
+    ) -> None:
+        self._exclusive, self._kernels, self._cudnn = exclusive, kernels, cudnn
         self.handle: Any = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self._events = [_CudaEvent() for _ in range(_EVENTS)]
         self._ring = itertools.cycle(self._events)
@@ -93,12 +99,12 @@ class CudaStream(Stream):
     def capture(
         self, calls: Sequence[Call], warm_up: bool = True, after: Sequence[Sequence[int]] = ()
     ) -> CapturedGraph:
-        with self._lock:
+        with self._exclusive():
             # Libraries load their modules at the first launch, which must not happen under capture.
             for call in calls if warm_up else ():
                 call()
             return CudaGraph(self.handle, calls, after)
 
     def time(self, call: Call, repeats: int, before: Call | None = None, warm_ups: int = 3) -> list[float]:
-        with self._lock:
+        with self._exclusive():
             return time_calls(self.handle, call, repeats, before, warm_ups)

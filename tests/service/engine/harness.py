@@ -10,7 +10,9 @@ import numpy as np
 
 from gpu.load.options import Options
 from gpu.load.session import open_session
+from gpu.progress import silent
 from gpu.runtime.executor import open_executor
+from gpu.runtime.preprocessor import kernels_for, open_preprocessor
 from service.engine.batcher import BatchLimits
 from service.engine.batches import ScheduledModel
 from service.engine.inbox import ThreadInbox
@@ -20,6 +22,7 @@ from service.ipc.engine_messages import ShapePlanned
 from service.ipc.memory import SharedMemory, SharedTensor
 from service.ipc.view import ModelKey
 from service.ipc.wire import Infer
+from tests.service.tasks.test_jpeg import decoder_of
 
 _PLACE_BYTES, _PLACES = 1 << 16, 256
 
@@ -57,6 +60,12 @@ class Client:
         self.scheduler.submit(Infer(index, model, len(x), {"x": tensor}, {"y": y}))
         return y and self._memory.view(y)
 
+    def send_jpeg(self, image):
+        start = (index := next(self._ids)) % _PLACES * _PLACE_BYTES
+        tensor = SharedTensor("float32", image.shape, start, image.jpeg.nbytes)
+        self._memory.raw(tensor)[:] = image.jpeg
+        self.scheduler.submit(Infer(index, 0, 1, {"x": tensor}, {"y": None}, image.crop, scan=image.scan))
+
     def replies(self, count):
         return [self._replies.get(timeout=120) for _ in range(count)]
 
@@ -66,8 +75,17 @@ class Client:
 
 
 @contextmanager
-def scheduled(device, requests, delay=0, idle_shape_seconds=600, wrap=lambda executor: executor, **options):
-    """A client of these models. Each stream's executor is passed through `wrap`."""
+def scheduled(
+    device,
+    requests,
+    delay=0,
+    idle_shape_seconds=600,
+    wrap=lambda executor: executor,
+    preprocessing=None,
+    **options,
+):
+    """A client of these models. Each stream's executor is passed through `wrap`. With `preprocessing`, they
+    take JPEGs."""
     with os.fdopen(os.memfd_create("test"), "wb") as file:
         file.truncate(_PLACES * _PLACE_BYTES)
         memory = SharedMemory(file.fileno())
@@ -76,12 +94,16 @@ def scheduled(device, requests, delay=0, idle_shape_seconds=600, wrap=lambda exe
         session = stack.enter_context(open_session(device, requests, options))
         stack.enter_context(device.page_locked(memory.bytes))
         executors = [wrap(stack.enter_context(open_executor(context))) for context in session.contexts]
+        for executor, context in zip(executors, session.contexts, strict=True) if preprocessing else ():
+            device.require(kernels_for(preprocessing), silent)
+            decoder = stack.enter_context(decoder_of(device, context.upload_stream))
+            executor.preprocessor = stack.enter_context(open_preprocessor(context, decoder))
         planner = stack.enter_context(ThreadPoolExecutor(1))
         schedule = DeviceSchedule(len(executors), session.context.reservations.pager, idle_shape_seconds)
         client = Client(device, session, memory, planner, schedule)
         stack.enter_context(closing(client.scheduler))
         for serial, request in enumerate(requests):
-            runner = GpuRunner(session.instances[request.name], session.l2, executors, planner)
+            runner = GpuRunner(session.instances[request.name], session.l2, executors, planner, preprocessing)
             model = ScheduledModel(ModelKey(request.name, "1", serial), runner, client.counts[serial].data)
             client.scheduler.add(model, BatchLimits(max(request.network.buckets), delay))
         yield client

@@ -1,20 +1,28 @@
-"""A JPEG through an engine's runner, with Pillow in nvJPEG's place."""
+"""JPEGs through an engine's runner and scheduler. Without a GPU, Pillow is in nvJPEG's place."""
 
 import mmap
+import threading
 from contextlib import closing, nullcontext
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from gpu.device.interpreter import InterpreterDevice
+from gpu.kernels.precision import Precision
+from gpu.plan.planner import ModelRequest
 from gpu.progress import silent
 from gpu.runtime.loaded_program import BatchItem
+from gpu.runtime.preprocessor import MIN_BACKGROUND_IMAGES
+from service.config.image import ImageSettings
 from service.config.settings import Settings
 from service.engine.loading import EngineLoader
 from service.ipc.view import ModelKey
 from service.models.source import resolve_models
 from service.tasks import images, jpeg, preprocess
+from tests.devices import network_of
 from tests.onnx_models import Builder, reference, save
+from tests.service.engine.harness import scheduled
 from tests.service.tasks.test_images import encoded
 from tests.service.tasks.test_jpeg import LETTERBOX, SMALL, PillowDecoder
 
@@ -46,3 +54,38 @@ def test_a_jpeg_and_a_tensor_share_a_batch_each_with_its_pixel_mask(tmp_path, mo
     assert not image.failed
     for item in batch:
         assert item.outputs["y"] == pytest.approx(reference(model, on_cpu)["y"], abs=0.01)
+
+
+def test_a_finished_batch_is_answered_while_the_decoder_takes_the_next(device):
+    b, rows, settings = Builder(), MIN_BACKGROUND_IMAGES, ImageSettings()
+    model = b.model(b.Relu(b.conv(b.input("N", 3, 4, 4), 3, 2, 1), name="y"))
+    network = network_of(model, [rows])
+    target = preprocess.image_input(network.signature)
+    files = [encoded(Image.new("RGB", (16, 16), (15 * n, 99, 250 - 15 * n)), "JPEG") for n in range(2 * rows)]
+    may_decode = threading.Semaphore(1)
+
+    def wrap(executor):
+        launch = executor.launch
+
+        def launch_to_the_end(*arguments):
+            submit = executor.preprocessor._submit
+            executor.preprocessor._submit = lambda *own: may_decode.acquire(timeout=120) and submit(*own)
+            (pending := launch(*arguments)).wait()
+            executor.preprocessor._submit = submit
+            return pending
+
+        executor.launch = launch_to_the_end
+        return executor
+
+    request = ModelRequest("model", network, Precision.FP32)
+    preprocessing = preprocess.gpu_preprocessing(network.signature, settings)
+    with scheduled(device, [request], delay=60, wrap=wrap, preprocessing=preprocessing) as client:
+        with device.lock:
+            for file in files:
+                client.send_jpeg(jpeg.for_gpu(memoryview(file), target, settings)[0])
+        replies = client.replies(rows)
+        may_decode.release()
+        replies += client.replies(rows)
+    for file, reply in zip(files, replies, strict=True):
+        expected = reference(model, preprocess.to_inputs(images.decode(file), target, settings))["y"]
+        assert reply.outputs["y"] == pytest.approx(expected, abs=0.03)
