@@ -1,9 +1,12 @@
 """The device interface. A GPU is one device; Triton's interpreter on host memory is another."""
 
 import math
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import numpy as np
 
 from gpu.device.lock import DeviceLock
 from gpu.device.streams import Stream
@@ -115,6 +118,13 @@ class Device(ABC):
     def page_locked(self, host: Array) -> AbstractContextManager[None]:
         """Page-locks host memory, so that copies to and from it need no staging."""
         return nullcontext()
+
+    @contextmanager
+    def host_memory(self, nbytes: int) -> Iterator[Array]:
+        """Page-locked bytes on the host. They have pages of their own, since no page can be locked twice."""
+        pages = np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
+        with self.page_locked(pages):
+            yield pages
 
     @abstractmethod
     def stream(self) -> AbstractContextManager[Stream]:

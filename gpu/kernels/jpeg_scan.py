@@ -1,5 +1,6 @@
 """The launch that checks whether JPEGs' scans are whole, and the table that it reads."""
 
+import struct
 from functools import cache
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class Scan(NamedTuple):
 
 # A row of the table has the offsets of a file and of its scratch memory, and then its Scan.
 FIELDS = 2 + len(Scan._fields)
+ROW = struct.Struct(f"{FIELDS}i")
 
 
 def scratch_bytes(scan: Scan) -> int:

@@ -1,5 +1,6 @@
 """The launch that turns decoded images into a model's input, and the table that it reads."""
 
+import struct
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from gpu.kernels.problems import Operand
 # How many pixels each filter reaches to either side, where it does not shrink.
 FILTERS = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 FIELDS = 23
+ROW = struct.Struct(f"{FIELDS}d")
 MAX_PIXELS = 4096 * 4096
 _BLOCK = 128
 # By EXIF orientation: whether the axes swap, and whether the stored rows and columns then run backwards.
@@ -63,41 +65,36 @@ class Crop(NamedTuple):
         return 3 * self.width * self.height
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class JpegImage:
-    """A JPEG file in place of a one-row input of this `shape`. It has a `scan` if that is yet to be checked.
-    If decoding `failed`, the row is black."""
+    """A JPEG file at `address`, in place of a one-row input of this `shape`. It has a `scan` if that is yet
+    to be checked. If decoding `failed`, the row is black."""
 
     jpeg: Array
+    address: int
     crop: Crop
     shape: Dims
     scan: Scan | None = None
     failed: bool = False
-
-    def __post_init__(self) -> None:
-        self.address: int = self.jpeg.ctypes.data
 
 
 def upright_size(width: int, height: int, orientation: int) -> tuple[int, int]:
     return (height, width) if _ORIENTATIONS[orientation][0] else (width, height)
 
 
-def table_row(preprocessing: Preprocessing, crop: Crop, offset: int, row: int) -> list[float]:
+def table_row(preprocessing: Preprocessing, crop: Crop, offset: int, row: int) -> bytes:
     """The table's entry for the image at `offset` among the pixels, which becomes that `row` of the input."""
-    swapped, rows_flipped, columns_flipped = _ORIENTATIONS[crop.orientation]
-    pitch = 3 * crop.width
-    offset += rows_flipped * (crop.height - 1) * pitch + columns_flipped * (pitch - 3)
-    rows, columns = (
-        (crop.height, -pitch if rows_flipped else pitch),
-        (crop.width, -3 if columns_flipped else 3),
-    )
+    width, height, orientation, left, top, right, bottom, x, y, window_width, window_height = crop
+    (swapped, rows_flipped, columns_flipped), pitch = _ORIENTATIONS[orientation], 3 * width
+    offset += rows_flipped * (height - 1) * pitch + columns_flipped * (pitch - 3)
+    rows, columns = (height, -pitch if rows_flipped else pitch), (width, -3 if columns_flipped else 3)
     down, across = (columns, rows) if swapped else (rows, columns)
-    return [
+    return ROW.pack(
         offset, row,
-        *down, crop.top, (crop.bottom - crop.top) / crop.window_height, crop.window_top, crop.window_height,
-        *across, crop.left, (crop.right - crop.left) / crop.window_width, crop.window_left, crop.window_width,
+        *down, top, (bottom - top) / window_height, y, window_height,
+        *across, left, (right - left) / window_width, x, window_width,
         *preprocessing.channel_fields,
-    ]  # fmt: skip
+    )  # fmt: skip
 
 
 @lru_cache(1024)

@@ -9,7 +9,6 @@ in a staging buffer, and "in" and "out" are copies on the device.
 """
 
 import itertools
-import mmap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -118,9 +117,8 @@ class Executor:
 def open_executor(
     context: ExecutionContext, preprocessor: GpuPreprocessor | None = None
 ) -> Iterator[Executor]:
-    flags = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.int32)
-    with context.device.page_locked(flags):
-        yield Executor(context, flags, preprocessor)
+    with context.device.host_memory(4 * MAX_IN_FLIGHT) as flags:
+        yield Executor(context, flags.view(np.int32), preprocessor)
 
 
 def _staged(copies: Sequence[BatchCopy], address: int) -> list[tuple[BatchCopy, BatchCopy]]:

@@ -1,7 +1,6 @@
 """A program captured in an execution context. Running it allocates no device memory and plans nothing."""
 
 import math
-import mmap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -165,10 +164,8 @@ class LoadedProgram:
             copies = []
             for port in self.program.inputs.values():
                 if port.place and (values := noise(port.dims, port.dtype)).size:
-                    # Pages of their own, since no page can be locked twice.
-                    pages = np.frombuffer(mmap.mmap(-1, values.nbytes), values.dtype)
-                    pages[:] = values.ravel()
-                    stack.enter_context(self.context.device.page_locked(pages))
+                    pages = stack.enter_context(self.context.device.host_memory(values.nbytes))
+                    pages.view(values.dtype)[:] = values.ravel()
                     copies.append((self.address(port.place), pages))
 
             def send() -> None:

@@ -1,13 +1,12 @@
 """Decoding JPEGs on the device, straight into rows of a program's input."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Protocol
 
-import numpy as np
-
 from gpu.device.streams import Event
+from gpu.graph.tensors import Array
 from gpu.kernels import jpeg_scan, resample
 from gpu.kernels.launch import Kernel
 from gpu.kernels.resample import MAX_PIXELS, JpegImage, Preprocessing
@@ -16,7 +15,7 @@ from gpu.runtime.context import ExecutionContext
 from gpu.runtime.scan_checker import BUFFER_BYTES, MAX_IMAGES, ScanChecker, bytes_to_check, open_scan_checker
 
 _PIXEL_BYTES = 3 * MAX_PIXELS
-_TABLE_BYTES = MAX_IMAGES * resample.FIELDS * 8
+_TABLE_BYTES = MAX_IMAGES * resample.ROW.size
 # Submitting an image to the decoder takes the host 30 µs. From this many, that repays waking another thread.
 MIN_BACKGROUND_IMAGES = 8
 
@@ -33,7 +32,10 @@ class JpegDecoder(Protocol):
 
 
 class GpuPreprocessor:
-    """Decodes and resizes JPEGs on the GPU. Large batches go in groups, since one buffer holds the pixels."""
+    """Decodes and resizes JPEGs on the GPU. Large batches go in groups, since one buffer holds the pixels.
+
+    `host_table` is page-locked, and has room for the table that `address` starts with.
+    """
 
     def __init__(
         self,
@@ -42,9 +44,10 @@ class GpuPreprocessor:
         checker: ScanChecker,
         thread: ThreadPoolExecutor,
         address: int,
+        host_table: Array,
     ) -> None:
         self._context, self._decoder, self._checker, self._thread = context, decoder, checker, thread
-        self._table, self._pixels = address, address + _TABLE_BYTES
+        self._table, self._pixels, self._host_table = address, address + _TABLE_BYTES, host_table
         self._buffer_free = Event()
 
     def decode(
@@ -56,7 +59,7 @@ class GpuPreprocessor:
     ) -> None:
         """Queues the writing of those rows of the input at `address`. Hold the device's lock.
 
-        It calls `meanwhile` whenever another thread is submitting images to the decoder.
+        It keeps calling `meanwhile` while another thread is submitting images to the decoder.
         """
         group: dict[int, tuple[JpegImage, int]] = {}
         end = checked = 0
@@ -83,29 +86,46 @@ class GpuPreprocessor:
         stream, upload = self._context.stream, self._context.upload_stream
         images = [image for image, _ in group.values()]
         places = [self._pixels + offset for _, offset in group.values()]
-        is_large = len(images) >= MIN_BACKGROUND_IMAGES
-        job = self._thread.submit(self._submit, images, places) if is_large else None
-        with self._checker.checking(images):
-            table = [
-                resample.table_row(preprocessing, p.crop, offset, row) for row, (p, offset) in group.items()
-            ]
-            if job and meanwhile:
-                meanwhile()
-            job.result() if job else self._submit(images, places)
         _, first, second, third = images[0].shape
         size = (first, second) if preprocessing.channels_last else (second, third)
+        self._buffer_free.synchronize()
+        with self._submitting(images, places) as job, self._checker.checking(images):
+            table = b"".join(
+                [resample.table_row(preprocessing, p.crop, offset, row) for row, (p, offset) in group.items()]
+            )
+            self._host_table.data[: len(table)] = table
+            stream.write(self._table, self._host_table[: len(table)])
+            addresses = {"pixels": self._pixels, "table": self._table, "y": address}
+            resize = stream.bind_launch(resample.launch(preprocessing, len(images), size), addresses)
+            while job and meanwhile:
+                meanwhile()
+                if job.done():
+                    break
+            job.result() if job else self._submit(images, places)
         stream.wait_event(upload.record_event())
         # A failed image's pixels may be another caller's, and its outputs may go to a client's region.
         for image, place in zip(images, places, strict=True):
             if image.failed:
                 stream.fill(place, 0, image.crop.nbytes)
-        stream.write(self._table, np.array(table, np.float64))
-        addresses = {"pixels": self._pixels, "table": self._table, "y": address}
-        stream.bind_launch(resample.launch(preprocessing, len(table), size), addresses)()
+        resize()
         self._buffer_free = stream.record_event()
 
+    @contextmanager
+    def _submitting(
+        self, images: Sequence[JpegImage], places: Sequence[int]
+    ) -> Iterator[Future[None] | None]:
+        """Has the other thread submit a large group. The files may be freed after the block, even if it
+        raises, so that thread has finished by then."""
+        if len(images) < MIN_BACKGROUND_IMAGES:
+            yield None
+            return
+        job = self._thread.submit(self._submit, images, places)
+        try:
+            yield job
+        finally:
+            job.exception()
+
     def _submit(self, images: Sequence[JpegImage], places: Sequence[int]) -> None:
-        self._buffer_free.synchronize()
         if not self._decoder.decode(images, places):
             for image, place in zip(images, places, strict=True):
                 image.failed = not self._decoder.decode([image], [place])
@@ -116,7 +136,8 @@ def open_preprocessor(context: ExecutionContext, decoder: JpegDecoder) -> Iterat
     device = context.device
     with (
         device.memory(_TABLE_BYTES + _PIXEL_BYTES) as address,
+        device.host_memory(_TABLE_BYTES) as host_table,
         open_scan_checker(device) as checker,
         ThreadPoolExecutor(1, "jpeg", device.make_current) as thread,
     ):
-        yield GpuPreprocessor(context, decoder, checker, thread, address)
+        yield GpuPreprocessor(context, decoder, checker, thread, address, host_table)

@@ -29,7 +29,7 @@ class EngineRequest:
     def __init__(self, request: Infer, memory: SharedMemory) -> None:
         self.request, self._memory, crop = request, memory, request.crop
         self._inputs = {
-            name: JpegImage(memory.raw(tensor), crop, tensor.shape, request.scan)
+            name: JpegImage(memory.raw(tensor), memory.address(tensor), crop, tensor.shape, request.scan)
             if crop and len(tensor.shape) == 4
             else memory.view(tensor)
             for name, tensor in request.inputs.items()

@@ -68,6 +68,10 @@ class SharedMemory:
         mappings = self._mappings
         return bool(mappings) and any(x and x.block in mappings and mappings[x.block].is_cut for x in tensors)
 
+    def address(self, tensor: SharedTensor) -> int:
+        """Where a tensor starts. It is quicker than asking its array."""
+        return self._addresses[tensor.block] + tensor.offset
+
     def raw(self, tensor: SharedTensor) -> Array:
         """A tensor's bytes, without a copy."""
         return self.blocks[tensor.block][tensor.offset : tensor.offset + tensor.nbytes]

@@ -90,7 +90,7 @@ class FrameDecoder:
         self._blob = self._unfilled = _NO_BYTES
 
     def requests(self, data: bytes) -> list[Infer | Cancel]:
-        return [_infer(fields) if fields[1:] else Cancel(*fields) for fields, _ in self._frames(data)]
+        return [_infer(fields) if len(fields) > 1 else Cancel(*fields) for fields, _ in self._frames(data)]
 
     def replies(self, data: bytes) -> list[Reply]:
         return [_reply(blob, *fields) for fields, blob in self._frames(data)]
@@ -128,14 +128,15 @@ def _head(fields: tuple[Any, ...], blob_bytes: int) -> bytes:
 
 
 def _infer(fields: list[Any]) -> Infer:
-    inputs, outputs, crop = fields[3:6]
-    fields[3:6] = _tensors(inputs), _tensors(outputs), crop and Crop._make(crop)
-    fields[-1] = fields[-1] and Scan._make(fields[-1])
-    return Infer._make(fields)
-
-
-def _tensors(named: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: t and SharedTensor(t[0], tuple(t[1]), *t[2:]) for name, t in named.items()}
+    """It reuses the parsed lists, and skips the named tuples' constructors, which are slow in Python."""
+    _, _, _, inputs, outputs, crop, _, _, _, scan = fields
+    for tensors in (inputs, outputs):
+        for name, tensor in tensors.items():
+            if tensor:
+                tensor[1] = tuple(tensor[1])
+                tensors[name] = tuple.__new__(SharedTensor, tensor)
+    fields[5], fields[-1] = crop and tuple.__new__(Crop, crop), scan and tuple.__new__(Scan, scan)
+    return tuple.__new__(Infer, fields)
 
 
 def _reply(

@@ -39,7 +39,7 @@ def for_gpu(
         return None
     geometry = fit(upright_size(width, height, orientation), target.size, settings, limits)
     crop = Crop(width, height, orientation, *geometry.box, *geometry.window)
-    return JpegImage(file, crop, tensor_shape(target, geometry.size), scan), geometry
+    return JpegImage(file, file.ctypes.data, crop, tensor_shape(target, geometry.size), scan), geometry
 
 
 def _orientation(data: memoryview) -> int:

@@ -28,6 +28,8 @@ class NvJpeg:
         except (RuntimeError, OSError) as error:
             raise DeviceError("libnvjpeg cannot be loaded; it comes with the gpu extra") from error
         self._stream, self._handle, self._state = c_void_p(stream), c_void_p(), c_void_p()
+        # What the state was initialised for, or 0 after a failure.
+        self._batch_size = 0
         status = self._library.nvjpegCreateEx(
             _HARDWARE_BACKEND, None, None, _INTERPOLATE_CHROMA, byref(self._handle)
         ) or self._library.nvjpegJpegStateCreate(self._handle, byref(self._state))
@@ -47,7 +49,10 @@ class NvJpeg:
         images[:, 0], images[:, 4] = addresses, [3 * jpeg.crop.width for jpeg in jpegs]
         files = np.array([[j.address for j in jpegs], [j.jpeg.nbytes for j in jpegs]], np.uint64)
         library, pointers = self._library, (c_void_p(each.ctypes.data) for each in (*files, images))
-        return not (
-            library.nvjpegDecodeBatchedInitialize(self._handle, self._state, len(jpegs), 1, _INTERLEAVED_RGB)
-            or library.nvjpegDecodeBatched(self._handle, self._state, *pointers, self._stream)
-        )
+        count, handles = len(jpegs), (self._handle, self._state)
+        status = (
+            count != self._batch_size
+            and library.nvjpegDecodeBatchedInitialize(*handles, count, 1, _INTERLEAVED_RGB)
+        ) or library.nvjpegDecodeBatched(*handles, *pointers, self._stream)
+        self._batch_size = 0 if status else count
+        return not status

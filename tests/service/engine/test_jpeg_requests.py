@@ -67,14 +67,14 @@ def test_a_finished_batch_is_answered_while_the_decoder_takes_the_next(device):
     def wrap(executor):
         launch = executor.launch
 
-        def launch_to_the_end(*arguments):
+        def launch_when_allowed(*arguments):
             submit = executor.preprocessor._submit
             executor.preprocessor._submit = lambda *own: may_decode.acquire(timeout=120) and submit(*own)
-            (pending := launch(*arguments)).wait()
+            pending = launch(*arguments)
             executor.preprocessor._submit = submit
             return pending
 
-        executor.launch = launch_to_the_end
+        executor.launch = launch_when_allowed
         return executor
 
     request = ModelRequest("model", network, Precision.FP32)

@@ -2,16 +2,20 @@
 
 import ctypes
 import io
+import threading
+import time
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from gpu.device.interpreter import InterpreterDevice
 from gpu.graph.onnx_file import DYNAMIC, Signature, TensorSpec
 from gpu.progress import silent
 from gpu.runtime.context import open_context
-from gpu.runtime.preprocessor import kernels_for, open_preprocessor
+from gpu.runtime.preprocessor import MIN_BACKGROUND_IMAGES, GpuPreprocessor, kernels_for, open_preprocessor
 from service.config.image import ImageSettings
 from service.tasks import images, jpeg, preprocess
 from tests import photos
@@ -42,7 +46,7 @@ def decoder_of(device, stream):
             yield decoder
 
 
-def decode_into(rows, device, preprocessing, batch):
+def decode_into(rows, device, preprocessing, batch, meanwhile=None):
     device.require(kernels_for(preprocessing), silent)
     with (
         open_context(device) as context,
@@ -50,7 +54,7 @@ def decode_into(rows, device, preprocessing, batch):
         open_preprocessor(context, decoder) as preprocessor,
         device.memory(rows.nbytes) as y,
     ):
-        preprocessor.decode(preprocessing, dict(enumerate(batch)), y)
+        preprocessor.decode(preprocessing, dict(enumerate(batch)), y, meanwhile)
         context.stream.read(y, rows)
         device.synchronize()
 
@@ -126,6 +130,40 @@ def test_photos_in_a_letterbox(cuda):
     files = [encoded(image, "JPEG", quality=90, subsampling=n) for image in images for n in range(3)]
     files += [turned(CAT.resize((4000, 3000)), orientation) for orientation in (1, 6)]
     assert_paths_agree(cuda, files, (3, 640, 640), **LETTERBOX)
+
+
+def decode_a_large_group(meanwhile):
+    signature = Signature((TensorSpec("x", "float32", (DYNAMIC, 3, 8, 8)),), ())
+    file, settings = memoryview(encoded(SMALL, "JPEG")), ImageSettings()
+    batch = [
+        replace(jpeg.for_gpu(file, TARGET, settings)[0], scan=None) for _ in range(MIN_BACKGROUND_IMAGES)
+    ]
+    rows, preprocessing = (
+        np.empty((len(batch), 3, 8, 8), np.float32),
+        preprocess.gpu_preprocessing(signature, settings),
+    )
+    decode_into(rows, InterpreterDevice(), preprocessing, batch, meanwhile)
+    return batch
+
+
+def test_other_work_is_offered_again_until_the_decoder_has_a_large_group(monkeypatch):
+    calls = threading.Semaphore(0)
+    monkeypatch.setattr(PillowDecoder, "decode", lambda *_: all(calls.acquire(timeout=2) for _ in range(3)))
+    assert not any(image.failed for image in decode_a_large_group(calls.release))
+
+
+def test_an_error_in_that_work_is_not_raised_while_the_decoder_reads_the_files(monkeypatch):
+    events, decode = [], GpuPreprocessor.decode
+
+    def decode_and_note(*arguments):
+        with pytest.raises(ZeroDivisionError):
+            decode(*arguments)
+        events.append("raised")
+
+    monkeypatch.setattr(GpuPreprocessor, "decode", decode_and_note)
+    monkeypatch.setattr(PillowDecoder, "decode", lambda *_: time.sleep(0.3) or not events.append("read"))
+    decode_a_large_group(lambda: 1 / 0)
+    assert events == ["read", "raised"]
 
 
 WHOLE, RESTARTING = encoded(CAT, "JPEG"), encoded(CAT, "JPEG", restart_marker_rows=1)
