@@ -100,11 +100,14 @@ class L2Timer:
             send_inputs()
             self._stream.fill(self._context.workspace_address, 0, 4)
 
-        swept = self._stream.time(replay, repeats, sweep_and_send, warm_ups=1)
-        # These keep the GPU busy while the host queues replays that are shorter than their own launch.
-        for _ in range(_HEAD_START_SWEEPS):
-            self.sweep()
-        return median(self._stream.time(replay, repeats, send_and_fill, warm_ups=repeats)), median(swept)
+        def median_us(before: Call, warm_ups: int) -> float:
+            # These keep the GPU busy while the host queues replays that are shorter than their own launch.
+            for _ in range(_HEAD_START_SWEEPS * min(repeats, _MAX_REPEATS)):
+                self.sweep()
+            return median(self._stream.time(replay, repeats, before, warm_ups))
+
+        swept_us = median_us(sweep_and_send, 1)
+        return median_us(send_and_fill, repeats), swept_us
 
     def _primer(self, address: int, window: L2Window) -> CapturedGraph:
         if (address, window) not in self._primers:
