@@ -4,6 +4,7 @@ Usage: python -m scripts.bench_sharing FOLDER [PART ...], where the parts are th
 default. It needs a GPU whose processes NVML can tell apart, PyTorch, torchvision, and 10 GB of disk.
 """
 
+import itertools
 import random
 import re
 import subprocess
@@ -136,20 +137,25 @@ def part_one_row(folder):
 
 
 def part_streams(folder):
-    small, rows = request_for(folder, "resnet18"), []
-    large = tensor_request(MODEL, np.repeat(IMAGE["x"], 96, 0))
+    """To make the GPU the limit, ResNet-50 is not batched, and the long batches are in fp32."""
+    config = f'[models.{MODEL}]\nmax_batch_size = 1\n[models.long]\nprecision = "fp32"\n'
+    (path := Path(folder, "streams.toml")).write_text(config)
+    models = (path_of(folder, "resnet18"), path_of(folder, MODEL), f"long={path_of(folder, MODEL)}")
+    small, long, rows = (
+        request_for(folder, "resnet18"),
+        tensor_request("long", np.repeat(IMAGE["x"], 32, 0)),
+        [],
+    )
     for streams in (1, 2, 4):
-        paths = (path_of(folder, name) for name in ("resnet18", MODEL))
-        with serving(*paths, *FLAGS, "--streams", streams, "--max-batch-size", 96) as server:
-            rates = [
-                run_load(server.port, [request_for(folder, MODEL)], n, SECONDS).cells[0] for n in (4, 128)
-            ]
-            with traffic(lambda server=server: latencies_ms(server.port, large, 5), 4):
-                beside = median(latencies_ms(server.port, small, 500))
-            rows.append(
-                (streams, *rates, f"{median(latencies_ms(server.port, small, 500)):.2f}", f"{beside:.2f}")
-            )
-    headings = ["streams", "ResNet-50/s, 4 connections", "128", "ResNet-18 alone, ms", "beside batches of 96"]
+        with serving(
+            *models, *FLAGS, "--config", path, "--streams", streams, "--l2-pinning", "off"
+        ) as server:
+            rate = run_load(server.port, [request_for(folder, MODEL)], 32, SECONDS).cells[0]
+            alone = median(latencies_ms(server.port, small, 200))
+            with traffic(lambda server=server: latencies_ms(server.port, long, 5), 4):
+                beside = median(latencies_ms(server.port, small, 200))
+            rows.append((streams, rate, f"{alone:.2f}", f"{beside:.2f}"))
+    headings = ["streams", "ResNet-50 at batch 1, images/s", "ResNet-18 alone, ms", "beside long batches"]
     print_table("Streams", headings, rows)
 
 
@@ -175,46 +181,41 @@ def compute_us(server, name, request, count=2000):
     )
 
 
-def part_pinning(folder):
-    """Each server has the GPU to itself, since an idle one would count as another process."""
-    names, rows = ("mlp", "resnet18", "efficientnet_b0", "mobilenet_v3_large"), []
-    requests = {name: request_for(folder, name) for name in names}
+def pinning_server(folder, names, mode, streams=1):
+    """Each must have the GPU to itself, since an idle one would count as another process."""
     config = "".join(f'[models.{name}]\nprecision = "{precision_of(name)}"\n' for name in names)
     (path := Path(folder, "pinning.toml")).write_text(config)
-    for mode, streams in [("off", 1), ("auto", 1), ("off", 4), ("auto", 4)]:
-        flags = (
-            "--device",
-            "cuda",
-            "--config",
-            path,
-            "--max-batch-size",
-            1,
-            "--l2-pinning",
-            mode,
-            "--streams",
-            streams,
-        )
-        with serving(*(path_of(folder, name) for name in names), *flags) as server:
+    flags = ("--config", path, "--max-batch-size", 1, "--l2-pinning", mode, "--streams", streams)
+    return serving(*(path_of(folder, name) for name in names), "--device", "cuda", *flags)
 
-            def reason(server=server):
-                return server.samples("l2_info")[0].labels["reason"]
 
-            before, rate = reason(), run_load(server.port, list(requests.values()), 16, SECONDS).cells[0]
+def reason_of(server):
+    return server.samples("l2_info")[0].labels["reason"]
+
+
+def part_neighbour(folder):
+    rows = []
+    for mode in ("off", "auto"):
+        with pinning_server(folder, ["mlp"], mode) as server:
+            alone = reason_of(server)
             with neighbour():
-                wait_for(lambda: reason() != "measured_gain")
-                shared = reason(), *(f"{compute_us(server, name, requests[name]):.0f}" for name in names[:2])
-            wait_for(lambda before=before: reason() == before)
-            rows.append((mode, streams, before, rate, *shared))
-    headings = [
-        "mode",
-        "streams",
-        "reason",
-        "four models, requests/s",
-        "beside another process",
-        "MLP µs",
-        "ResNet-18 µs",
-    ]
-    print_table("Pinning among neighbours", headings, rows)
+                wait_for(lambda server=server: reason_of(server) != "measured_gain")
+                shared = reason_of(server), f"{compute_us(server, 'mlp', request_for(folder, 'mlp')):.0f}"
+            wait_for(lambda server=server, alone=alone: reason_of(server) == alone)
+            rows.append((mode, alone, *shared))
+    headings = ["mode", "reason, before and after", "beside it", "compute µs"]
+    print_table("The MLP beside another process", headings, rows)
+
+
+def part_pinning(folder):
+    names, rows = ("mlp", "resnet18", "efficientnet_b0", "mobilenet_v3_large"), []
+    requests = [request_for(folder, name) for name in names]
+    for streams, mode in itertools.product((1, 4), ("off", "auto")):
+        with pinning_server(folder, names, mode, streams) as server:
+            rows.append(
+                (streams, mode, reason_of(server), *run_load(server.port, requests, 16, SECONDS).cells)
+            )
+    print_table("Four models in turn", ["streams", "mode", "reason", "requests/s", "p50 ms", "p99 ms"], rows)
 
 
 def part_soak(folder):
@@ -238,6 +239,7 @@ PARTS = {
     "paging": part_paging,
     "one_row": part_one_row,
     "streams": part_streams,
+    "neighbour": part_neighbour,
     "pinning": part_pinning,
     "soak": part_soak,
 }
