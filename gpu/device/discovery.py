@@ -17,17 +17,23 @@ if TYPE_CHECKING:
 
 _OLDEST_DRIVER = 13000
 INSTALL_HINT = 'install the gpu extra: pip install -c constraints.txt ".[gpu]"'
+_has_tried_to_open = threading.Event()
 
 
-def start_driver() -> None:
-    """Initialises the CUDA driver on a thread, so that it overlaps the caller's imports. It imports nothing
-    and makes no context. `count_gpus` reports any failure."""
+def start_driver(index: int) -> None:
+    """Initialises the CUDA driver and a GPU's primary context on a thread, so that both overlap the caller's
+    imports. `open_gpu` reports any failure. The context outlives that call only if it succeeds."""
 
-    def initialise() -> None:
-        with suppress(OSError):
-            ctypes.CDLL("libcuda.so.1").cuInit(0)
+    def hold_context() -> None:
+        with suppress(OSError, AttributeError):
+            cuda, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+            if cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), index):
+                return
+            if not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), device):
+                _has_tried_to_open.wait()
+                cuda.cuDevicePrimaryCtxRelease_v2(device)
 
-    threading.Thread(target=initialise, name="driver").start()
+    threading.Thread(target=hold_context, name="driver", daemon=True).start()
 
 
 def count_gpus() -> int:
@@ -89,6 +95,13 @@ def _load_cudnn() -> None:
 
 
 def open_gpu(index: int, cache_dir: Path) -> "CudaDevice":
+    try:
+        return _open(index, cache_dir)
+    finally:
+        _has_tried_to_open.set()
+
+
+def _open(index: int, cache_dir: Path) -> "CudaDevice":
     if index >= (count := count_gpus()):
         raise NoDeviceError(f"there is no cuda:{index}; the last GPU is cuda:{count - 1}")
     load_libraries()

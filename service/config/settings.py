@@ -264,6 +264,11 @@ class Settings(RunSettings):
         return [f"{kind}:{int(number)}" for number in numbers.split(",")] if numbers else kind.split(",")
 
     @property
+    def gpu_indices(self) -> tuple[int, ...]:
+        """The index of each engine's GPU, should it use one."""
+        return tuple(int(device.partition(":")[2] or 0) for device in self.devices)
+
+    @property
     def plan_folder(self) -> Path:
         return self.plan_store or self.cache_dir / "plans"
 

@@ -6,8 +6,8 @@ from gpu.device.discovery import start_driver
 from service.ipc.children import USES_GPU, inherit
 
 inherited = inherit()
-if USES_GPU in sys.argv:
-    start_driver()
+if sys.argv[-2] == USES_GPU:
+    start_driver(int(sys.argv[-1]))
 
 from service.engine.process import main  # noqa: E402 (signals are set before the slow imports)
 

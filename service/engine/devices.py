@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def open_device(settings: Settings) -> "CudaDevice":
-    return open_gpu(int(settings.devices[0].partition(":")[2] or 0), settings.cache_dir)
+    return open_gpu(settings.gpu_indices[0], settings.cache_dir)
 
 
 def refuse_cpu(settings: Settings, command: str) -> None:

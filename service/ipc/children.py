@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from service.ipc.layout import ServerLayout
 
 _MAX_OPEN_FILES = 65536
-# An engine's last argument if it is going to open a GPU. It gets its settings only after its imports.
+# Precedes the index of the GPU that an engine is going to open. It gets its settings only after its imports.
 USES_GPU = "--gpu"
 
 
@@ -89,11 +89,12 @@ class ChildProcesses:
         # An anonymous file needs no room in /dev/shm, and is freed when its last user ends.
         self.memory_descriptor = os.memfd_create("convserve")
         os.ftruncate(self.memory_descriptor, layout.total_bytes)
-        self.engines = [self.new_engine() for _ in range(layout.engines)]
+        self.engines = [self.new_engine(index) for index in range(layout.engines)]
         self.workers = [self.new_worker() for _ in range(layout.workers)]
 
-    def new_engine(self) -> ChildProcess:
-        return ChildProcess("service.engine", self.memory_descriptor, *[USES_GPU] * self.layout.has_gpu)
+    def new_engine(self, index: int) -> ChildProcess:
+        flags = (USES_GPU, str(self.layout.gpus[index])) if self.layout.gpus else ()
+        return ChildProcess("service.engine", self.memory_descriptor, *flags)
 
     def new_worker(self) -> ChildProcess:
         return ChildProcess("service.worker", self.memory_descriptor)

@@ -27,7 +27,8 @@ _SPIN_SECONDS, _MIN_CORES_TO_SPIN = 0.002, 8
 @dataclass(frozen=True)
 class ServerLayout:
     """The numbers of workers and engines, and the sizes and offsets of their shared memory. A worker's
-    overflow has room for `heap_bytes` of inputs and `output_bytes` of outputs."""
+    overflow has room for `heap_bytes` of inputs and `output_bytes` of outputs. `gpus` has each engine's
+    GPU, if any is going to be used."""
 
     workers: int
     engines: int
@@ -35,7 +36,7 @@ class ServerLayout:
     heap_bytes: int
     output_bytes: int
     spin_seconds: float = 0
-    has_gpu: bool = False
+    gpus: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, settings: Settings) -> "ServerLayout":
@@ -48,7 +49,7 @@ class ServerLayout:
         spin_seconds = _SPIN_SECONDS if has_gpu and cores >= _MIN_CORES_TO_SPIN else 0
         pool_mib, output_mib = max(64, 256 // workers), math.ceil(settings.max_output_size / _MIB)
         sizes = pool_mib * _MIB, heap_mib * _MIB, output_mib * _MIB
-        return cls(workers, engines, *sizes, spin_seconds, has_gpu)
+        return cls(workers, engines, *sizes, spin_seconds, settings.gpu_indices if has_gpu else ())
 
     @property
     def overflow_bytes(self) -> int:

@@ -63,7 +63,7 @@ class ProcessMonitor:
             pause_seconds = backoff.pause_seconds(cause, seconds, counts=not was_busy)
             log.error("Restarting %s, since %s%s.", engine.title, cause, " while it ran a request" * was_busy)
             await asyncio.sleep(pause_seconds)
-            self.children.engines[engine.index] = self.children.new_engine()
+            self.children.engines[engine.index] = self.children.new_engine(engine.index)
             engine.restarts += 1
 
     async def supervise_worker(self, start: StartWorker, handle: Callable[[Any], Awaitable[object]]) -> None:

@@ -1,6 +1,8 @@
 """Real ResNet-18 weights, real photos and a real server, on a GPU."""
 
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -162,6 +164,26 @@ def test_auto_puts_only_the_uncovered_model_on_the_cpu_and_cuda_refuses_it(tmp_p
     refused = convserve("plan", paths[0], "--device", "cuda")
     assert refused.returncode == 1
     assert "Atan" in refused.stderr
+
+
+def test_an_engine_that_cannot_use_the_gpu_keeps_no_context_on_it(cuda):
+    script = """
+import time
+from gpu.device import discovery
+from cuda.bindings.driver import cuDevicePrimaryCtxGetState as state
+
+def becomes(is_active):
+    return any(state(0)[2] == is_active or time.sleep(0.05) for _ in range(1200))
+
+discovery.start_driver(0)
+assert becomes(1)
+try:
+    discovery.open_gpu(999, None)
+except discovery.NoDeviceError:
+    assert becomes(0)
+    print("released")
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "released\n"
 
 
 def test_plan_and_doctor_describe_the_gpu(cuda, tmp_path):

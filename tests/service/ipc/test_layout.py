@@ -1,8 +1,10 @@
 import os
+from pathlib import Path
 
 import pytest
 
-from service.ipc.layout import default_workers, usable_cores
+from service.config.settings import Settings
+from service.ipc.layout import ServerLayout, default_workers, usable_cores
 
 
 @pytest.mark.parametrize(
@@ -21,6 +23,13 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files, cores
         (path := (tmp_path / "sys/fs/cgroup" / name).resolve()).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text + "\n")
     assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(("device", "gpus"), [("auto", (0,)), ("cuda:2,0,2", (2, 0, 2)), ("cpu", ())])
+def test_each_engine_starts_the_driver_on_its_own_gpu(monkeypatch, device, gpus):
+    settings = Settings(device=device)
+    monkeypatch.setattr(Path, "exists", lambda path: path.name == "nvidiactl")
+    assert ServerLayout.of(settings).gpus == gpus
 
 
 def test_there_is_always_a_worker_and_never_more_than_an_engine_can_use():
