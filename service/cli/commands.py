@@ -1,5 +1,6 @@
 """Declares the commands and their flags. Each imports its own module when it runs, so `--help` is quick."""
 
+import io
 import logging
 import sys
 from enum import StrEnum
@@ -230,6 +231,8 @@ def doctor(settings: Settings) -> None:
 
 def main(commands: typer.Typer = app) -> None:
     """Runs the command line. A UserError becomes one line on stderr and exit status 1."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     configure_logging()
     try:
         commands(prog_name="convserve")

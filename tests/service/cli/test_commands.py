@@ -5,6 +5,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import onnx
 import pytest
 from typer.testing import CliRunner
 
@@ -31,6 +32,16 @@ def failure(*arguments):
 def test_each_command_has_help(command):
     result = CliRunner().invoke(app, [command, "--help"])
     assert (result.exit_code, "--cache-dir" in result.stdout) == (0, True)
+
+
+def test_a_plan_is_printed_in_utf_8_whatever_the_locale(path):
+    model = onnx.load(path)
+    model.graph.node[0].name = "卷积"
+    onnx.save(model, path)
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    for form in ([], ["--json"]):
+        result = convserve("plan", path, "--for-h100", *form, **ascii_locale)
+        assert (result.returncode, "卷积" in result.stdout) == (0, True), result.stderr
 
 
 def test_version_is_the_distributions():
