@@ -17,7 +17,7 @@ _COUNTS_BYTES, _TABLE_BYTES = 4 * MAX_IMAGES, MAX_IMAGES * jpeg_scan.ROW.size
 
 
 def bytes_to_check(image: JpegImage) -> int:
-    """An image's share of BUFFER_BYTES."""
+    """An image's share of BUFFER_BYTES: its file, and then the kernel's scratch."""
     return align(image.scan.end) + align(jpeg_scan.scratch_bytes(image.scan)) if image.scan else 0
 
 
@@ -42,10 +42,9 @@ class ScanChecker:
             return
         rows, copies, end = [], [], 0
         for image, scan in scans:
-            scratch = end + align(scan.end)
-            rows.append(jpeg_scan.ROW.pack(end, scratch, *scan))
+            rows.append(jpeg_scan.ROW.pack(end, end + align(scan.end), *scan))
             copies.append((self._buffer + end, image.address, scan.end))
-            end = scratch + align(jpeg_scan.scratch_bytes(scan))
+            end += bytes_to_check(image)
         table = b"".join(rows)
         self._host_table.data[: len(table)] = table
         stream.copy([*copies, (self._table, self._host_table.ctypes.data, len(table))])
