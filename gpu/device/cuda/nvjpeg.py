@@ -50,9 +50,12 @@ class NvJpeg:
         files = np.array([[j.address for j in jpegs], [j.jpeg.nbytes for j in jpegs]], np.uint64)
         library, pointers = self._library, (c_void_p(each.ctypes.data) for each in (*files, images))
         count, handles = len(jpegs), (self._handle, self._state)
-        status = (
-            count != self._batch_size
-            and library.nvjpegDecodeBatchedInitialize(*handles, count, 1, _INTERLEAVED_RGB)
-        ) or library.nvjpegDecodeBatched(*handles, *pointers, self._stream)
-        self._batch_size = 0 if status else count
-        return not status
+        initialized_for, self._batch_size = self._batch_size, 0
+        if count != initialized_for and library.nvjpegDecodeBatchedInitialize(
+            *handles, count, 1, _INTERLEAVED_RGB
+        ):
+            return False
+        if library.nvjpegDecodeBatched(*handles, *pointers, self._stream):
+            return False
+        self._batch_size = count
+        return True
