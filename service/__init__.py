@@ -1,3 +1,3 @@
 """The server and the command line: everything that users talk to."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

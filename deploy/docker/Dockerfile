@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/docker/Dockerfile -t convserve:0.1.0 .
+# From the repository's root: docker build -f deploy/docker/Dockerfile -t convserve:0.2.0 .
 # CUDA's libraries come as wheels, and the container runtime mounts the driver, so the base needs neither.
 ARG BASE=debian:12-slim
 

@@ -1,7 +1,7 @@
 # On top of compose.yaml, for a machine with no GPU.
 services:
   convserve:
-    image: convserve:0.1.0-cpu
+    image: convserve:0.2.0-cpu
     build:
       args: { EXTRAS: "" }
     environment:

@@ -3,7 +3,7 @@ name: convserve
 
 services:
   convserve:
-    image: convserve:0.1.0
+    image: convserve:0.2.0
     pull_policy: build
     build:
       context: ../..

@@ -12,7 +12,7 @@ spec:
   protocolVersions: [v2]
   containers:
     - name: kserve-container
-      image: convserve:0.1.0
+      image: convserve:0.2.0
       args: [serve, "{{.Name}}=/mnt/models"]
       env:
         - { name: CONVSERVE_PORT, value: "8080" }

@@ -1,5 +1,5 @@
 apiVersion: v2
 name: convserve
 description: An inference server for convolutional ONNX models
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
