@@ -35,6 +35,8 @@ _TURNS = {
 }
 
 pi_heif.register_heif_opener()
+# glibc keeps freed blocks of up to 32 MiB, so a large image in Pillow's own of 16 MiB would stay resident.
+Image.core.set_block_size(1 << 30)  # type: ignore[attr-defined]
 # Pillow warns past its limit, and refuses past twice that. Only that refusal is of use here: it comes before
 # a GIF's frame is allocated, which Pillow does while it opens the file.
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)

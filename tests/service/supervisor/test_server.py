@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.onnx_models import random_inputs, reference, relative_error, residual_network, save
+from tests.onnx_models import Builder, random_inputs, reference, relative_error, residual_network, save
 from tests.servers import (
     convserve,
     error_of,
@@ -22,6 +22,7 @@ from tests.servers import (
     serving,
     wait_for,
 )
+from tests.service import costly
 
 MODEL = residual_network()
 ONE = random_inputs(MODEL, 1)
@@ -201,6 +202,18 @@ def test_uploads_past_the_memory_budget_get_503_and_their_memory_comes_back(path
             assert refusal.headers["Retry-After"] == "1"
             assert resident_bytes(worker) - before < 12 * nbytes
         wait_for(lambda: server.infer("net", ONE).status_code == 200)
+
+
+def test_a_worker_does_not_keep_the_memory_of_large_images(tmp_path):
+    b = Builder()
+    model = b.model(b.Flatten(b.conv(b.input("N", 3, 8, 8), 3, 4, 1), name="y"))
+    files = costly.image_file((8000, 6000), "JPEG"), costly.black_png(12_000, 10_000)
+    with serving(save(model, tmp_path / "net.onnx"), "--device", "cpu") as server:
+        [worker] = server.pids("worker")
+        before = resident_bytes(worker)
+        for file in files * 2:
+            assert server.http.post("/v2/models/net/image", content=file).status_code == 200
+        wait_for(lambda: resident_bytes(worker) - before < 100 << 20, 5)
 
 
 @pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
