@@ -24,7 +24,7 @@ from gpu.load.session import open_session
 from gpu.runtime.loaded_program import noise
 from gpu.tuning.profile import profile
 from scripts.bench_models import print_table
-from scripts.networks import NETWORKS, OTHERS, export, restore
+from scripts.networks import NETWORKS, export, restore
 from service.config.settings import Settings
 from service.engine.opened import open_model
 from service.models.source import resolve_one
@@ -32,7 +32,7 @@ from service.models.source import resolve_one
 
 def run(options, everyone, gpu_lock, name):
     """The precision that a network passed its check in, and its measurements."""
-    (_, row, large), path = (NETWORKS | OTHERS)[name], options.folder / f"{name}.onnx"
+    (_, row, large), path = NETWORKS[name], options.folder / f"{name}.onnx"
     inputs = [noise((batch, *row), "float32") for batch in (1, large)]
     with ExitStack() as stack:
         try:

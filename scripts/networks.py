@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import leaky_relu
 
 from scripts.families import settle
-from tests.torch_models import Detector, Segmenter, UNet
+from tests.torch_models import Segmenter, UNet
 
 
 class DenseBlock(nn.Module):
@@ -79,17 +79,11 @@ NETWORKS = {
     "vocoder": (vocoder, (80, 400), 8),
     "fcn_resnet50": (partial(Segmenter, "fcn_resnet50"), (3, 512, 512), 8),
 }
-# These run only when they are named.
-OTHERS = {
-    "efficientnet_b0": (torchvision.models.efficientnet_b0, (3, 224, 224), 32),
-    "mobilenet_v3_large": (torchvision.models.mobilenet_v3_large, (3, 224, 224), 32),
-    "detector": (Detector, (3, 640, 640), 32),
-}
 
 
 def export(name, folder):
     """Writes NAME.onnx, and the same weights as NAME.pt."""
-    make, row, _ = (NETWORKS | OTHERS)[name]
+    make, row, _ = NETWORKS[name]
     torch.manual_seed(0)
     with torch.no_grad():
         model = settle(make(), [row])
@@ -100,6 +94,6 @@ def export(name, folder):
 
 def restore(name, folder):
     """The original module of an exported network."""
-    model = (NETWORKS | OTHERS)[name][0]()
+    model = NETWORKS[name][0]()
     model.load_state_dict(torch.load(folder / f"{name}.pt"))
     return model
