@@ -109,4 +109,4 @@ class SharedCounters:
     def reset_process(self, process: int) -> None:
         """Clears the heartbeats, the queue depths and the residency of a process that has ended."""
         self._table[MAX_MODELS, process, : _ACTIVITY.start] = 0
-        self._table[:, process, [WAITING, RESIDENT]] = 0
+        self._table[:MAX_MODELS, process, [WAITING, RESIDENT]] = 0
